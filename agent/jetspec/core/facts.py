@@ -1,0 +1,116 @@
+"""What the adapters report about the board, the deployment, the server and models."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jetspec.core.reasons import Finding
+from jetspec.core.tuning import Tuning
+
+Board = Literal["thor", "orin-agx", "orin-nx", "orin-nano", "unknown"]
+
+
+@dataclass(frozen=True)
+class Device:
+    board: Board = "unknown"
+    l4t: str | None = None
+    power_mode: str | None = None
+    memory_total_gib: float | None = None
+    memory_available_gib: float | None = None
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The operator's command, as far as decisions need it. It holds no secret."""
+
+    fingerprint: str = ""
+    """Changes with the command, its environment or its --config file."""
+
+    own: Tuning = field(default_factory=Tuning)
+    model: str | None = None
+    max_model_len: int | None = None
+    runtime: Literal["native", "container", "hidden"] = "native"
+    image: str | None = None
+    container_name: str | None = None
+    tools: bool = False
+    fixed_kv_cache: bool = False
+    """--kv-cache-memory-bytes is set, so the share does not size the cache."""
+
+    can_fetch: bool = True
+    """A draft can be downloaded into the service's cache while it serves."""
+
+
+@dataclass(frozen=True)
+class ServerFacts:
+    """What a running vLLM says of itself. None: it does not say."""
+
+    model_id: str
+    model: str
+    version: str | None = None
+    max_model_len: int | None = None
+    share: float | None = None
+    kv_cache_tokens: int | None = None
+    speculating: bool | None = None
+    depth: int | None = None
+    in_flight: int | None = None
+    """Requests running or waiting."""
+
+    tokens: float | None = None
+    """Prompt and generated tokens since it started; it rises while the server works."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One look at the server.
+
+    down: no healthy answer. healthy: it answers, and no generation was asked for.
+    serving: a multi-token generation came back. busy: none came back in time, but its
+    counters moved. stuck: none came back and they did not. refused: it turned the
+    request down (a wrong API key, say), which says nothing about its health.
+    """
+
+    state: Literal["down", "healthy", "serving", "busy", "stuck", "refused"]
+    facts: ServerFacts | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a process ended, read from its log."""
+
+    finding: Finding
+    remedy: Literal["lower", "raise", "again", "back"] = "back"
+    line: str | None = None
+    """The decisive line of the log."""
+
+    fitting_share: float | None = None
+    """The share that the line's own numbers point to."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The parts of a config.json that tell whether a draft fits a target."""
+
+    method: str | None = None
+    """The method that this model is a draft for, as its config shows."""
+
+    vocab_size: int | None = None
+    hidden_size: int | None = None
+    target_hidden_size: int | None = None
+    window: int | None = None
+    fixed_depth: int | None = None
+    has_mtp: bool = False
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """Where a model is, as the service would see it.
+
+    local: on disk, whole. remote: on the hub, and may be downloaded. absent, gated: known
+    not to load. unknown: could not be checked.
+    """
+
+    model: str
+    state: Literal["local", "remote", "absent", "gated", "unknown"]
+    config: ModelConfig | None = None
+    size_bytes: int | None = None
+    detail: str = ""

@@ -1,0 +1,49 @@
+"""The two settings of vLLM that jetspec changes."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+WEIGHTLESS_METHODS = frozenset({"ngram", "ngram_gpu", "suffix"})
+
+
+def digest(*parts: object) -> str:
+    """A short, stable name for JSON-like values."""
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def loads_weights(method: str | None) -> bool:
+    return method not in WEIGHTLESS_METHODS
+
+
+@dataclass(frozen=True)
+class Tuning:
+    speculative: dict[str, Any] | None = None
+    """The value of --speculative-config; None is no speculation."""
+
+    share: float | None = None
+    """The value of --gpu-memory-utilization; None leaves it as the unit has it."""
+
+    @property
+    def token(self) -> str:
+        return digest(self.speculative, self.share)
+
+    @property
+    def method(self) -> str | None:
+        return (self.speculative or {}).get("method")
+
+    @property
+    def model(self) -> str | None:
+        return (self.speculative or {}).get("model")
+
+    @property
+    def depth(self) -> int | None:
+        return (self.speculative or {}).get("num_speculative_tokens")
+
+    def describe(self) -> str:
+        if self.speculative is None:
+            return "no speculation" + (f" at share {self.share:g}" if self.share else "")
+        name = self.method or "speculation"
+        return f"{name} with {self.depth} tokens" if self.depth else name

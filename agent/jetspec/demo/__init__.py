@@ -1,0 +1,1 @@
+"""A simulated vLLM, and a child process standing in for systemd."""

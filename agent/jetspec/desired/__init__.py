@@ -1,0 +1,1 @@
+"""Reading the TOML file and the prompts file."""

@@ -1,0 +1,1 @@
+"""systemd, the board, model caches and durable files."""
