@@ -1,0 +1,229 @@
+"""Turn a value as a person typed it into its one normal form, or say what is wrong with it."""
+
+import math
+import re
+import unicodedata
+from typing import Any
+from urllib.parse import urlsplit
+
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_SECONDS_IN = {
+    **dict.fromkeys(("ms",), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+}
+_METHOD_ALIASES = {
+    "eagle3": "eagle3",
+    "ngram": "ngram",
+    "promptlookup": "ngram",
+    "draft": "draft_model",
+    "draftmodel": "draft_model",
+    "dflash": "dflash",
+    "dspark": "dspark",
+}
+_OTHER_UNITS = (".socket", ".target", ".timer", ".mount", ".path", ".slice", ".scope", ".container")
+SMART_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+
+
+class BadValue(ValueError):
+    """What is wrong, worded to follow the key's name, and how to put it right."""
+
+    def __init__(self, problem: str, hint: str | None = None, key: str | None = None) -> None:
+        super().__init__(problem)
+        self.hint = hint
+        self.key = key
+
+
+def show(value: object) -> str:
+    """A value as it can stand in a message: short, and on one line."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, dict | list | tuple):
+        return "a table" if isinstance(value, dict) else "a list"
+    text = repr(value) if isinstance(value, str) else str(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def parse_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise BadValue(f"is {show(value)}, which is not text", "Put the value in double quotes.")
+    text = value.strip()
+    if not text:
+        raise BadValue("is empty", "Give it a value, or remove the line.")
+    if len(text) > 1024:
+        raise BadValue(f"has {len(text)} characters, and the limit is 1024", "Shorten it.")
+    if text[0] in SMART_QUOTES:
+        raise BadValue("starts with a typographic quote", 'Keep only the straight quotes (").')
+    for character in text:
+        if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp"):
+            problem = f"holds a line break or invisible character (U+{ord(character):04X})"
+            raise BadValue(problem, "Type it again on one line, with / between folders.")
+    return text
+
+
+def parse_word(value: object) -> str:
+    return parse_text(value).lower()
+
+
+def parse_switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise BadValue(f"is {show(value)}, which is neither true nor false", "Write true or false.")
+
+
+def parse_number(value: object, hint: str = "Write a number, such as 2.5.") -> float:
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d+\s*%?\s*", value):
+        raise BadValue(f"is {show(value)}, with a comma", "Use a decimal point, and no commas.")
+    try:
+        if isinstance(value, bool) or not isinstance(value, int | float | str):
+            raise ValueError
+        number = float(value)
+    except (ValueError, OverflowError):
+        raise BadValue(f"is {show(value)}, which is not a number", hint) from None
+    if not math.isfinite(number):
+        raise BadValue(f"is {show(value)}, which is not a finite number", hint)
+    return number
+
+
+def check_range(value: object, number: float, low: float, high: float, unit: str = "") -> float:
+    if not low <= number <= high:
+        span = f"{low:g} to {high:g}{unit}"
+        raise BadValue(f"is {show(value)}, which is out of range", f"Use a value from {span}.")
+    return number
+
+
+def parse_count(value: object, low: int, high: int) -> int:
+    hint = f"Write a whole number from {low} to {high}."
+    number = parse_number(value, hint)
+    if not number.is_integer():
+        raise BadValue(f"is {show(value)}, which is not a whole number", hint)
+    return int(check_range(value, number, low, high))
+
+
+def parse_fraction(value: object, low: float, high: float) -> float:
+    if isinstance(value, str) and (match := re.fullmatch(rf"\s*\+?({_NUMBER})\s*%\s*", value)):
+        return check_range(value, round(float(match[1]) / 100, 10), low, high)
+    number = parse_number(value, 'Write a fraction such as 0.8, or a percentage such as "80%".')
+    if number > high and number >= 2 and low <= number / 100 <= high:
+        problem = f"is {show(value)}, which looks like a percentage where a fraction is meant"
+        raise BadValue(problem, f'Write {number / 100:g} or "{number:g}%".')
+    return check_range(value, number, low, high)
+
+
+def parse_gib(value: object, low: float, high: float) -> float:
+    bare = re.sub(r"(?i)\s*(gib|gb|g)\s*$", "", value) if isinstance(value, str) else value
+    number = parse_number(bare, "Write a number of GiB, such as 2.5.")
+    return check_range(value, number, low, high, " GiB")
+
+
+def parse_duration(value: object, low: float, high: float) -> float:
+    hint = 'Write seconds as a number, or "90s", "30m" or "2h".'
+    text = value.strip().lower() if isinstance(value, str) and len(value) < 64 else ""
+    if not re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", text):
+        return check_range(value, parse_number(value, hint), low, high, " seconds")
+    parts = re.findall(rf"({_NUMBER})\s*([a-z]+)", text)
+    if any(unit not in _SECONDS_IN for _, unit in parts):
+        raise BadValue(f"is {show(value)}, which is not a duration", hint)
+    seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in parts)
+    return check_range(value, seconds, low, high, " seconds")
+
+
+def parse_window(value: object) -> str:
+    hint = 'Write two 24-hour times, such as "02:00-05:00" or "23:30-01:00".'
+    pattern = r"(\d\d?):([0-5]\d)\s*(?:[-\u2013\u2014]|to)\s*(\d\d?):([0-5]\d)"
+    match = re.fullmatch(pattern, value.strip()) if isinstance(value, str) else None
+    start = int(match[1]) * 60 + int(match[2]) if match else -1
+    end = int(match[3]) * 60 + int(match[4]) if match else -1
+    if not (0 <= start < 1440 and 0 <= end <= 1440):
+        raise BadValue(f"is {show(value)}, which is not a span of the day", hint)
+    end %= 1440
+    if start == end:
+        problem = f"is {show(value)}, which ends when it starts"
+        raise BadValue(problem, "Remove the line to allow any time of day.")
+    return "-".join(f"{minute // 60:02}:{minute % 60:02}" for minute in (start, end))
+
+
+def parse_unit(value: object) -> str:
+    text = parse_text(value)
+    if text.endswith(_OTHER_UNITS):
+        hint = "Name the .service unit that runs vLLM."
+        raise BadValue(f"is {show(value)}, which is not a service", hint)
+    stem = text.removesuffix(".service")
+    word = r"(?:[A-Za-z0-9:_.-]|\\x[0-9a-f]{2})"
+    if stem[:1] in "-." or len(stem) > 200 or not re.fullmatch(rf"{word}+(@{word}*)?", stem):
+        hint = 'Give the name that systemctl shows, such as "vllm.service", with no folder.'
+        raise BadValue(f"is {show(value)}, which is not a unit's name", hint)
+    if stem.endswith("@"):
+        hint = f'Name one instance, such as "{stem}main.service".'
+        raise BadValue(f"is {show(value)}, which is a template", hint)
+    if stem == "jetspec":
+        raise BadValue("names jetspec's own unit", "Name the unit that runs vLLM.")
+    return f"{stem}.service"
+
+
+def parse_url(value: object) -> str:
+    text = parse_text(value)
+    if any(mark in text for mark in "@?#"):  # Not quoted back: it may hold a secret.
+        hint = "Give only the address; a key goes in the file that api_key_file names."
+        raise BadValue("holds a user name, a query or a fragment", hint)
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        host, port = parts.hostname or "", parts.port
+        if parts.scheme not in ("http", "https") or port == 0 or " " in text:
+            raise ValueError
+        if not re.fullmatch(r"[\w.:%-]+", host) or host.isdigit() or host in ("http", "https"):
+            raise ValueError
+    except ValueError:
+        hint = 'Write it like "http://127.0.0.1:8000".'
+        raise BadValue(f"is {show(value)}, which is not an HTTP address", hint) from None
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = f"[{host}]" if ":" in host else host
+    path = re.sub(r"/v1(/models|/completions|/chat/completions)?$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{host}{f':{port}' if port else ''}{path}"
+
+
+def parse_method(value: object) -> str:
+    if value is False or (word := parse_word(value)) in ("none", "off", "false", "disabled"):
+        hint = "To turn speculation off, write enabled = false."
+        raise BadValue(f"is {show(value)}, which is not a method", hint)
+    name = re.sub(r"[-\u2010-\u2014\s]+", "_", word)
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name):
+        hint = 'Use "auto", "eagle3", "draft_model", "mtp" or "ngram"; a repo id goes in model.'
+        raise BadValue(f"is {show(value)}, which is not a method's name", hint)
+    return _METHOD_ALIASES.get(name.replace("_", ""), name)
+
+
+def parse_models(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > 8:
+        raise BadValue(f"lists {len(items)} models, and the limit is 8", "Shorten the list.")
+    return tuple(dict.fromkeys(_parse_model(item) for item in items))
+
+
+def _parse_model(value: object) -> str:
+    text = parse_text(value)
+    page = r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)(?:/|/tree/main/?)?"
+    if match := re.fullmatch(page, text):
+        return match[1]
+    if text.startswith("~"):
+        hint = "Write the whole path, as the service sees it."
+        raise BadValue(f"is {show(value)}, and vLLM does not expand ~", hint)
+    return text.rstrip("/") or text
+
+
+def check_json(value: Any, key: str | None = None, depth: int = 0) -> None:
+    """Refuse what TOML can say and JSON cannot. Values are not quoted back."""
+    if depth > 16:
+        raise BadValue("is nested more than 16 deep", "Flatten it.", key)
+    if isinstance(value, dict | list | tuple):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            check_json(item, key or str(name), depth + 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise BadValue(f"is {value}, which is not a finite number", "Write a number.", key)
+    elif not isinstance(value, str | int | float | None):
+        raise BadValue("is a date or time, which JSON cannot hold", "Put it in quotes.", key)
