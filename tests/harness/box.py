@@ -1,0 +1,177 @@
+"""A throw-away container with a real systemd as its init, and a network of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tests.harness.image import ensure_image
+from tests.harness.tiers import TierUnavailable, find_cache
+
+# The kernel is the host's. With this prefix set for every unit, generator and command, jetspec
+# aims at a plain file and never at the real drop_caches.
+SYSROOT = "/srv/sysroot"
+ENVIRONMENT = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+    "SYSTEMD_PAGER": "",
+    "DEBIAN_FRONTEND": "noninteractive",
+}
+MANAGER_CONF = f"""\
+[Manager]
+DefaultEnvironment=JETSPEC_SYSROOT={SYSROOT}
+ManagerEnvironment=JETSPEC_SYSROOT={SYSROOT}
+"""
+MEMINFO = "MemTotal: 67108864 kB\nMemFree: 33554432 kB\nMemAvailable: 33554432 kB\n"
+
+
+def wait_until(probe, timeout=60, what="the condition", interval=0.1):
+    """The first true value that `probe()` returns."""
+    deadline = time.monotonic() + timeout
+    while not (value := probe()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(interval)
+    return value
+
+
+class Box:
+    """Files may be written before `boot`. Use it as a context manager, or call `close`."""
+
+    def __init__(self):
+        image = ensure_image()
+        self.folder = Path(tempfile.mkdtemp(prefix="box-", dir=find_cache()))
+        self.root = self.folder / "root"
+        self.init_pid = None
+        self._keeper = None
+        self._binds = []
+        try:
+            subprocess.run(["cp", "-a", "--reflink=auto", image, self.root], check=True)
+        except BaseException:
+            self.close()
+            raise
+        for manager in ("system", "user"):
+            self.write(f"/etc/systemd/{manager}.conf.d/sysroot.conf", MANAGER_CONF)
+        self.write("/etc/environment", f"JETSPEC_SYSROOT={SYSROOT}\n")
+        self.write(f"{SYSROOT}/proc/meminfo", MEMINFO)
+        self.write(f"{SYSROOT}/proc/sys/vm/drop_caches", "")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def bind(self, source, target=None):
+        """Shows a host path inside, read-only, from the next boot on."""
+        self._binds.append(f"--bind-ro={source}:{target or source}")
+
+    def boot(self):
+        assert self._keeper is None, "the box is already running"
+        log = self.folder / "boot.log"
+        name = "jetspec-" + self.folder.name.replace("_", "0")
+        keeper = Path(__file__).with_name("keeper.py")
+        command = ["unshare", "--mount", "--propagation=private", sys.executable, "-I", keeper]
+        with log.open("w") as errors:
+            self._keeper = subprocess.Popen(
+                [*command, name, self.root, *self._binds],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                bufsize=0,
+                start_new_session=True,
+            )
+        pid = self._keeper.stdout.readline()
+        if not pid:
+            self._reap()
+            raise TierUnavailable(f"systemd-nspawn did not boot: {log.read_text()[-2000:]}")
+        self.init_pid = int(pid)
+        wait_until(self.path("/run/dbus/system_bus_socket").exists, what="the box's bus")
+        self.run("systemctl", "is-system-running", "--wait", check=False)
+        return self
+
+    def enforce_memory_limits(self):
+        """On cgroup v1, nspawn mounts the memory tree read-only and MemoryMax= is ignored."""
+        if self.path("/sys/fs/cgroup/memory").is_dir():
+            self.sh("mount -o remount,bind,rw /sys/fs/cgroup/memory && systemctl daemon-reexec")
+            self.run("systemctl", "show", "--property=Version")
+
+    def command(self, *argv, env=None, user=None):
+        """The host command line that runs `argv` inside."""
+        assert self.init_pid, "the box is not running"
+        variables = dict(ENVIRONMENT)
+        if user:
+            uid = self.run("id", "-u", user).stdout.strip()
+            variables |= {"HOME": f"/home/{user}", "XDG_RUNTIME_DIR": f"/run/user/{uid}"}
+            argv = ("setpriv", f"--reuid={uid}", f"--regid={uid}", "--init-groups", *argv)
+        variables |= {**(env or {}), "JETSPEC_SYSROOT": SYSROOT}
+        enter = ["nsenter", f"--target={self.init_pid}", "--all", "--root", "--wd", "env", "-i"]
+        return [*enter, *(f"{key}={value}" for key, value in variables.items()), *map(str, argv)]
+
+    def run(self, *argv, check=True, input="", timeout=120, env=None, user=None):
+        command = self.command(*argv, env=env, user=user)
+        done = subprocess.run(command, input=input, capture_output=True, text=True, timeout=timeout)
+        if check and done.returncode != 0:
+            raise AssertionError(f"{argv} exited {done.returncode}:\n{done.stdout}{done.stderr}")
+        return done
+
+    def sh(self, script, **options):
+        return self.run("sh", "-ec", script, **options)
+
+    def show(self, unit, name):
+        return self.run("systemctl", "show", "--value", f"--property={name}", unit).stdout.strip()
+
+    def journal(self, *units, lines=200):
+        chosen = [f"--unit={unit}" for unit in units]
+        return self.run("journalctl", "--no-hostname", f"--lines={lines}", *chosen).stdout
+
+    def path(self, inside):
+        """A box's path as the host reaches it. An absolute symlink would lead out of the box."""
+        root = Path(f"/proc/{self.init_pid}/root") if self.init_pid else self.root
+        return root / str(inside).lstrip("/")
+
+    def write(self, inside, content, mode=0o644):
+        """Replaces a file atomically, as an editor or Ansible does."""
+        target = self.path(inside)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.tmp")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.chmod(mode)
+        draft.replace(target)
+
+    def read(self, inside):
+        return self.path(inside).read_text()
+
+    def exists(self, inside):
+        return os.path.lexists(self.path(inside))
+
+    def power_off(self):
+        os.kill(self.init_pid, signal.SIGRTMIN + 4)
+        self._reap()
+
+    def reboot(self):
+        self.power_off()
+        self.boot()
+
+    def cut(self):
+        """Cuts the power; `boot` restores it. /run is lost, but unsynced writes survive."""
+        if self._keeper is not None:
+            with suppress(BrokenPipeError):
+                self._keeper.stdin.write(b"cut\n")
+            self._reap()
+
+    def close(self):
+        self.cut()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _reap(self):
+        self._keeper.wait(timeout=150)
+        self._keeper.stdin.close()
+        self._keeper.stdout.close()
+        self._keeper = self.init_pid = None

@@ -1,0 +1,42 @@
+"""Fixtures for the tiers that boot containers. A tier's conftest.py imports them."""
+
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from tests.harness.agent import install_simulator, install_source
+from tests.harness.box import Box
+from tests.harness.tiers import skip_if_unavailable
+
+
+@pytest.fixture
+def make_box():
+    """Makes any number of boxes, and removes them after the test.
+
+    `source` and `simulator` put the working tree's jetspec and its simulated `vllm` inside.
+    Each journal is printed at the end, which pytest shows only for a failure.
+    """
+
+    def print_journal(box):
+        with suppress(Exception):
+            print(box.journal(lines=300))
+
+    with ExitStack() as stack:
+
+        def make(*, source=True, simulator=True, boot=True):
+            with skip_if_unavailable():
+                box = stack.enter_context(Box())
+                stack.callback(print_journal, box)
+                if source:
+                    install_source(box)
+                if simulator:
+                    install_simulator(box)
+                return box.boot() if boot else box
+
+        yield make
+
+
+@pytest.fixture
+def box(make_box):
+    """A booted box with jetspec and the simulator in it. Neither is started."""
+    return make_box()
