@@ -1,0 +1,70 @@
+"""vLLM's counters, and their Prometheus text."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+from jetspec.demo.simulator.launch import BLOCK_SIZE, Launch
+
+
+@dataclass
+class Counters:
+    started: float = field(default_factory=time.time)
+    running: int = 0
+    waiting: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted: list[int] = field(default_factory=list)
+    finished: dict[str, int] = field(default_factory=lambda: {"stop": 0, "length": 0, "abort": 0})
+
+
+def render_metrics(counters: Counters, launch: Launch) -> str:
+    lines: list[str] = []
+    own = {"engine": "0", "model_name": launch.flags.names[0]}
+
+    def add(name: str, *samples: tuple[dict[str, str], float]) -> None:
+        lines.append(f"# HELP {name} Simulated.")
+        lines.append(f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}")
+        for labels, value in samples:
+            pairs = ",".join(
+                f"{key}={json.dumps(text, ensure_ascii=False)}"
+                for key, text in sorted(labels.items())
+            )
+            lines.append(f"{name}{{{pairs}}} {float(value)}".replace("{} ", " "))
+
+    add("process_start_time_seconds", ({}, counters.started))
+    if not launch.flags.log_stats:
+        return "\n".join(lines) + "\n"
+    if launch.speculation:
+        add("vllm:spec_decode_num_drafts_total", (own, counters.drafts))
+        add("vllm:spec_decode_num_draft_tokens_total", (own, counters.draft_tokens))
+        add("vllm:spec_decode_num_accepted_tokens_total", (own, sum(counters.accepted)))
+        add(
+            "vllm:spec_decode_num_accepted_tokens_per_pos_total",
+            *(({**own, "position": str(at)}, n) for at, n in enumerate(counters.accepted)),
+        )
+    add("vllm:num_requests_running", (own, counters.running))
+    add("vllm:num_requests_waiting", (own, counters.waiting))
+    add("vllm:prefix_cache_queries_total", (own, counters.prompt_tokens))
+    add("vllm:prefix_cache_hits_total", (own, counters.cached_tokens))
+    add("vllm:num_preemptions_total", (own, 0))
+    add("vllm:prompt_tokens_total", (own, counters.prompt_tokens))
+    add("vllm:generation_tokens_total", (own, counters.generated_tokens))
+    add(
+        "vllm:request_success_total",
+        *(({**own, "finished_reason": why}, n) for why, n in counters.finished.items()),
+    )
+    cache = {
+        "engine": 0,
+        "block_size": BLOCK_SIZE,
+        "enable_prefix_caching": launch.flags.prefix_caching,
+        "gpu_memory_utilization": launch.share,
+        "kv_cache_memory_bytes": launch.flags.kv_cache_bytes,
+        "kv_cache_size_tokens": launch.kv_cache_tokens,
+        "num_gpu_blocks": launch.kv_cache_tokens // BLOCK_SIZE,
+    }
+    add("vllm:cache_config_info", ({key: str(value) for key, value in cache.items()}, 1))
+    return "\n".join(lines) + "\n"
