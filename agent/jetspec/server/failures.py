@@ -1,0 +1,255 @@
+"""Why a vLLM process ended, read from the log of that one run.
+
+The last line is usually a generic "Engine core initialization failed". The cause is further up,
+among healthy lines that mention errors and tracebacks that quote the source of other errors.
+"""
+
+import math
+import re
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+from jetspec.core.facts import Failure
+from jetspec.core.reasons import Finding, Reason
+
+MAX_LINE = 400
+_MAX_RAW_LINE = 4000
+_SHARE_MARGIN = 0.01
+"""Free memory drifts between one start and the next."""
+
+_MEM_TUNE = "NVIDIA's jetson-inference-mem-tune helps to size it"
+_LOWER_HINT = (
+    "Stop other programs that hold memory, or lower memory.gpu_memory_utilization or "
+    f"--max-model-len, or list a smaller draft; {_MEM_TUNE}."
+)
+_RAISE_HINT = (
+    "Lower --max-model-len or memory.draft_reserve, list a smaller draft, or free memory and "
+    f"raise memory.gpu_memory_utilization; {_MEM_TUNE}."
+)
+_AGAIN_HINT = f"Keep other programs from taking or freeing memory while vLLM starts; {_MEM_TUNE}."
+_RUNTIMES = (
+    "vLLM 0.20 or later (vllm/vllm-openai) on Thor and on Orin from L4T r39, and the "
+    "NVIDIA-AI-IOT image on older Orin"
+)
+
+
+@dataclass(frozen=True)
+class _Rule:
+    pattern: str
+    reason: Reason
+    remedy: Literal["lower", "raise", "again", "back"]
+    summary: str
+    hint: str
+
+
+_RAN_OUT = _Rule(
+    r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|^MemoryError"
+    # On a Jetson, PyTorch trips over NVML while it words its own out-of-memory error.
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
+    r"|Failed core proc\(s\): \{.*: -9\b",
+    Reason.OUT_OF_MEMORY,
+    "lower",
+    "vLLM ran out of memory",
+    _LOWER_HINT,
+)
+
+# In order: a bad draft is reported inside the validation error of a rejected flag.
+_START_RULES = (
+    _Rule(
+        r"on startup is less than (desired [GC]PU memory utilization|the engine's budget)"
+        r"|less than requested memory for kv \((?!-|0\.0+/)",
+        Reason.OUT_OF_MEMORY,
+        "lower",
+        "vLLM's memory share is more than is free",
+        _LOWER_HINT,
+    ),
+    _Rule(
+        r"No available memory for the cache blocks|KV cache is needed, which is larger than"
+        r"|requested memory for kv \(|Externally held weights .* exceed the desired",
+        Reason.OUT_OF_MEMORY,
+        "raise",
+        "vLLM's memory share leaves too little for the KV cache",
+        _RAISE_HINT,
+    ),
+    _Rule(
+        r"Error in memory profiling",
+        Reason.OUT_OF_MEMORY,
+        "again",
+        "Another process moved memory while vLLM measured it",
+        _AGAIN_HINT,
+    ),
+    _RAN_OUT,
+    _Rule(
+        r"Invalid repository ID or local directory",
+        Reason.DRAFT_UNAVAILABLE,
+        "back",
+        "vLLM could not find the model",
+        "Check speculation.model: a repo id that the service can reach, or a path as it sees it.",
+    ),
+    _Rule(
+        r"Cannot access gated repo",
+        Reason.DRAFT_UNAVAILABLE,
+        "back",
+        "The model is gated",
+        "Accept its licence on the hub, and give the service an HF_TOKEN of that account.",
+    ),
+    _Rule(
+        r"same vocabulary size",
+        Reason.DRAFT_UNAVAILABLE,
+        "back",
+        "The draft does not fit the model",
+        "Set speculation.model to a draft with the same vocabulary as the served model.",
+    ),
+    _Rule(
+        r"validation errors? for SpeculativeConfig|unrecognized arguments|cannot be converted"
+        r"|is not supported yet|--speculative-config.* mutually exclusive",
+        Reason.CONFIG_REJECTED,
+        "back",
+        "vLLM rejected its arguments",
+        "Check speculation.method and [speculation.extra]; speculation needs {runtime}.",
+    ),
+)
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_PREFIX = re.compile(
+    r"(?:[\w.-]+ +\| ?)?(?:\([\w:.-]+ pid=\d+\) ?)*(?:\[rank\d+\]: ?)?"
+    r"(?:(?P<level>[A-Z]+) \d\d-\d\d [\d:.]+ (?:\[[^\]]*\]|\S+\]) ?)?"
+)
+_EXCEPTION = re.compile(r"(?:[\w.]+\.)?\w*(?:Error|Exception)(?:: |$)|\S+: error: ")
+_ECHO = re.compile(r"root cause|EngineDeadError|EngineGenerateError|CancelledError")
+_SERVED = re.compile(r'Application startup complete|HTTP/1\.1" 200')
+_FATAL = re.compile(r"encountered a fatal error|failed to start")
+_SECRET = re.compile(r"(--(?:api[-_]key|hf[-_]token)[= ])(?:(?!--)\S+ ?)+|\bhf_[A-Za-z0-9]{20,}")
+_NUMBER = r"(-?\d+(?:\.\d+)?)"
+
+
+def read_failure(
+    log: str,
+    exit_status: int | None,
+    killed_by: int | None,
+    oom_killed: bool = False,
+    *,
+    runtime: str | None = None,
+    share: float | None = None,
+    total_gib: float | None = None,
+) -> Failure:
+    """`killed_by` is a signal's number, and `oom_killed` the kernel's own word for it.
+
+    `runtime` names what this board needs, for the hint. With `share` and `total_gib`, a KV cache
+    that is so many GiB short also gives a `fitting_share`.
+    """
+    lines, served = _read_lines(log)
+    # Once it has served, the other texts come from requests that it turned down.
+    for rule in (_RAN_OUT,) if served else _START_RULES:
+        at = next((n for n, line in enumerate(lines) if re.search(rule.pattern, line)), None)
+        if at is None:
+            continue
+        line = _quote(lines, at)
+        hint = rule.hint.format(runtime=runtime or _RUNTIMES)
+        finding = Finding(rule.reason, f"{rule.summary}: {line}", hint)
+        return Failure(finding, rule.remedy, line, _fit_share(lines[at], share, total_gib))
+    cause = _find_cause(lines, served)
+    killed = killed_by == signal.SIGKILL or exit_status == 128 + signal.SIGKILL
+    explained = cause is not None and (not served or any(map(_FATAL.search, lines)))
+    if oom_killed or (killed and not explained):
+        how = "The kernel killed vLLM" if oom_killed else "vLLM was killed with no error, probably"
+        return Failure(
+            Finding(Reason.OUT_OF_MEMORY, f"{how} for lack of memory.", _LOWER_HINT), "lower"
+        )
+    quoted = None if cause is None else _quote(lines, cause)
+    message = f"vLLM {_describe_end(exit_status, killed_by)}" + (f": {quoted}" if quoted else ".")
+    hint = "Read the service's log; another method, draft or vLLM version may not have this fault."
+    return Failure(Finding(Reason.CRASHED, message, hint), "back", quoted)
+
+
+def _read_lines(log: str) -> tuple[list[str], bool]:
+    """The lines that could name a cause, with no prefixes, and whether the server got to serve."""
+    lines: list[str] = []
+    served = after_frame = False
+    for raw in log.splitlines():
+        raw = _COLOUR.sub("", raw[:_MAX_RAW_LINE])
+        prefix = _PREFIX.match(raw)
+        assert prefix is not None
+        text = raw[prefix.end() :]
+        line = " ".join(text.split())
+        if not served and _SERVED.search(line):
+            lines, served = [], True
+        is_frame = line.startswith('File "')
+        is_source = text.startswith("    ") or (after_frame and not _EXCEPTION.match(line))
+        after_frame = is_frame
+        is_routine = prefix["level"] in ("DEBUG", "INFO", "WARNING") or line.startswith(
+            ("INFO:", "Error retrieving")
+        )
+        if line and not (is_frame or is_source or is_routine):
+            lines.append(line)
+    return lines, served
+
+
+def _find_cause(lines: list[str], served: bool) -> int | None:
+    """The first exception of the engine's own report, else the last that is not a mere echo."""
+    errors = [n for n, line in enumerate(lines) if _EXCEPTION.match(line)]
+    causes = [n for n in errors if not _ECHO.search(lines[n])]
+    fatal = next((n for n, line in enumerate(lines) if _FATAL.search(line)), None)
+    if fatal is not None:
+        return next((n for n in causes if n > fatal), (errors or [fatal])[-1])
+    if causes or errors:
+        return (causes or errors)[-1]
+    # A shell or docker says why in one plain line, and never gets as far as a long log.
+    return len(lines) - 1 if lines and not served and _is_launcher(lines[-1]) else None
+
+
+def _is_launcher(line: str) -> bool:
+    return bool(re.search(r"^docker: |^Error response|not found$|No such file|denied$", line))
+
+
+def _quote(lines: list[str], at: int) -> str:
+    line = lines[at]
+    if heading := re.search(r"\d+ validation errors? for \w+$", line):
+        # pydantic names the key on the next line and the complaint on the one after.
+        detail = lines[at + 1 : at + 3]
+        detail = detail[:1] if detail and " " in detail[0] else detail
+        line = ": ".join([heading[0], *detail])
+    line = _SECRET.sub(lambda match: f"{match[1] or ''}*** ", line).strip()
+    line = "".join(letter for letter in line if letter.isprintable())
+    if len(line) <= MAX_LINE:
+        return line
+    # The end is kept too: after a long list of choices comes the value that was refused.
+    tail = MAX_LINE // 4
+    return f"{line[: MAX_LINE - tail - 3]} … {line[-tail:]}"
+
+
+def _fit_share(line: str, share: float | None, total_gib: float | None) -> float | None:
+    if short := re.search(rf"{_NUMBER} GiB KV cache is needed.* memory \({_NUMBER} GiB", line):
+        if not share or not total_gib:
+            return None
+        return _round_up(share + (float(short[1]) - float(short[2])) / total_gib)
+    memory = re.search(rf"\({_NUMBER}/{_NUMBER} GiB\) on (?:startup|kv cache)", line)
+    if memory is None or float(memory[2]) <= 0:
+        return None
+    free, total = float(memory[1]), float(memory[2])
+    if kv := re.search(rf"for kv \({_NUMBER}/{_NUMBER} GiB", line):
+        cache, asked = float(kv[1]), float(kv[2])
+        if cache <= 0:
+            return _round_up((asked - cache) / total)
+        return _round_down((asked - cache + free) / total)
+    if budget := re.search(rf"engine's budget.*\({_NUMBER}, {_NUMBER} GiB", line):
+        return _round_down(float(budget[1]) - (float(budget[2]) - free) / total)
+    return _round_down(free / total) if "on startup" in line else None
+
+
+def _round_down(share: float) -> float | None:
+    fitting = math.floor(round((share - _SHARE_MARGIN) * 100, 1)) / 100
+    return fitting if 0 < fitting <= 1 else None
+
+
+def _round_up(share: float) -> float | None:
+    fitting = math.ceil(round((share + _SHARE_MARGIN) * 100, 1)) / 100
+    return fitting if 0 < fitting <= 1 else None
+
+
+def _describe_end(exit_status: int | None, killed_by: int | None) -> str:
+    if killed_by:
+        names = {member.value: member.name for member in signal.Signals}
+        return f"was ended by {names.get(killed_by, f'signal {killed_by}')}"
+    return "ended" if exit_status is None else f"exited with status {exit_status}"
