@@ -1,0 +1,110 @@
+"""Which build of vLLM each board needs, and what each release of vLLM can do."""
+
+import re
+from typing import Literal
+
+from jetspec.core.facts import Board, Deployment, Device
+
+UPSTREAM_IMAGE = "vllm/vllm-openai:latest"
+ORIN_IMAGE = "ghcr.io/nvidia-ai-iot/vllm:latest-jetson-orin"
+SMALL_BOARDS = ("orin-nx", "orin-nano")
+BOARD_NAMES: dict[Board, str] = {
+    "thor": "Thor",
+    "orin-agx": "AGX Orin",
+    "orin-nx": "Orin NX",
+    "orin-nano": "Orin Nano",
+    "unknown": "this machine",
+}
+
+_FIRST_UPSTREAM_L4T = 39
+_FIRST_UPSTREAM_VLLM = (0, 20)
+_FIRST_WITH_BATCH_LIMIT = (0, 32)
+_LAST_KNOWN_WITHOUT = {"draft_model": (0, 13), "dspark": (0, 20)}
+
+Judgement = tuple[Literal["ok", "warn", "refuse"], str]
+
+
+def parse_version(version: str | None) -> tuple[int, int] | None:
+    match = re.match(r"v?(\d{1,4})\.(\d{1,4})", version or "")
+    # A source build with no tag calls itself 0.1.devN or 0.0.0, whatever its age.
+    if match is None or (found := (int(match[1]), int(match[2]))) <= (0, 1):
+        return None
+    return found
+
+
+def has_batch_limit(version: str | None) -> bool:
+    """Whether this vLLM is known to take num_speculative_tokens_per_batch_size."""
+    return (parse_version(version) or (0, 0)) >= _FIRST_WITH_BATCH_LIMIT
+
+
+def lacks_method(version: str | None, method: str) -> bool:
+    parsed = parse_version(version)
+    return parsed is not None and parsed <= _LAST_KNOWN_WITHOUT.get(method, (0, 0))
+
+
+def needs_upstream(device: Device) -> bool | None:
+    """None: not a Jetson, or an Orin whose release is not known."""
+    if device.board == "thor":
+        return True
+    major = re.match(r"\d+", device.l4t or "")
+    if device.board == "unknown" or major is None:
+        return None
+    return int(major[0]) >= _FIRST_UPSTREAM_L4T
+
+
+def describe_runtime(device: Device) -> str:
+    upstream = f"upstream vLLM 0.20 or later ({UPSTREAM_IMAGE}, or a native install)"
+    if device.board == "unknown":
+        return f"Use {upstream}, and check that it has this method."
+    if (wanted := needs_upstream(device)) is None:
+        return f"From L4T R39 an Orin needs {upstream}; before that, {ORIN_IMAGE}."
+    return f"{_name_platform(device)} needs {upstream if wanted else f'the image {ORIN_IMAGE}'}."
+
+
+def judge_runtime(device: Device, deployment: Deployment, version: str | None) -> Judgement:
+    if device.board == "unknown":
+        return "ok", "No particular runtime is needed off a Jetson."
+    image, platform, upstream = deployment.image, _name_platform(device), needs_upstream(device)
+    kind = _classify_image(image) if image else None
+    if upstream is None:
+        return "warn", f"The L4T release of this {platform} is not known, nor its runtime."
+    if kind == ("orin" if upstream else "upstream") or (kind == "thor" != device.board):
+        return "refuse", f"The image {image} is not built for {platform}."
+    version = version or (_split_image(image)[1] if image and kind == "upstream" else None)
+    parsed = parse_version(version)
+    if upstream and parsed is not None and parsed < _FIRST_UPSTREAM_VLLM:
+        return "refuse", f"vLLM {version} is too old for speculation on {platform}."
+    if kind == ("upstream" if upstream else "orin"):
+        return "ok", f"The image {image} suits {platform}."
+    if image:
+        return "warn", f"The image {image} is not the one NVIDIA names for {platform}."
+    if not upstream:
+        return "warn", f"vLLM is not seen to run from the image NVIDIA names for {platform}."
+    if parsed is None:
+        return "warn", f"vLLM's version is not known, and {platform} needs 0.20 or later."
+    return "ok", f"vLLM {version} suits {platform}."
+
+
+def _name_platform(device: Device) -> str:
+    name = BOARD_NAMES[device.board]
+    if device.board == "thor" or not device.l4t:
+        return name
+    return f"{name} on L4T R{device.l4t.partition('.')[0]}"
+
+
+def _split_image(image: str) -> tuple[str, str]:
+    """The repository and the tag; a registry's port and a digest also hold colons."""
+    folder, _, last = image.lower().partition("@")[0].rpartition("/")
+    name, _, tag = last.partition(":")
+    return f"/{folder}/{name}", tag
+
+
+def _classify_image(image: str) -> Literal["upstream", "orin", "thor", "other"]:
+    repository, tag = _split_image(image)
+    if repository.endswith("/vllm/vllm-openai"):
+        return "upstream"
+    if not repository.endswith("/nvidia-ai-iot/vllm"):
+        return "other"
+    if "thor" in tag:
+        return "thor"
+    return "orin" if "orin" in tag or "r36" in tag else "other"

@@ -1,0 +1,20 @@
+"""Load the list of published drafts that ships in the package."""
+
+from functools import cache
+from pathlib import Path
+
+import tomli
+
+from jetspec.core.catalogue import Catalogue, Entry
+
+
+@cache
+def read_catalogue() -> Catalogue:
+    tables = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    return Catalogue(
+        tuple(
+            Entry(method, row["model"], tuple(row["targets"]))
+            for method, rows in tables.items()
+            for row in rows
+        )
+    )
