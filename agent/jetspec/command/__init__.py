@@ -1,1 +1,1 @@
-"""Finding vLLM's arguments in a command line and changing them, with no I/O."""
+"""Find vLLM's arguments in a unit's command line, and change them. No I/O happens here."""

@@ -1,0 +1,63 @@
+"""Write commands and variables in the syntax of a unit file."""
+
+import re
+
+from jetspec.command.unit import VARIABLES, ExecLine, UnitCommand, Unmanageable
+from jetspec.command.words import escape_literal
+
+__all__ = ["escape_literal", "format_directives", "format_exec_line", "quote_word"]
+
+_PREFIXES = {
+    "ignore-failure": "-",
+    "no-env-expand": ":",
+    "privileged": "+",
+    "no-setuid": "!",
+    "ambient": "!!",
+}
+_PLAIN = re.compile(r"[A-Za-z0-9_@+=:,./-]+")
+_ESCAPES = {"\\": "\\\\", '"': '\\"', "%": "%%"}
+
+
+def format_directives(original: UnitCommand, changed: UnitCommand) -> list[str]:
+    """The [Service] lines of a drop-in that turns one command into the other.
+
+    There are lines even when the two are equal: a trial of the operator's own command must
+    still override a kept drop-in.
+    """
+    same_lines = changed.lines == original.lines
+    directives = [
+        f"Environment={quote_word(f'{name}={value}')}"
+        for name, value in changed.environment.items()
+        if original.environment.get(name) != value or (same_lines and name in VARIABLES)
+    ]
+    if not same_lines or changed.environment == original.environment:
+        directives.append("ExecStart=")
+        directives += [f"ExecStart={format_exec_line(line)}" for line in changed.lines]
+    return directives
+
+
+def format_exec_line(line: ExecLine) -> str:
+    """What follows `ExecStart=`. Variables stay live: pass literal words through escape_literal."""
+    for flag in line.flags:
+        if flag not in _PREFIXES:
+            raise Unmanageable(f"ExecStart= has a prefix that jetspec does not know ({flag}).")
+    prefix = "".join(mark for flag, mark in _PREFIXES.items() if flag in line.flags)
+    words = line.argv
+    if words[:1] != (line.path,):
+        prefix, words = "@" + prefix, (line.path, *words)
+    return prefix + " ".join(quote_word(word) for word in words)
+
+
+def quote_word(word: str) -> str:
+    """One word of a directive, which can start no other word, specifier or line."""
+    if _PLAIN.fullmatch(word):
+        return word
+    if "\0" in word:
+        raise Unmanageable("An argument holds a NUL character.", "Remove it.")
+    return '"' + "".join(_escape_character(character) for character in word) + '"'
+
+
+def _escape_character(character: str) -> str:
+    if character.isprintable():
+        return _ESCAPES.get(character, character)
+    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))

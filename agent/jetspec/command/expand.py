@@ -1,0 +1,99 @@
+"""What systemd does to a command line and its environment at the moment of exec."""
+
+import re
+from collections.abc import Mapping
+
+from jetspec.command.unit import ExecLine, ReadFile, UnitCommand, Unmanageable
+from jetspec.command.words import Layer, Piece, Pieces, Word, list_texts
+
+# A colon ends the attempt: systemd leaves ${A:-b} for a shell to expand.
+_REFERENCE = re.compile(r"(\$\$|\$\{[^}:]*[}:])")
+_SPLIT_WORD = re.compile(
+    r"""(?:[^ \t\n\r'"\\]|\\.?|'(?:[^'\\]|\\.?)*'?|"(?:[^"\\]|\\.?)*"?)+""", re.S
+)
+_SPLIT_PART = re.compile(r"""\\(.?)|'((?:[^'\\]|\\.?)*)'?|"((?:[^"\\]|\\.?)*)"?""", re.S)
+_ASSIGNMENT = re.compile(
+    r"""[ \t\r\n]*(?:[#;][^\r\n]*|(?P<name>[^=\r\n]*)(?:=[ \t]*
+        (?P<quoted>(?:(?:'[^']*'?|"(?:[^"\\]|\\.)*"?)[ \t]*)*)
+        (?P<bare>(?:[^\\\r\n]|\\.?)*))?)""",
+    re.S | re.X,
+)
+_QUOTED = re.compile(r"""'([^']*)'?|"((?:[^"\\]|\\.)*)"?""", re.S)
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+def expand_line(line: ExecLine, environment: Mapping[str, str]) -> list[str]:
+    """The argv that systemd would exec."""
+    return list_texts(trace_line(line, environment).words)
+
+
+def trace_line(line: ExecLine, environment: Mapping[str, str]) -> Layer:
+    words = []
+    for index, raw in enumerate(line.argv):
+        span = (index, index + 1)
+        if not line.expands:
+            words.append(Word((Piece(raw),), span))
+        elif raw.startswith("$") and raw[1:2] not in ("{", "$"):
+            values = _split_value(environment.get(raw[1:], ""))
+            words += [Word((Piece(value, borrowed=True),), span) for value in values]
+        else:
+            words.append(Word(_expand_word(raw, environment), span))
+    return Layer(tuple(words), len(line.argv))
+
+
+def resolve_environment(unit: UnitCommand, read: ReadFile) -> dict[str, str]:
+    """The variables that the unit sets. Files beat Environment=, and later files earlier ones."""
+    environment = dict(unit.environment)
+    for path, optional in unit.environment_files:
+        text = read(path)
+        if text is not None:
+            environment.update(parse_environment_file(text))
+        elif re.search(r"[*?\[]", path):
+            raise Unmanageable(
+                f"EnvironmentFile={path} is a pattern, so the unit's variables are not known.",
+                "Name each file on an EnvironmentFile= line of its own.",
+            )
+        elif not optional:
+            raise Unmanageable(
+                f"The unit's environment file {path} cannot be read.",
+                "Restore the file, or remove its EnvironmentFile= line.",
+            )
+    return environment
+
+
+def parse_environment_file(text: str) -> dict[str, str]:
+    """Read systemd's format: like a shell's, but quotes count only at the start of a value."""
+    variables = {}
+    for match in _ASSIGNMENT.finditer(text):
+        name = (match["name"] or "").rstrip(" \t")
+        if match["bare"] is None or not NAME.fullmatch(name):
+            continue
+        value = ""
+        for single, double in _QUOTED.findall(match["quoted"]):
+            value += single + re.sub(r'\\(?:\n|(["\\`$]))', r"\1", double)
+        bare = re.sub(r"\\[\r\n]|\\(.?)|[ \t]+\Z", r"\1", match["bare"], flags=re.S)
+        variables[name] = value + bare
+    return variables
+
+
+def _expand_word(raw: str, environment: Mapping[str, str]) -> Pieces:
+    pieces = []
+    for index, part in enumerate(_REFERENCE.split(raw)):
+        if index % 2 == 0 or part.endswith(":"):
+            pieces.append(Piece(part))
+        elif part == "$$":
+            pieces.append(Piece("$"))
+        else:
+            pieces.append(Piece(environment.get(part[2:-1], ""), borrowed=True, reference=part))
+    return tuple(pieces)
+
+
+def _split_value(value: str) -> list[str]:
+    """Split the value of a whole-word $A. Unlike a shell, systemd then removes quotes."""
+
+    def unquote(match: re.Match[str]) -> str:
+        if match[1] is not None:
+            return match[1]
+        return re.sub(r"\\(.?)", r"\1", match[2] or match[3] or "", flags=re.S)
+
+    return [_SPLIT_PART.sub(unquote, word) for word in _SPLIT_WORD.findall(value)]

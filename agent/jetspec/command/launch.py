@@ -1,0 +1,203 @@
+"""How a unit launches vLLM: what the rest of jetspec needs to know of its command."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from jetspec.command.arguments import (
+    Flag,
+    find_flag,
+    has_flag,
+    read_max_model_len,
+    read_model,
+    read_share,
+    read_speculation,
+)
+from jetspec.command.container import build_python
+from jetspec.command.context import Context, find_host_path, find_mount
+from jetspec.command.directives import format_directives
+from jetspec.command.endpoint import Endpoint, read_endpoint, search_endpoint
+from jetspec.command.expand import expand_line, resolve_environment
+from jetspec.command.hidden import survey_hidden
+from jetspec.command.interpreter import find_python
+from jetspec.command.locate import make_context
+from jetspec.command.redact import redact
+from jetspec.command.rewrite import retune_command
+from jetspec.command.survey import Reader, Survey, list_secrets, redact_refusals, survey_unit
+from jetspec.command.unit import Inject, ReadFile, UnitCommand, Unmanageable
+from jetspec.command.words import UNKNOWN
+from jetspec.core.facts import Deployment
+from jetspec.core.tuning import Tuning, digest
+
+# If these two can be written, so can any other.
+_REHEARSALS = (Tuning(), Tuning({"method": "rehearsal", "num_speculative_tokens": 1}, 0.0123))
+
+
+@dataclass(frozen=True)
+class Launch:
+    deployment: Deployment = field(default_factory=Deployment)
+    url: str = "http://127.0.0.1:8000"
+    url_known: bool = True
+    """False if the unit does not show where vLLM listens, and `url` is only the likeliest."""
+
+    api_key: str | None = field(default=None, repr=False)
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """What vLLM itself sees."""
+
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    engine: str | None = None
+    mounts: tuple[tuple[str, str], ...] = ()
+    """A host path or a volume's name, and the path in the container."""
+
+    working_directory: str = "/"
+    """On the host: where to run `python`."""
+
+    container_directory: str = ""
+    """Empty if it is the image's own."""
+
+    home: str = "/root"
+    """As vLLM sees it."""
+
+    user: str = ""
+    """The unit's User=: who should run `python`."""
+
+    download_dir: str | None = None
+    python: tuple[str, ...] | None = field(default=None, repr=False)
+    """Runs the service's own interpreter; `-c CODE` can follow."""
+
+    python_environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def host_path(self, path: str) -> str | None:
+        """Where a path of vLLM's is on the host; None if in an image or a named volume."""
+        if self.engine is None:
+            return find_host_path(path, self.working_directory, None)
+        return find_host_path(path, self.container_directory, self.mounts)
+
+
+def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch:
+    """Understand a unit's command, or refuse it as UnitNotManageable."""
+    reader = Reader(read)
+    with redact_refusals(unit, reader):
+        context = make_context(unit, resolve_environment(unit, reader))
+        hidden = inject == "environment"
+        survey = survey_hidden(unit, context, reader) if hidden else survey_unit(unit, reader)
+        lines = [(line.path, line.argv, sorted(line.flags)) for line in unit.lines]
+        fingerprint = digest(lines, dict(context.environment), context.directory, reader.texts)
+        for tuning in _REHEARSALS:
+            format_directives(unit, retune_command(unit, inject, reader, tuning))
+        endpoint = _find_endpoint(unit, context, survey, reader)
+        launch = _describe(survey, context, read)
+    secrets = list_secrets(unit, reader, survey)
+    if endpoint.api_key and endpoint.api_key not in secrets:
+        secrets += (endpoint.api_key,)
+    deployment = launch.deployment
+    return replace(
+        launch,
+        deployment=replace(
+            deployment,
+            fingerprint=fingerprint,
+            model=deployment.model and redact(deployment.model, ()),
+            runtime="hidden" if hidden else deployment.runtime,
+        ),
+        url=endpoint.url,
+        url_known=endpoint.known,
+        api_key=endpoint.api_key,
+        secrets=secrets,
+        user=unit.user,
+    )
+
+
+def guess_endpoint(unit: UnitCommand, read: ReadFile) -> tuple[str, str | None]:
+    """The likeliest URL and API key of any unit, so that it can at least be watched."""
+    reader = Reader(read)
+    context, survey = _survey_leniently(unit, reader)
+    endpoint = _find_endpoint(unit, context, survey, reader)
+    return endpoint.url, endpoint.api_key
+
+
+def guess_secrets(unit: UnitCommand, read: ReadFile) -> tuple[str, ...]:
+    """The secrets of any unit, even one that inspect_command refuses."""
+    reader = Reader(read)
+    return list_secrets(unit, reader, _survey_leniently(unit, reader)[1])
+
+
+def _survey_leniently(unit: UnitCommand, reader: Reader) -> tuple[Context, Survey | None]:
+    environment = dict(unit.environment)
+    for file in unit.environment_files:
+        with suppress(Unmanageable):
+            environment |= resolve_environment(UnitCommand((), {}, (file,)), reader)
+    context = make_context(unit, environment)
+    return context, survey_hidden(unit, context, reader)
+
+
+def _find_endpoint(
+    unit: UnitCommand, context: Context, survey: Survey | None, reader: Reader
+) -> Endpoint:
+    if survey:
+        return read_endpoint(survey)
+    texts = [text for text in reader.texts.values() if text and "\0" not in text]
+    texts += [" ".join(expand_line(line, context.environment)) for line in unit.lines]
+    return search_endpoint(texts, context.environment)
+
+
+def _describe(survey: Survey | None, outside: Context, read: ReadFile) -> Launch:
+    context = survey.site.context if survey else outside
+    flags = survey.flags if survey else ()
+    container = context.container
+    launch = Launch(
+        environment=_drop_unknown(context.environment),
+        working_directory=container.client_directory if container else context.directory,
+        home=context.environment.get("HOME", context.home),
+        download_dir=find_flag(flags, "--download-dir"),
+    )
+    if UNKNOWN in launch.working_directory:
+        launch = replace(launch, working_directory="")
+    if container is None:
+        python = find_python(survey.site, read) if survey else None
+        return replace(
+            launch,
+            deployment=replace(_read_deployment(flags), can_fetch=python is not None),
+            python=python,
+            python_environment={"HOME": context.home, **launch.environment},
+        )
+    python, environment = build_python(container) or (None, {})
+    # A download outside every mount would vanish with the container that made it.
+    lasts = find_mount(context.resolve(_find_cache(launch)), container.mounts) is not None
+    deployment = replace(
+        _read_deployment(flags),
+        runtime="container",
+        image=container.image,
+        container_name=container.name,
+        can_fetch=python is not None and lasts,
+    )
+    return replace(
+        launch,
+        deployment=deployment,
+        engine=container.client[0],
+        mounts=container.mounts,
+        container_directory="" if UNKNOWN in context.directory else context.directory,
+        python=python,
+        python_environment={"HOME": outside.home, **_drop_unknown(environment)},
+    )
+
+
+def _read_deployment(flags: Sequence[Flag]) -> Deployment:
+    return Deployment(
+        own=Tuning(read_speculation(flags), read_share(flags)),
+        model=read_model(flags),
+        max_model_len=read_max_model_len(flags),
+        tools=has_flag(flags, "--enable-auto-tool-choice"),
+        fixed_kv_cache=has_flag(flags, "--kv-cache-memory-bytes", "--kv-cache-memory"),
+    )
+
+
+def _find_cache(launch: Launch) -> str:
+    variables = launch.environment
+    cache = variables.get("XDG_CACHE_HOME") or f"{launch.home}/.cache"
+    hub = (variables.get("HF_HOME") or f"{cache}/huggingface") + "/hub"
+    named = variables.get("HF_HUB_CACHE") or variables.get("HUGGINGFACE_HUB_CACHE")
+    return launch.download_dir or named or hub
+
+
+def _drop_unknown(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if UNKNOWN not in name + value}
