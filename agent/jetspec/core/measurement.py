@@ -5,6 +5,8 @@ from typing import Literal
 
 from jetspec.core.reasons import Finding
 
+Flaw = Literal["empty", "stutter", "garbled", "tool", "loop", "jumbled", "no_call", "short"]
+
 
 @dataclass(frozen=True)
 class RunSummary:
@@ -37,6 +39,46 @@ class Acceptance:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """The timing of one request, in seconds."""
+
+    tokens: int
+    ttft: float
+    latency: float
+    chunks: int = 0
+
+    @property
+    def tpot(self) -> float | None:
+        return (self.latency - self.ttft) / (self.tokens - 1) if self.tokens > 1 else None
+
+
+Round = tuple[Sample, ...]
+"""Every prompt once, or one wave. Position n is the same prompt in every round of a level."""
+
+
+@dataclass(frozen=True)
+class Level:
+    concurrency: int
+    rounds: tuple[Round, ...]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What is kept of an answer's text. Equal answers to a prompt are kept once a level."""
+
+    prompt: str
+    """The prompt's digest."""
+
+    digest: str
+    tokens: int
+    concurrency: int = 1
+    probe: Literal["long", "tool"] | None = None
+    flaws: tuple[Flaw, ...] = ()
+    leanings: tuple[Flaw, ...] = ()
+    """Flaws that it has or comes near: what a baseline's answer excuses in a candidate's."""
+
+
+@dataclass(frozen=True)
 class Measurement:
     """One side of a comparison. It is stored, so it holds no text of a prompt or an answer."""
 
@@ -50,6 +92,43 @@ class Measurement:
 
     ngram_ceiling: float | None = None
     """The most throughput gain that ngram could give on these prompts and answers."""
+
+    prompts: tuple[str, ...] = ()
+    """The digest of each prompt, in the order of a round."""
+
+    kinds: tuple[str, ...] = ()
+    output_tokens: int = 0
+    levels: tuple[Level, ...] = ()
+    answers: tuple[Answer, ...] = ()
+    requests: int = 0
+    """All that were sent: warm-up, probes and discarded ones too."""
+
+    warnings: tuple[Finding, ...] = ()
+
+    def get_rounds(self, concurrency: int) -> tuple[Round, ...]:
+        return next((each.rounds for each in self.levels if each.concurrency == concurrency), ())
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A 95% confidence interval."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class KindGain:
+    kind: str
+    throughput_gain: float
+
+
+@dataclass(frozen=True)
+class LoadGain:
+    concurrency: int
+    throughput_gain: float
+    interval: Interval | None = None
+    regressed: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,3 +147,15 @@ class Verification:
     """Concurrency 1 alone met both thresholds."""
 
     warnings: tuple[Finding, ...] = ()
+    throughput_gain_interval: Interval | None = None
+    tpot_drop_interval: Interval | None = None
+    load_throughput_gain_interval: Interval | None = None
+    close: bool = False
+    """The intervals allow another verdict, so the estimate decided."""
+
+    loads: tuple[LoadGain, ...] = ()
+    """Every level above concurrency 1."""
+
+    gain_per_kind: tuple[KindGain, ...] = ()
+    agreement: float | None = None
+    """The share of prompts answered at concurrency 1 exactly as the baseline answered them."""

@@ -65,6 +65,7 @@ class Reason(str, Enum):
     REQUEST_PARAMETERS = "RequestParameters"
     NO_METRICS = "NoMetrics"
     UNNAMED_CONTAINER = "UnnamedContainer"
+    PROMPTS_SKIPPED = "PromptsSkipped"
     SLOWER = "Slower"
     UNSTEADY = "Unsteady"
     STATE_REBUILT = "StateRebuilt"

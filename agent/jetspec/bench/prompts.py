@@ -1,0 +1,77 @@
+"""What is sent: the measured prompts, and the fixed requests that warm up and probe."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import tomli
+
+from jetspec.core.desired import Prompt
+from jetspec.core.tuning import digest
+from jetspec.server.stream import flatten
+
+ROUND_SIZE = 12
+
+TOOLS: dict[str, Any] = {
+    "tools": [
+        {
+            "type": "function",
+            "function": {
+                "name": "read_sensor",
+                "description": "Read the current value of a sensor in a room.",
+                "parameters": {
+                    "type": "object",
+                    "properties": {
+                        "room": {"type": "string"},
+                        "sensor": {"type": "string", "enum": ["temperature", "humidity"]},
+                    },
+                    "required": ["room", "sensor"],
+                },
+            },
+        }
+    ],
+    "tool_choice": "auto",
+}
+
+
+def _ask(text: str, kind: str) -> Prompt:
+    return Prompt(({"role": "user", "content": text},), kind)
+
+
+WARM_UP = _ask("Describe how bread is made, from the field to the table.", "warm-up")
+TOOL_PROMPTS = (
+    _ask("Use the tool to read the temperature in the kitchen.", "tool"),
+    _ask("What is the humidity in the cellar right now? Call the tool to find out.", "tool"),
+)
+
+
+def name_prompt(prompt: Prompt) -> str:
+    return digest(prompt.messages)
+
+
+def load_built_in() -> tuple[Prompt, ...]:
+    text = files("jetspec.bench").joinpath("prompts.toml").read_text(encoding="utf-8")
+    return tuple(_ask(entry["text"], entry["kind"]) for entry in tomli.loads(text)["prompt"])
+
+
+def rank_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """A round's worth that spans the prompts' lengths, then spares for any that do not fit."""
+    distinct = list({name_prompt(prompt): prompt for prompt in prompts}.values())
+    count = len(distinct)
+    lengths = [len(flatten(prompt.messages)) for prompt in distinct]
+    by_length = sorted(range(count), key=lengths.__getitem__)
+    chosen = {by_length[(2 * n + 1) * count // (2 * ROUND_SIZE)] for n in range(ROUND_SIZE)}
+    return [distinct[n] for n in sorted(range(count), key=lambda n: n not in chosen)]
+
+
+def write_long_prompt(words: int) -> Prompt:
+    """About `words` short and common words, which most tokenizers count as a token each."""
+    people = ("driver", "cook", "guard", "nurse", "farmer", "pilot", "teacher")
+    things = ("box", "key", "map", "lamp", "coat", "book", "chair", "clock", "bag", "rope", "cup")
+    places = ("gate", "shop", "bridge", "school", "station")
+    lines = [
+        f"Then the {people[n % 7]} took the {things[n % 11]} from the {places[n % 5]} "
+        f"and left it at the {places[(n + 1 + n // 5 % 4) % 5]} for the night."
+        for n in range(words // 18)
+    ]
+    return _ask(" ".join(lines) + "\n\nIn your own words, what kind of text is this?", "long")

@@ -1,0 +1,155 @@
+"""How much to measure: the fixed sample of a baseline, and a candidate's stopping rule.
+
+It has no I/O of its own, so that the error rates in docs/verdicts.md come from this very code.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from jetspec.core.comparison import find_drift, find_step_drift
+from jetspec.core.desired import Verify, Workload
+from jetspec.core.measurement import Measurement, Round
+from jetspec.core.reasons import Finding, Reason
+from jetspec.core.verdict import find_clear_grade, format_change, is_load_clear
+
+BASELINE_REQUESTS = 24
+LEAST_REQUESTS = 8
+MOST_REQUESTS = 48
+BASELINE_WAVES = 3
+LEAST_WAVES = 2
+MOST_WAVES = 6
+SPARE_REQUESTS = 24
+SPARE_WAVES = 2
+"""What may be measured again for drift or throttling, before a warning has to do."""
+
+
+@dataclass(frozen=True)
+class Taken:
+    samples: Round
+    throttled: bool = False
+
+
+class Source(Protocol):
+    def take(self, concurrency: int) -> Taken:
+        """Every prompt once, in turn, at concurrency 1; else one wave."""
+
+    def is_late(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    workload: Workload
+    verify: Verify
+    baseline: Measurement | None = None
+    full: bool = False
+    soundness_only: bool = False
+
+    @property
+    def loads(self) -> list[int]:
+        own = self.workload.concurrency
+        return sorted({self.verify.load_concurrency, *([own] if own > 2 else [])})
+
+    @property
+    def stops_early(self) -> bool:
+        return self.baseline is not None and not self.full and not self.soundness_only
+
+    def count_rounds(self, prompts: int) -> int:
+        """The fewest at concurrency 1."""
+        if self.soundness_only:
+            return math.ceil(LEAST_REQUESTS / prompts)
+        if not self.stops_early:
+            return math.ceil(BASELINE_REQUESTS / prompts)
+        # Sampled answers speculate unevenly, which the baseline's noise says nothing about.
+        least = 2 if self.workload.request.get("temperature", 0) != 0 else 1
+        return max(least, math.ceil(LEAST_REQUESTS / prompts))
+
+    def count_waves(self) -> int:
+        if self.soundness_only:
+            return 1
+        return LEAST_WAVES if self.stops_early else BASELINE_WAVES
+
+
+@dataclass
+class Sampler:
+    source: Source
+    plan: Plan
+    kept: dict[int, list[Taken]] = field(default_factory=dict)
+    warnings: list[Finding] = field(default_factory=list)
+
+    def run(self) -> None:
+        self._sample_single()
+        failed = self.plan.stops_early and self._find_clear_grade() == "fail"
+        for concurrency in self.plan.loads:
+            self._sample_load(concurrency, failed)
+        self._warn()
+
+    def get_rounds(self, concurrency: int) -> tuple[Round, ...]:
+        return tuple(each.samples for each in self.kept[concurrency])
+
+    def _sample_single(self) -> None:
+        kept = self.kept[1] = [self.source.take(1)]
+        size = len(kept[0].samples)
+        least = self.plan.count_rounds(size)
+        spare = 0 if self.plan.soundness_only else math.ceil(SPARE_REQUESTS / size)
+        while True:
+            if len(kept) >= least:
+                if self.source.is_late():
+                    return
+                stale = self._find_stale()[:spare]
+                spare -= len(stale)
+                if not stale and not self._wants_round():
+                    return
+                for index in reversed(stale):
+                    del kept[index]
+            kept.append(self.source.take(1))
+
+    def _find_stale(self) -> list[int]:
+        """The rounds to measure again: the throttled ones, or those from before a drift."""
+        kept = self.kept[1]
+        if throttled := [index for index, each in enumerate(kept) if each.throttled]:
+            return throttled
+        return list(range(len(kept) // 2)) if find_drift(self.get_rounds(1)) else []
+
+    def _wants_round(self) -> bool:
+        rounds = self.get_rounds(1)
+        if self.plan.baseline is None or self.plan.soundness_only:
+            return False
+        if len(rounds) * len(rounds[0]) >= MOST_REQUESTS:
+            return False
+        if len(rounds) == 1 and find_step_drift(rounds[0]):
+            return True
+        return self._find_clear_grade() is None
+
+    def _find_clear_grade(self) -> str | None:
+        before = self.plan.baseline.get_rounds(1) if self.plan.baseline else ()
+        return find_clear_grade(before, self.get_rounds(1), self.plan.verify) if before else None
+
+    def _sample_load(self, concurrency: int, failed: bool) -> None:
+        """Once concurrency 1 has failed, a wave is only for the record."""
+        kept = self.kept[concurrency] = []
+        spare = 0 if failed or self.plan.soundness_only else SPARE_WAVES
+        least = 1 if failed else self.plan.count_waves()
+        while len(kept) < least or (not failed and self._wants_wave(concurrency)):
+            wave = self.source.take(concurrency)
+            if wave.throttled and spare and not self.source.is_late():
+                spare -= 1
+            else:
+                kept.append(wave)
+
+    def _wants_wave(self, concurrency: int) -> bool:
+        before = self.plan.baseline.get_rounds(concurrency) if self.plan.baseline else ()
+        waves = self.get_rounds(concurrency)
+        if not before or self.plan.soundness_only or len(waves) >= MOST_WAVES:
+            return False
+        return not self.source.is_late() and not is_load_clear(before, waves)
+
+    def _warn(self) -> None:
+        if any(each.throttled for level in self.kept.values() for each in level):
+            message = "The board was thermally throttled during the measurement."
+            hint = "Improve its cooling, then run `jetspec retry`."
+            self.warnings.append(Finding(Reason.UNSTEADY, message, hint))
+        elif drift := find_drift(self.get_rounds(1)):
+            message = f"The server's speed drifted by {format_change(drift)} while it was measured."
+            hint = "Run `jetspec retry` when the device is otherwise quiet."
+            self.warnings.append(Finding(Reason.UNSTEADY, message, hint))

@@ -1,0 +1,89 @@
+"""Sending requests together to an otherwise idle server, and noticing when it hangs."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from jetspec.bench.traffic import Traffic
+from jetspec.server.client import Rejected, TimedOut
+from jetspec.server.metrics import Metrics, fetch_metrics
+from jetspec.server.stream import Reply, Route, generate
+
+if TYPE_CHECKING:
+    import httpx
+
+Body = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    outcomes: list[Reply | Rejected]
+    before: Metrics
+    after: Metrics
+
+
+class Sender:
+    def __init__(
+        self, client: "httpx.Client", stall_seconds: float, on_busy: Callable[[], None]
+    ) -> None:
+        self._client, self._stall_seconds = client, stall_seconds
+        self.traffic = Traffic(lambda: fetch_metrics(client), on_busy)
+        self.traffic.begin()
+        self.sent = 0
+
+    def exchange(self, route: Route, bodies: Sequence[Body], timed: bool) -> Exchange:
+        """Timed requests are sent again, without limit, until no other traffic touches them."""
+        while True:
+            before = self.traffic.metrics
+            outcomes = self._send(route, bodies)
+            replies = [each for each in outcomes if isinstance(each, Reply)]
+            if not self.traffic.was_touched(replies) or not timed:
+                return Exchange(outcomes, before, self.traffic.metrics)
+
+    def _send(self, route: Route, bodies: Sequence[Body]) -> list[Reply | Rejected]:
+        replies = [Reply() for _ in bodies]
+        outcomes: list[Reply | Rejected] = list(replies)
+        failures: list[Exception] = []
+        start = threading.Barrier(len(bodies))
+
+        def run(index: int) -> None:
+            # A fresh salt defeats the prefix cache, which is warm on one side only.
+            body = {**bodies[index], "cache_salt": secrets.token_hex(16)}
+            start.wait()
+            try:
+                generate(self._client, route, body, replies[index])
+            except Rejected as error:
+                outcomes[index] = error
+            except Exception as error:
+                failures.append(error)
+
+        # Daemon threads: one that reads from a hung server must not keep the process alive.
+        threads = [threading.Thread(target=run, args=(n,), daemon=True) for n in range(len(bodies))]
+        for thread in threads:
+            thread.start()
+        self.sent += len(bodies)
+        self._supervise(threads, replies, failures)
+        return outcomes
+
+    def _supervise(
+        self, threads: list[threading.Thread], replies: list[Reply], failures: list[Exception]
+    ) -> None:
+        moved, chunks, tokens = time.monotonic(), 0, self.traffic.metrics.tokens
+        while not failures and (running := [each for each in threads if each.is_alive()]):
+            running[0].join(min(self._stall_seconds / 4, 2.0))
+            now, had_chunks, had_tokens = time.monotonic(), chunks, tokens
+            chunks = sum(len(reply.arrivals) for reply in replies)
+            # Only a silent server is asked for its counters: it may be serving someone else.
+            if chunks == had_chunks and now - moved > self._stall_seconds / 2:
+                with suppress(TimedOut):
+                    tokens = fetch_metrics(self._client).tokens
+            if (chunks, tokens) != (had_chunks, had_tokens) or not running[0].is_alive():
+                moved = now
+            elif now - moved > self._stall_seconds:
+                raise TimedOut(f"the server produced no token for {self._stall_seconds:g} s")
+        if failures:
+            raise failures[0]

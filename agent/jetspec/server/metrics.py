@@ -1,0 +1,109 @@
+"""The dozen of vLLM's metrics that jetspec reads."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from jetspec.server.client import Rejected, fetch, translate_errors
+
+if TYPE_CHECKING:
+    import httpx
+
+# The page is 50 kB of histograms, and the parser is slow: it gets only these lines.
+WANTED = re.compile(
+    r"\n(vllm:(?:num_requests_(?:running|waiting)|cache_config_info"
+    r"|(?:prompt_tokens|generation_tokens|request_success|spec_decode_num_\w+)_total)[{ ].*)"
+)
+
+
+@dataclass(frozen=True)
+class Drafting:
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_per_position: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Summed over engines. None: the server does not say."""
+
+    in_flight: int | None = None
+    prompt_tokens: int | None = None
+    generated_tokens: int | None = None
+    finished: int | None = None
+    drafting: Drafting | None = None
+    share: float | None = None
+    kv_cache_tokens: int | None = None
+
+    @property
+    def tokens(self) -> int | None:
+        if self.generated_tokens is None:
+            return None
+        return self.generated_tokens + (self.prompt_tokens or 0)
+
+    @property
+    def speculating(self) -> bool | None:
+        if self.drafting:
+            return True
+        return None if self.tokens is None and self.in_flight is None else False
+
+
+def fetch_metrics(client: "httpx.Client") -> Metrics:
+    try:
+        with translate_errors():
+            return parse_metrics(fetch(client, "/metrics").text)
+    except Rejected:
+        return Metrics()
+
+
+def parse_metrics(text: str) -> Metrics:
+    totals: dict[str, int] = defaultdict(int)
+    positions: dict[int, int] = defaultdict(int)
+    cache: dict[str, str] = {}
+    for family in text_string_to_metric_families("\n".join(WANTED.findall("\n" + text))):
+        for sample in family.samples:
+            name = sample.name.removeprefix("vllm:").removesuffix("_total")
+            if name == "cache_config_info":
+                cache = sample.labels
+            elif not math.isfinite(sample.value):
+                continue
+            elif "position" in sample.labels:
+                positions[int(sample.labels["position"])] += int(sample.value)
+            else:
+                totals[name] += int(sample.value)
+    drafting = Drafting(
+        totals.get("spec_decode_num_drafts", 0),
+        totals.get("spec_decode_num_draft_tokens", 0),
+        totals.get("spec_decode_num_accepted_tokens", 0),
+        tuple(positions[position] for position in sorted(positions)),
+    )
+    running = totals.get("num_requests_running")
+    return Metrics(
+        in_flight=None if running is None else running + totals.get("num_requests_waiting", 0),
+        prompt_tokens=totals.get("prompt_tokens"),
+        generated_tokens=totals.get("generation_tokens"),
+        finished=totals.get("request_success"),
+        drafting=drafting if any(name.startswith("spec_decode") for name in totals) else None,
+        share=_read_number(cache, "gpu_memory_utilization"),
+        kv_cache_tokens=_read_cache_tokens(cache),
+    )
+
+
+def _read_number(labels: dict[str, str], name: str) -> float | None:
+    try:
+        value = float(labels[name])
+    except (KeyError, ValueError):
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _read_cache_tokens(labels: dict[str, str]) -> int | None:
+    if tokens := _read_number(labels, "kv_cache_size_tokens"):
+        return int(tokens)
+    blocks, size = _read_number(labels, "num_gpu_blocks"), _read_number(labels, "block_size")
+    return int(blocks * size) if blocks and size else None

@@ -1,0 +1,92 @@
+"""One look at a server: is it up, does it generate, and what does it say of itself."""
+
+from typing import TYPE_CHECKING
+
+from jetspec.core.facts import Probe, ServerFacts
+from jetspec.server import stream
+from jetspec.server.client import (
+    Endpoint,
+    Rejected,
+    ServedModel,
+    ServerError,
+    TimedOut,
+    fetch,
+    fetch_model,
+    fetch_version,
+    open_client,
+)
+from jetspec.server.metrics import Metrics, fetch_metrics
+
+if TYPE_CHECKING:
+    import httpx
+
+QUESTION = ({"role": "user", "content": "Count from one to twenty in words."},)
+TOKENS = 8
+LOOK_TIMEOUT = 10.0
+"""The most that anything but the generation is waited for."""
+
+
+def probe_server(endpoint: Endpoint, generate: bool, timeout: float) -> Probe:
+    """Blocks, and never raises. `timeout` is for the generation, and for each other request."""
+    try:
+        with open_client(endpoint, min(timeout, LOOK_TIMEOUT)) as client:
+            return _look(client, generate, timeout)
+    except ServerError as error:
+        return Probe("down", detail=error.describe())
+
+
+def _look(client: "httpx.Client", generate: bool, timeout: float) -> Probe:
+    fetch(client, "/health")
+    try:
+        model = fetch_model(client)
+    except Rejected as error:
+        return Probe("refused", detail=error.describe())
+    if not generate:
+        return Probe("healthy", _gather(client, model, fetch_metrics(client)))
+    before, reply = fetch_metrics(client), stream.Reply()
+    try:
+        _ask(client, model, reply, timeout)
+    except Rejected as error:
+        return Probe("refused", _gather(client, model, fetch_metrics(client)), error.describe())
+    except TimedOut:
+        after = fetch_metrics(client)
+        facts = _gather(client, model, after)
+        if len(reply.arrivals) > 1:
+            return Probe("serving", facts)
+        moved = after.tokens != before.tokens
+        return Probe("busy" if moved else "stuck", facts, f"no answer came in {timeout:g} s")
+    facts = _gather(client, model, fetch_metrics(client))
+    tokens = reply.tokens or len(reply.arrivals)
+    if tokens < 2:
+        return Probe("stuck", facts, f"it generated {tokens} of {TOKENS} tokens")
+    return Probe("serving", facts)
+
+
+def _ask(client: "httpx.Client", model: ServedModel, reply: stream.Reply, timeout: float) -> None:
+    def send(route: stream.Route) -> None:
+        # Without ignore_eos a terse model could stop before its first decoding step.
+        body = stream.build_body(route, model.id, QUESTION, TOKENS, {"ignore_eos": True})
+        stream.generate(client, route, body, reply, timeout)
+
+    try:
+        send(stream.CHAT)
+    except Rejected as error:
+        if error.is_about_key:
+            raise
+        send(stream.COMPLETIONS)
+
+
+def _gather(client: "httpx.Client", model: ServedModel, metrics: Metrics) -> ServerFacts:
+    positions = metrics.drafting.accepted_per_position if metrics.drafting else ()
+    return ServerFacts(
+        model_id=model.id,
+        model=model.root,
+        version=fetch_version(client),
+        max_model_len=model.max_model_len,
+        share=metrics.share,
+        kv_cache_tokens=metrics.kv_cache_tokens,
+        speculating=metrics.speculating,
+        depth=len(positions) or None,
+        in_flight=metrics.in_flight,
+        tokens=metrics.tokens,
+    )

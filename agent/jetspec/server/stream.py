@@ -1,0 +1,145 @@
+"""One streamed generation, timed as `vllm bench serve` times it."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from jetspec.server.client import (
+    Broken,
+    Rejected,
+    TimedOut,
+    check_status,
+    read_error,
+    translate_errors,
+)
+
+if TYPE_CHECKING:
+    import httpx
+
+Route = Literal["/v1/chat/completions", "/v1/completions"]
+CHAT: Route = "/v1/chat/completions"
+COMPLETIONS: Route = "/v1/completions"
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass
+class Reply:
+    """Filled in as the stream arrives, so that another thread can see it move."""
+
+    started: float = 0.0
+    ended: float = 0.0
+    arrivals: list[float] = field(default_factory=list)
+    """When each chunk with tokens came."""
+
+    pieces: list[str] = field(default_factory=list)
+    calls: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """The name and arguments of each tool call."""
+
+    tokens: int | None = None
+    prompt_tokens: int | None = None
+    finish: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+def build_body(
+    route: Route, model: str, messages: Messages, max_tokens: int, extra: Mapping[str, Any]
+) -> dict[str, Any]:
+    # These would change what is counted.
+    dropped = ("n", "max_completion_tokens", "messages", "prompt", "echo")
+    return {
+        "temperature": 0,
+        **{key: value for key, value in extra.items() if key not in dropped},
+        **({"messages": list(messages)} if route == CHAT else {"prompt": flatten(messages)}),
+        "model": model,
+        "max_tokens": max_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def flatten(messages: Messages) -> str:
+    """The text of a conversation, as a base model is given it."""
+    texts = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            texts += [str(part.get("text", "")) for part in content if isinstance(part, dict)]
+        elif content:
+            texts.append(str(content))
+    return "\n\n".join(texts) + "\n\n"
+
+
+def generate(
+    client: "httpx.Client",
+    route: Route,
+    body: Mapping[str, Any],
+    reply: Reply,
+    timeout: float | None = None,
+) -> Reply:
+    content = json.dumps(body, default=str).encode()
+    headers = {"Content-Type": "application/json"}
+    reply.started = time.perf_counter()
+    with (
+        translate_errors(),
+        client.stream("POST", route, content=content, headers=headers, timeout=timeout) as response,
+    ):
+        check_status(response)
+        read_stream(response.iter_bytes(), reply, timeout)
+    return reply
+
+
+def read_stream(blocks: Iterable[bytes], reply: Reply, timeout: float | None = None) -> None:
+    for now, data in _split_events(blocks):
+        if data == b"[DONE]":
+            continue
+        _read_chunk(json.loads(data), reply, now)
+        if timeout is not None and now - reply.started > timeout and not reply.finish:
+            raise TimedOut("the server did not finish its answer in time")
+    if reply.finish is None:
+        raise Broken("the server's stream ended in the middle of an answer")
+    if reply.finish in ("error", "abort"):
+        raise Broken(f"the server ended an answer with {reply.finish!r}")
+
+
+def _split_events(blocks: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
+    # Split as bytes: text would also split at U+2028 and the like, which JSON leaves bare.
+    rest = b""
+    for block in blocks:
+        now = time.perf_counter()
+        *lines, rest = (rest + block).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                yield now, line[5:].strip()
+
+
+def _read_chunk(chunk: dict[str, Any], reply: Reply, now: float) -> None:
+    if chunk.get("error") or chunk.get("object") == "error":
+        error = chunk.get("error") or chunk
+        code = error.get("code") if isinstance(error, dict) else None
+        if code == 400 and not reply.arrivals:
+            raise Rejected("the server answered with error 400", read_error(chunk), 400)
+        raise Broken("the server sent an error in the middle of an answer", read_error(chunk))
+    reply.ended = now
+    if usage := chunk.get("usage"):
+        reply.tokens = usage.get("completion_tokens")
+        reply.prompt_tokens = usage.get("prompt_tokens")
+    for choice in chunk.get("choices") or ():
+        reply.finish = choice.get("finish_reason") or reply.finish
+        delta = choice.get("delta") or {}
+        thought = delta.get("reasoning") or delta.get("reasoning_content") or ""
+        piece = thought + (delta.get("content") or choice.get("text") or "")
+        calls = delta.get("tool_calls") or ()
+        for call in calls:
+            function, index = call.get("function") or {}, call.get("index", 0)
+            name, arguments = reply.calls.get(index, ("", ""))
+            arguments += function.get("arguments") or ""
+            reply.calls[index] = (name or function.get("name") or "", arguments)
+        if piece:
+            reply.pieces.append(piece)
+        if piece or calls:
+            reply.arrivals.append(now)
