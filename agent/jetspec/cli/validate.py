@@ -1,0 +1,98 @@
+"""`jetspec validate`: check a desired-state file and the files that it names."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from jetspec.core.desired import Desired
+from jetspec.core.reasons import Finding, Refusal
+from jetspec.core.tuning import loads_weights
+from jetspec.desired.file import InvalidFile, read_api_key, read_desired
+from jetspec.desired.prompts import read_prompts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="the file to check; else the one in use"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    path: Path = args.file or args.locations.config
+    errors: list[Finding] = []
+    notes: list[str] = []
+    prompts = None
+    try:
+        desired = read_desired(path)
+    except Refusal as refusal:
+        errors = refusal.findings if isinstance(refusal, InvalidFile) else [refusal.finding]
+    else:
+        notes += _list_notes(desired)
+        prompts = _check_named_files(desired, path, args.locations.config, errors, notes)
+    if args.json:
+        rows = [{"reason": e.reason.value, "message": e.message, "hint": e.hint} for e in errors]
+        result = {"file": str(path), "valid": not errors, "errors": rows, "notes": notes}
+        print(json.dumps({**result, "prompts": prompts}, indent=2))
+    else:
+        _print_result(path, errors, notes, prompts)
+    return 1 if errors else 0
+
+
+def _check_named_files(
+    desired: Desired, path: Path, installed: Path, errors: list[Finding], notes: list[str]
+) -> dict[str, Any] | None:
+    def locate(name: str) -> Path:
+        """A temporary copy, as Ansible makes, has its relative files by the installed one."""
+        named, folder = Path(name), path.absolute().parent
+        if named.is_relative_to(folder) and not _exists(named):
+            beside = installed.absolute().parent / named.relative_to(folder)
+            if _exists(beside):
+                notes.append(f"{named} does not exist, so {beside} was checked in its place.")
+                return beside
+        return named
+
+    try:
+        if desired.service.api_key_file:
+            read_api_key(locate(desired.service.api_key_file))
+    except Refusal as refusal:
+        errors.append(refusal.finding)
+    try:
+        if desired.workload.prompts:
+            found = read_prompts(locate(desired.workload.prompts))
+            return {"total": found.total, "sampled": len(found.prompts), "digest": found.digest}
+    except Refusal as refusal:
+        errors.append(refusal.finding)
+    return None
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:
+        return False
+
+
+def _list_notes(desired: Desired) -> list[str]:
+    """Settings that are valid and will have no effect."""
+    asked = desired.speculation
+    if asked.enabled is None and asked.model_fields_set:
+        return ["[speculation] has no effect until it has enabled = true."]
+    if asked.enabled and asked.model and not loads_weights(asked.method):
+        return [f"speculation.model has no effect, since {asked.method} needs no draft."]
+    return []
+
+
+def _print_result(
+    path: Path, errors: list[Finding], notes: list[str], prompts: dict[str, Any] | None
+) -> None:
+    for error in errors:
+        print(error.message + (f"\n  hint: {error.hint}" if error.hint else ""), file=sys.stderr)
+    if not errors:
+        print(f"{path} is valid.")
+    if prompts and not errors:
+        print(f"The benchmark draws on {prompts['sampled']} of {prompts['total']:,} prompts.")
+    for note in notes:
+        print(f"note: {note}")
