@@ -2,19 +2,24 @@
 
 import json
 import ssl
+import sys
 import time
 import urllib.request
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import httpx
-
 from jetspec.core.checkpoints import INDEX, choose_weights
+
+# Otherwise httpx loads its command line, and rich with it, into the daemon.
+sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+
+import httpx  # noqa: E402
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
 _MAX_ANSWER = 8 << 20
 _MAX_REDIRECTS = 5
+_NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class HubError(Exception):
@@ -96,9 +101,11 @@ class Hub:
         bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
         if proxy and bypass(url.netloc.decode(), self.proxies):
             proxy = None
+        # Loading the trusted certificates is slow and takes memory; plain HTTP needs none.
+        secure = url.scheme == "https"
         return httpx.Client(
             proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}",
-            verify=ssl.create_default_context(cafile=self.authorities),
+            verify=ssl.create_default_context(cafile=self.authorities) if secure else _NO_TRUST,
             timeout=max(0.1, self.deadline - time.monotonic()),
             trust_env=False,
         )
