@@ -22,6 +22,10 @@ CONFIDENCE = 0.95
 STOP_CONFIDENCE = 0.99
 """Stricter than what is reported, since every round is another chance to stop on a fluke."""
 
+FALL_CONFIDENCE = 0.98
+FALL_STOP_CONFIDENCE = 0.995
+"""The same for a fall under load, where up to five looks must share 3% of false alarms."""
+
 LEAST_FALL = 0.03
 """A restart alone can move throughput this much, however quiet each side is."""
 
@@ -88,7 +92,7 @@ def find_clear_grade(baseline: Rounds, candidate: Rounds, verify: Verify) -> Gra
 def is_load_clear(baseline: Rounds, candidate: Rounds) -> bool:
     """No number of waves proves that nothing changed, so it is enough that little did."""
     ratio = compare_waves(baseline, candidate)
-    return ratio.value > 1 - SMALL_FALL or ratio.bound(STOP_CONFIDENCE)[1] < 1
+    return ratio.value > 1 - SMALL_FALL or ratio.bound(FALL_STOP_CONFIDENCE)[1] < 1
 
 
 def _is_decided(throughput: Ratio, tpot: Ratio, verify: Verify, confidence: float) -> bool:
@@ -140,7 +144,7 @@ def _compare_loads(baseline: Measurement, candidate: Measurement) -> tuple[LoadG
         pair = _pair(baseline, candidate, run.concurrency)
         plain = _divide(run.throughput_tok_s, before[run.concurrency])
         ratio = compare_waves(*pair) if pair else plain
-        fell = ratio.value < 1 - LEAST_FALL and ratio.bound(CONFIDENCE)[1] < 1
+        fell = ratio.value < 1 - LEAST_FALL and ratio.bound(FALL_CONFIDENCE)[1] < 1
         interval = _bound_gain(ratio) if pair else None
         loads.append(LoadGain(run.concurrency, round(ratio.value - 1, 4), interval, fell))
     return tuple(loads)

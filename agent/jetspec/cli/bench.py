@@ -1,0 +1,172 @@
+"""`jetspec bench`: measure a running server, and compare it with an earlier measurement."""
+
+import argparse
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as ProgressBar
+
+from jetspec.bench.document import BenchDocument, format_document, read_document
+from jetspec.bench.job import MeasureJob, MeasureResult, Progress
+from jetspec.bench.measure import measure
+from jetspec.cli.bench_table import print_document
+from jetspec.core.desired import Desired
+from jetspec.core.facts import ServerFacts
+from jetspec.core.measurement import Measurement
+from jetspec.core.reasons import Finding, Reason, Refusal
+from jetspec.core.verdict import judge_speculation
+from jetspec.desired.file import read_api_key, read_desired
+from jetspec.desired.prompts import read_prompts
+from jetspec.server.client import Endpoint
+from jetspec.server.probe import probe_server
+
+Table = TypeVar("Table", bound=BaseModel)
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+KEY_HINT = "Give its key with --api-key-file or VLLM_API_KEY."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--url", help=f"the server (default: service.url, else {DEFAULT_URL})")
+    add("--api-key-file", metavar="FILE", help="its key (default: the config's, or VLLM_API_KEY)")
+    add("--prompts", metavar="FILE", help="your own prompts (default: the config's, or built in)")
+    add("--output-tokens", metavar="N", type=int, help="the most tokens in an answer")
+    add("--concurrency", metavar="N", type=int, help="a level to measure besides 1 and the load")
+    add("--tools", action="store_true", help="check tool calls too")
+    add("--compare", metavar="OLD.json", type=Path, help="judge against a saved --json")
+    add("--full", action="store_true", help="with --compare, do not stop early")
+    add("--json", action="store_true", help="print JSON, with NVIDIA's field names")
+
+
+def run(args: argparse.Namespace) -> int:
+    config = args.locations.config
+    is_named = getattr(args, "config", None) is not None
+    desired = read_desired(config) if is_named or config.exists() else Desired()
+    old = read_document(args.compare) if args.compare else None
+    job = _write_job(args, desired, old.baseline if old else None)
+    facts = _look_at(job.endpoint)
+    result = _measure_with_progress(job)
+    if result.measurement is None:
+        problem = result.problem or Finding(Reason.BENCHMARK_FAILED, "nothing was measured")
+        raise Refusal(problem.reason, f"The benchmark failed: {problem.message}.", problem.hint)
+    document = _write_document(facts, result.measurement, old, job)
+    if args.json:
+        print(format_document(document))
+    else:
+        print_document(Console(highlight=False, markup=False), document)
+    kept = ("pass", "marginal") if job.verify.on_marginal == "keep" else ("pass",)
+    return int(document.verification is not None and document.verification.verdict not in kept)
+
+
+def _write_job(args: argparse.Namespace, desired: Desired, old: Measurement | None) -> MeasureJob:
+    workload, verify = desired.workload, desired.verify
+    if old is not None:
+        # Both sides must do the same work, whatever the file says today.
+        levels = [run.concurrency for run in old.runs]
+        load = verify.load_concurrency if verify.load_concurrency in levels else levels[-1]
+        verify = _override(verify, load_concurrency=load if load > 1 else None)
+        other = next((level for level in levels[1:] if level != load), 1)
+        workload = _override(workload, concurrency=other, output_tokens=old.output_tokens or None)
+    workload = _override(workload, concurrency=args.concurrency, output_tokens=args.output_tokens)
+    path = args.prompts or workload.prompts
+    return MeasureJob(
+        endpoint=_find_endpoint(args, desired),
+        workload=workload,
+        verify=verify,
+        prompts=read_prompts(path).prompts if path else None,
+        sysroot=str(args.locations.sysroot),
+        tools=args.tools or any(each.probe == "tool" for each in (old.answers if old else ())),
+        baseline=old if old and old.levels else None,
+        full=args.full,
+    )
+
+
+def _override(table: Table, **changes: Any) -> Table:
+    given = {key: value for key, value in changes.items() if value is not None}
+    try:
+        return table.model_validate({**table.model_dump(exclude_none=True), **given})
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = str(first["loc"][0])
+        cause = first["msg"].removeprefix("Value error, ")
+        message = f"--{key.replace('_', '-')} cannot be {given.get(key)!r}."
+        hint = getattr(first.get("ctx", {}).get("error"), "hint", None) or cause
+        raise Refusal(Reason.INVALID_CONFIG, message, hint) from error
+
+
+def _find_endpoint(args: argparse.Namespace, desired: Desired) -> Endpoint:
+    configured = desired.service.url or DEFAULT_URL
+    url = _override(desired.service, url=args.url).url or configured
+    # The configured key is for the configured server alone.
+    key_file = args.api_key_file or (desired.service.api_key_file if url == configured else None)
+    return Endpoint(url, read_api_key(key_file) if key_file else os.environ.get("VLLM_API_KEY"))
+
+
+def _look_at(endpoint: Endpoint) -> ServerFacts:
+    probe = probe_server(endpoint, generate=False, timeout=10)
+    if probe.facts is not None:
+        return probe.facts
+    if probe.state == "refused":
+        raise Refusal(Reason.BENCHMARK_FAILED, f"At {endpoint.url}, {probe.detail}.", KEY_HINT)
+    message = f"No vLLM is serving at {endpoint.url}: {probe.detail}."
+    raise Refusal(Reason.NOT_SERVING, message, "Start it, or name another with --url.")
+
+
+def _measure_with_progress(job: MeasureJob) -> MeasureResult:
+    console = Console(stderr=True, highlight=False, markup=False)
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn())
+    bar = ProgressBar(
+        *columns,
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        # Drawing takes time from the threads that do the timing, so only between requests.
+        auto_refresh=False,
+        disable=not console.is_terminal,
+    )
+    task, shown = bar.add_task("starting"), ""
+
+    def tell(progress: Progress) -> None:
+        nonlocal shown
+        step = "waiting for other requests to end" if progress.busy else progress.step
+        bar.update(
+            task, description=step, completed=progress.done, total=progress.total, refresh=True
+        )
+        if step != shown and not console.is_terminal:
+            console.print(step)
+        shown = step
+
+    with bar:
+        return measure(job, tell)
+
+
+def _write_document(
+    facts: ServerFacts, measurement: Measurement, old: BenchDocument | None, job: MeasureJob
+) -> BenchDocument:
+    acceptance = measurement.acceptance
+    document = BenchDocument(
+        runs=measurement.runs,
+        model=facts.model,
+        vllm_version=facts.version,
+        speculating=facts.speculating,
+        acceptance_rate=round(acceptance.rate, 4) if acceptance else None,
+        warnings=measurement.warnings,
+        measurement=measurement,
+    )
+    if old is None:
+        return document
+    verification = judge_speculation(old.baseline, measurement, job.verify)
+    warnings = list(verification.warnings)
+    if old.model not in (None, facts.model):
+        message = f"The baseline is of another model, {old.model}."
+        warnings.append(Finding(Reason.STALE_VERDICT, message))
+    if job.baseline is None:
+        message = "The baseline has summaries only, so noise and answers could not be judged."
+        warnings.append(Finding(Reason.UNSTEADY, message, "Save it with `jetspec bench --json`."))
+    return replace(document, verification=verification, warnings=tuple(warnings))
