@@ -42,6 +42,7 @@ OTHER_FAULTS = (
     "garble",
     "broken_tools",
 )
+_SHAPES: dict[str, type] = {"drafts": dict, "faults": list, "starts": list, "version": str}
 
 
 class ProfileError(Exception):
@@ -185,6 +186,8 @@ def _build(kind: type[T], given: object) -> T:
     for key, value in given.items():
         if key not in defaults:
             raise ProfileError(f"{key!r} is not a key; use one of {', '.join(defaults)}")
+        if not isinstance(value, _SHAPES.get(key, object)):
+            raise ProfileError(f"{key} is {value!r}; use a {_SHAPES[key].__name__}")
         numbers = value if key == "acceptance" and value and isinstance(value, list) else [value]
         if type(defaults[key]) in (int, float) and not all(
             isinstance(number, int | float) and number >= 0 for number in numbers
@@ -212,10 +215,13 @@ class ProfileFile:
             return
         try:
             text = self._path.read_text()
-            if text and text != self._text:
-                self._text = text
-                self.current = parse_profile(text)
         except OSError:
             return
+        if not text or text == self._text:
+            return
+        try:
+            self.current = parse_profile(text)
         except ProfileError as error:
             print(f"The changed profile is ignored: {error}.", file=sys.stderr, flush=True)
+        # Set last: another thread must not take the old profile for this text.
+        self._text = text
