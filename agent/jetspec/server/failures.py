@@ -120,6 +120,7 @@ _EXCEPTION = re.compile(r"(?:[\w.]+\.)?\w*(?:Error|Exception)(?:: |$)|\S+: error
 _ECHO = re.compile(r"root cause|EngineDeadError|EngineGenerateError|CancelledError")
 _SERVED = re.compile(r'Application startup complete|HTTP/1\.1" 200')
 _FATAL = re.compile(r"encountered a fatal error|failed to start")
+_LAUNCHER = re.compile(r"^docker: |^Error response|not found$|No such file|denied$")
 _SECRET = re.compile(r"(--(?:api[-_]key|hf[-_]token)[= ])(?:(?!--)\S+ ?)+|\bhf_[A-Za-z0-9]{20,}")
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
 
@@ -152,7 +153,8 @@ def read_failure(
     cause = _find_cause(lines, served)
     killed = killed_by == signal.SIGKILL or exit_status == 128 + signal.SIGKILL
     explained = cause is not None and (not served or any(map(_FATAL.search, lines)))
-    if oom_killed or (killed and not explained):
+    # A server that is slow to stop is killed as well.
+    if oom_killed or (killed and not explained and "shutdown triggered" not in log):
         how = "The kernel killed vLLM" if oom_killed else "vLLM was killed with no error, probably"
         return Failure(
             Finding(Reason.OUT_OF_MEMORY, f"{how} for lack of memory.", _LOWER_HINT), "lower"
@@ -193,14 +195,12 @@ def _find_cause(lines: list[str], served: bool) -> int | None:
     fatal = next((n for n, line in enumerate(lines) if _FATAL.search(line)), None)
     if fatal is not None:
         return next((n for n in causes if n > fatal), (errors or [fatal])[-1])
-    if causes or errors:
-        return (causes or errors)[-1]
-    # A shell or docker says why in one plain line, and never gets as far as a long log.
-    return len(lines) - 1 if lines and not served and _is_launcher(lines[-1]) else None
-
-
-def _is_launcher(line: str) -> bool:
-    return bool(re.search(r"^docker: |^Error response|not found$|No such file|denied$", line))
+    # An orderly shutdown prints an echo too, so there it explains nothing.
+    if found := causes if served else causes or errors:
+        return found[-1]
+    # A shell or docker says why in a plain line near the end.
+    last = range(len(lines))[-3:]
+    return None if served else next((n for n in last if _LAUNCHER.search(lines[n])), None)
 
 
 def _quote(lines: list[str], at: int) -> str:

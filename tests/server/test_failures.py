@@ -1,0 +1,228 @@
+import signal
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jetspec.core.reasons import Reason
+from jetspec.demo.simulator.profile import START_FAULTS
+from jetspec.server.failures import MAX_LINE, read_failure
+from tests.harness.simulator import run_simulator
+
+RECORDINGS = Path(__file__).parents[1] / "recordings"
+OOM, REJECTED, DRAFT = Reason.OUT_OF_MEMORY, Reason.CONFIG_REJECTED, Reason.DRAFT_UNAVAILABLE
+HEALTHY = (RECORDINGS / "start-ok-draft-model.log").read_text()
+STARTING = HEALTHY[: HEALTHY.index("INFO:     Started server")]
+SERVING = HEALTHY[: HEALTHY.rindex("\n", 0, HEALTHY.index("[shutdown]")) + 1]
+ERROR = "(EngineCore pid=7) ERROR 12-25 04:17:46 [core.py:1510] "
+TOO_HIGH = (
+    "ValueError: Free memory on device cuda:0 (43.5/61.37 GiB) on startup is less than desired "
+    "GPU memory utilization (0.8, 49.1 GiB). Decrease GPU memory utilization"
+)
+TOO_SMALL = (
+    "ValueError: To serve at least one request with the model's max seq len (8192), (4.5 GiB KV "
+    "cache is needed, which is larger than the available KV cache memory (1.3 GiB)."
+)
+EAGLE = {"method": "eagle3", "model": "example/head", "num_speculative_tokens": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "remedy", "share", "quoted"),
+    [
+        ("share-too-high", OOM, "lower", 0.93, "(22.13/23.54 GiB)"),
+        ("share-too-low", OOM, "raise", 0.12, "(-1.32/1.18 GiB)"),
+        ("missing-draft", DRAFT, "back", None, "example/missing-head"),
+        ("unknown-flag", REJECTED, "back", None, "--speculative-model x"),
+        ("unknown-key", REJECTED, "back", None, "lookup"),
+        ("unknown-method", REJECTED, "back", None, "eagle9"),
+    ],
+)
+@pytest.mark.parametrize("indented", [True, False])
+def test_real_failures(name, reason, remedy, share, quoted, indented):
+    log = (RECORDINGS / f"start-{name}.log").read_text()
+    if not indented:
+        log = "\n".join(line.strip() for line in log.splitlines())
+    failure = read_failure(log, 1, None)
+    assert (failure.finding.reason, failure.remedy) == (reason, remedy)
+    assert failure.fitting_share == share
+    assert quoted in failure.line
+    assert failure.line in failure.finding.message
+    assert "pid=" not in failure.line
+    assert len(failure.line) <= MAX_LINE
+    assert failure.finding.hint
+
+
+SIMULATED = {
+    "share_too_high": (OOM, "lower"),
+    "engine_budget": (OOM, "lower"),
+    "cuda_oom": (OOM, "lower"),
+    "killed": (OOM, "lower"),
+    "no_cache_blocks": (OOM, "raise"),
+    "kv_too_small": (OOM, "raise"),
+    "cpu_kv_negative": (OOM, "raise"),
+    "memory_profiling": (OOM, "again"),
+    "invalid_config": (REJECTED, "back"),
+    "unknown_flag": (REJECTED, "back"),
+    "bad_value": (REJECTED, "back"),
+    "unsupported": (REJECTED, "back"),
+    "missing_draft": (DRAFT, "back"),
+    "gated_draft": (DRAFT, "back"),
+    "vocabulary": (DRAFT, "back"),
+    "crash_on_start": (Reason.CRASHED, "back"),
+}
+
+
+def fail_to_start(*flags, profile, **known):
+    with run_simulator(*flags, profile=profile, speculative=EAGLE, wait=False) as simulator:
+        code = simulator.process.wait(30)
+        status, killed_by = (code, None) if code >= 0 else (None, -code)
+        return read_failure(simulator.log, status, killed_by, **known)
+
+
+@pytest.mark.parametrize("kind", START_FAULTS)
+def test_simulated_failures(kind):
+    failure = fail_to_start(profile={"faults": [{"kind": kind}]})
+    assert (failure.finding.reason, failure.remedy) == SIMULATED[kind]
+    assert "root cause" not in (failure.line or "")
+
+
+@pytest.mark.parametrize("memory", [{"free_share": 0.613}, {"least_share": 0.765}])
+def test_the_fitting_share_starts(memory):
+    profile, flag = {"memory": memory}, "--gpu-memory-utilization"
+    share = fail_to_start(flag, "0.8", profile=profile, share=0.8, total_gib=64).fitting_share
+    with run_simulator(flag, str(share), profile=profile, speculative=EAGLE) as simulator:
+        assert simulator.process.poll() is None
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy", "share"),
+    [
+        (TOO_HIGH, "lower", 0.69),
+        (TOO_HIGH.replace(" cuda:0", ""), "lower", 0.69),
+        (TOO_HIGH.replace("43.5/", "0.3/"), "lower", None),
+        (TOO_HIGH.replace("/61.37", "/0"), "lower", None),
+        (
+            "ValueError: Free memory on device cuda:0 (20.0/100.0 GiB) on startup is less than the "
+            "engine's budget after excluding external process's weights (0.8, 30.0 GiB).",
+            "lower",
+            0.69,
+        ),
+        (
+            "ValueError: Available memory on node 0 (4.0/20.0 GiB) on kv cache allocation is less "
+            "than requested memory for kv (8.0/10.0 GiB).",
+            "lower",
+            0.29,
+        ),
+        (TOO_SMALL, "raise", None),
+        (
+            'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/'
+            'CUDACachingAllocator.cpp":995, please report a bug to PyTorch.',
+            "lower",
+            None,
+        ),
+        (
+            "RuntimeError: Engine core initialization failed. See root cause above. "
+            "Failed core proc(s): {'EngineCore': -9}",
+            "lower",
+            None,
+        ),
+    ],
+)
+def test_memory_lines(line, remedy, share):
+    failure = read_failure(STARTING + ERROR + line, 1, None)
+    assert (failure.finding.reason, failure.remedy) == (OOM, remedy)
+    assert (failure.line, failure.fitting_share) == (line, share)
+    assert "jetson-inference-mem-tune" in failure.finding.hint
+
+
+def test_a_short_cache_gives_a_share_once_the_total_is_known():
+    assert read_failure(TOO_SMALL, 1, None, share=0.7, total_gib=64).fitting_share == 0.76
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "",
+        "[rank0]: ",
+        "ERROR 12-13 10:41:28 [core.py:396] ",
+        "\x1b[1;36m(EngineCore_DP0 pid=88)\x1b[0;0m ERROR 12-13 10:41:28 [core.py:396] ",
+        "vllm-1  | (APIServer pid=1) ",
+    ],
+)
+def test_prefixes_are_stripped(prefix):
+    assert read_failure(f"{prefix}{TOO_HIGH}\r\n", 1, None).line == TOO_HIGH
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "",
+        HEALTHY,
+        STARTING,
+        SERVING,
+        "Free memory on device (50/61 GiB) on startup. Desired GPU memory utilization is (0.8, 49",
+        "WARNING 12-25 04:07:35 [vllm.py:1] Async scheduling is not supported yet; turning it off",
+        '  File "x.py", line 1, in f\n    except torch.OutOfMemoryError:\n',
+        SERVING + "INFO 12-25 04:07:35 [logger.py:1] Received request: 'CUDA out of memory?'",
+    ],
+    ids=range(8),
+)
+def test_healthy_lines_explain_nothing(log):
+    failure = read_failure(log, 1, None)
+    assert (failure.finding.reason, failure.line) == (Reason.CRASHED, None)
+
+
+def test_a_refused_request_is_not_the_cause_of_a_later_crash():
+    log = (
+        f"{SERVING}{ERROR}ValueError: logprobs is not supported yet\n"
+        f"{ERROR}EngineCore encountered a fatal error.\n{ERROR}AssertionError: bad index\n"
+        f"{ERROR}vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.\n"
+    )
+    failure = read_failure(log, 0, None)
+    assert (failure.finding.reason, failure.line) == (Reason.CRASHED, "AssertionError: bad index")
+
+
+@pytest.mark.parametrize(
+    ("log", "status", "killed_by", "oom_killed", "reason"),
+    [
+        (STARTING, 137, None, False, OOM),
+        (SERVING, None, signal.SIGKILL, False, OOM),
+        (SERVING + ERROR + "ValueError: a bad request", 137, None, False, OOM),
+        (SERVING + ERROR + "torch.OutOfMemoryError: CUDA out of memory.", 0, None, False, OOM),
+        (STARTING + "KeyError: 'x'", 1, None, True, OOM),
+        (STARTING + "KeyError: 'x'", 137, None, False, Reason.CRASHED),
+        (HEALTHY, None, signal.SIGKILL, False, Reason.CRASHED),
+        (STARTING, None, signal.SIGSEGV, False, Reason.CRASHED),
+        ("", None, None, False, Reason.CRASHED),
+    ],
+    ids=range(9),
+)
+def test_kills(log, status, killed_by, oom_killed, reason):
+    assert read_failure(log, status, killed_by, oom_killed).finding.reason is reason
+
+
+def test_a_launcher_is_quoted():
+    line = 'docker: Error response from daemon: Conflict. The name "/vllm" is already in use.'
+    assert read_failure(f"{line}\n\nRun 'docker run --help' for more\n", 125, None).line == line
+
+
+def test_the_hint_names_the_runtime():
+    failure = read_failure("vllm: error: unrecognized arguments: -sc", 2, None, runtime="an/image")
+    assert "an/image" in failure.finding.hint
+
+
+@pytest.mark.parametrize("words", ["--api-key s3cret", "--api_key=s3cret", "hf_" + "s3cret" * 6])
+def test_secrets_are_not_quoted(words):
+    failure = read_failure(f"vllm: error: unrecognized arguments: {words} --other", 2, None)
+    assert "s3cret" not in repr(failure)
+    assert "--other" in failure.line
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(st.text() | st.sampled_from([ERROR, TOO_HIGH, TOO_SMALL, "\n", "OSError: "])))
+def test_any_log_gives_one_short_line(parts):
+    failure = read_failure("".join(parts), 1, None)
+    assert len(failure.line or "") <= MAX_LINE
+    assert failure.finding.message.isprintable()
+    assert failure.fitting_share is None or 0 < failure.fitting_share <= 1
