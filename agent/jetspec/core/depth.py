@@ -21,11 +21,15 @@ MIN_ACCEPTANCE = 0.6
 MIN_IMPROVEMENT = 0.02
 """What a restart must be predicted to add to the best throughput so far."""
 
-_PASS_MARGIN = 0.02
+_PASS_MARGIN = 0.03
 """A prediction this close to passing could pass."""
 
-_FIXED_SHARE = 0.3
-"""Until two depths are measured, this much of the extra is taken not to grow with depth."""
+_FIXED_SHARE_UP = 0.4
+_FIXED_SHARE_DOWN = 0.0
+"""How much of the extra is taken not to grow with depth, which one trial cannot tell.
+
+Each direction gets the hopeful guess: a wrong one costs restarts, and never speed.
+"""
 
 _SLOPE_TRUST = 2.0
 """Two depths this far apart say as much about the slope as that assumption does."""
@@ -183,7 +187,8 @@ def _predict(fits: list[_Fit], depth: int) -> tuple[float, float | None]:
 
 def _find_slope(fits: list[_Fit], near: _Fit, depth: int) -> float:
     """What one more drafted token costs, between the nearest trial and this depth."""
-    assumed = (1 - _FIXED_SHARE) * max(near.step_cost - 1, 0) / near.width
+    fixed = _FIXED_SHARE_UP if depth > near.depth else _FIXED_SHARE_DOWN
+    assumed = (1 - fixed) * max(near.step_cost - 1, 0) / near.width
     others = [fit for fit in fits if abs(fit.width - near.width) > 0.1]
     if not others:
         return assumed

@@ -1,0 +1,140 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jetspec.core.depth import MAX_DEPTH, DepthPoint, choose_depth, predict_gain
+from jetspec.core.desired import Verify
+from jetspec.core.measurement import Acceptance, Verification
+from jetspec.core.reasons import Finding, Reason
+
+VERIFY = Verify()
+
+
+def measure(depth, chance, cost, fixed=0.0, plain=0.0, reach=1.0, prefill=0.0):
+    """A trial of 100,000 tokens, `plain` of which have no draft."""
+    survival = [chance ** (n + 1) * reach**n for n in range(depth)]
+    width = sum(reach**n for n in range(depth))
+    drafts = round(100_000 * (1 - plain) / (1 + sum(survival)))
+    accepted = tuple(round(drafts * share) for share in survival)
+    decode = plain + drafts / 100_000 * (1 + fixed + cost * width)
+    time = prefill + (1 - prefill) * decode
+    passed = 1 / time >= 1.3 and decode <= 0.8
+    verification = Verification(
+        "pass" if passed else "marginal",
+        Finding(Reason.PASSED if passed else Reason.MARGINAL, ""),
+        throughput_gain=1 / time - 1,
+        tpot_drop=1 - decode,
+        acceptance=Acceptance(drafts, round(drafts * width), sum(accepted), accepted, 100_010, 10),
+    )
+    return DepthPoint(depth, verification, prefill / time)
+
+
+def change(point, **fields):
+    return replace(point, verification=replace(point.verification, **fields))
+
+
+def fail(point, reason):
+    return change(point, verdict="fail", finding=Finding(reason, ""))
+
+
+@pytest.mark.parametrize("extra", [{}, {"prefill": 0.3}, {"plain": 0.4, "reach": 0.8}])
+def test_one_trial_predicts_a_lower_depth(extra):
+    truth = measure(2, 0.8, 0.2, **extra).verification.throughput_gain
+    assert predict_gain([measure(6, 0.8, 0.2, **extra)], 2) == pytest.approx(truth, abs=0.002)
+
+
+def test_two_trials_tell_the_fixed_cost_from_the_rest():
+    low, middle, high = (measure(depth, 0.85, 0.05, fixed=0.5) for depth in (3, 6, 11))
+    truth = middle.verification.throughput_gain
+    assert predict_gain([low, high], 6) == pytest.approx(truth, abs=0.002)
+
+
+def test_high_acceptance_jumps_far():
+    point = measure(3, 0.92, 0.05)
+    choice = choose_depth([point], VERIFY, 4)
+    assert choice.depth >= 8
+    assert choice.predicted_gain > point.verification.throughput_gain
+
+
+def test_it_goes_no_higher_at_low_acceptance_though_that_would_pay():
+    point = measure(3, 0.75, 0.01)
+    assert predict_gain([point], 8) > point.verification.throughput_gain + 0.3
+    assert choose_depth([point], VERIFY, 4) is None
+
+
+def test_cutting_a_wasted_tail_turns_marginal_into_a_pass():
+    point = measure(5, 0.6, 0.2)
+    choice = choose_depth([point], VERIFY, 4)
+    assert point.verification.verdict == "marginal"
+    assert choice.depth == 2
+    assert measure(2, 0.6, 0.2).verification.verdict == "pass"
+
+
+def test_under_two_percent_is_not_worth_a_restart():
+    point = measure(5, 0.72, 0.12)
+    assert predict_gain([point], 4) > point.verification.throughput_gain
+    assert choose_depth([point], VERIFY, 4) is None
+
+
+def test_it_stops_when_no_depth_could_be_kept():
+    point = measure(5, 0.6, 0.35)
+    assert choose_depth([point], VERIFY, 4) is None
+    assert choose_depth([point], Verify(on_marginal="keep"), 4).depth == 1
+
+
+def test_tpot_must_be_able_to_pass_too():
+    assert choose_depth([measure(5, 0.6, 0.2)], Verify(min_tpot_drop=0.5), 4) is None
+
+
+def test_a_failed_depth_bars_those_above_it():
+    assert choose_depth([measure(3, 0.92, 0.05)], VERIFY, 4, excluded={7}).depth == 6
+
+
+def test_a_load_regression_leads_only_lower():
+    assert choose_depth([fail(measure(3, 0.92, 0.05), Reason.LOAD_REGRESSION)], VERIFY, 4) is None
+    assert choose_depth([fail(measure(5, 0.6, 0.2), Reason.LOAD_REGRESSION)], VERIFY, 4).depth == 2
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        [],
+        [change(measure(3, 0.92, 0.05), acceptance=None)],
+        [change(measure(3, 0.92, 0.05), throughput_gain=None)],
+        [change(measure(3, 0.92, 0.05), acceptance=Acceptance(0, 0, 0, (0, 0, 0), 100, 1))],
+        [fail(measure(3, 0.92, 0.05), Reason.BAD_OUTPUT)],
+    ],
+)
+def test_nothing_to_go_on_stops(points):
+    assert choose_depth(points, VERIFY, 4) is None
+
+
+def test_missing_positions_and_tpot_are_made_good():
+    point = measure(5, 0.6, 0.2)
+    counts = replace(point.verification.acceptance, accepted_per_position=())
+    assert choose_depth([change(point, acceptance=counts, tpot_drop=None)], VERIFY, 4).depth == 2
+
+
+@st.composite
+def any_point(draw):
+    depth, count = draw(st.integers(1, 24)), st.integers(0, 500)
+    accepted = tuple(draw(st.lists(count, max_size=depth + 1)))
+    counts = Acceptance(draw(count), draw(count), sum(accepted), accepted, draw(count), draw(count))
+    point = replace(measure(depth, 0.5, 0.1), prefill_fraction=draw(st.floats(0, 1)))
+    return change(point, acceptance=counts, throughput_gain=draw(st.floats(-1, 5)))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    st.lists(any_point(), max_size=4), st.integers(0, 2), st.sets(st.integers(1, 16), max_size=3)
+)
+def test_the_rules_hold_even_for_counters_that_make_no_sense(points, restarts_left, excluded):
+    choice = choose_depth(points, VERIFY, restarts_left, excluded)
+    if choice is None:
+        return
+    assert restarts_left > 0
+    assert 1 <= choice.depth <= MAX_DEPTH
+    assert choice.depth not in excluded | {point.depth for point in points}
+    assert any(p.depth > choice.depth or p.verification.acceptance.rate > 0.6 for p in points)
