@@ -9,7 +9,7 @@ DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "document", choices=["config", "status"], help="jetspec.toml, or status.json"
+        "document", choices=["config", "status"], help="describe jetspec.toml, or status.json"
     )
 
 

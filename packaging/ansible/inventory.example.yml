@@ -1,0 +1,10 @@
+jetsons:
+  hosts:
+    canary.example.org:
+    second.example.org:
+    third.example.org:
+  vars:
+    jetspec_version: 0.1.0
+    jetspec_config: |
+      [speculation]
+      enabled = true
