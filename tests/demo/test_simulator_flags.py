@@ -41,6 +41,11 @@ def test_model_and_share(line):
     assert (parse(line).model, parse(line).share) == ("m", 0.5)
 
 
+@pytest.mark.parametrize("nothing", ["null", "None", "''"])
+def test_a_later_flag_cancels_speculation(nothing):
+    assert parse(f"serve m -sc {JSON} --speculative-config {nothing}").speculative is None
+
+
 def test_the_old_flags_need_an_old_version():
     line = "serve m --speculative-model d --num-speculative-tokens 3"
     assert parse(line, version=(0, 7)).speculative == {"model": "d", "num_speculative_tokens": 3}
@@ -97,6 +102,7 @@ def test_mistakes_are_refused(words):
         '{"step_ms": "fast"}',
         '{"drafts": {"ngram": {"costs": 1}}}',
         '{"drafts": []}',
+        '{"drafts": {"ngram": {"acceptance": []}}}',
         '{"faults": 1}',
         '{"version": 0.32}',
         '{"memory": {"free_share": -1}}',
