@@ -32,7 +32,7 @@ UNREPEATED_PENALTY = 2.0
 """A side with one round is taken to have this many times the other's variance."""
 
 LEAST_DRIFT = 0.05
-DRIFT_CONFIDENCE = 0.995
+DRIFT_CONFIDENCE = 0.999
 TICK = 1e-6
 
 
@@ -88,14 +88,20 @@ def find_drift(rounds: Rounds) -> float | None:
     early, late = _restate_both(rounds[:half], rounds[-half:])
     changes = [
         math.log(then / now)
-        for rows in zip(early, late, strict=True)
-        for then, now in zip(*rows, strict=True)
+        for columns in zip(zip(*early, strict=True), zip(*late, strict=True), strict=True)
+        for then, now in zip(*columns, strict=True)
     ]
-    if len(changes) < 3:
-        return None
-    degrees = len(changes) - 1
-    error = math.sqrt(sum_squares(changes) / degrees / len(changes))
-    return _keep_if_real(Ratio(math.exp(average(changes)), error, degrees))
+    count = len(changes)
+    # A change in the middle of a half shows only in the pairs before it, or only in those after.
+    splits = [(changes[:size], changes[size:]) for size in range(count, max(3, count // 4), -1)]
+    splits += [(changes[-len(part) :], changes[: len(rest)]) for part, rest in splits[1:]]
+    for part, rest in splits:
+        degrees = count - 1 - bool(rest)
+        squares = sum_squares(part) + (sum_squares(rest) if rest else 0.0)
+        error = math.sqrt(squares / degrees / len(part))
+        if drift := _keep_if_real(Ratio(math.exp(average(part)), error, degrees)):
+            return drift
+    return None
 
 
 def find_step_drift(samples: Round) -> float | None:

@@ -32,7 +32,8 @@ def probe_server(endpoint: Endpoint, generate: bool, timeout: float) -> Probe:
         with open_client(endpoint, min(timeout, LOOK_TIMEOUT)) as client:
             return _look(client, generate, timeout)
     except ServerError as error:
-        return Probe("down", detail=error.describe())
+        refused = isinstance(error, Rejected) and error.is_about_key
+        return Probe("refused" if refused else "down", detail=error.describe())
 
 
 def _look(client: "httpx.Client", generate: bool, timeout: float) -> Probe:

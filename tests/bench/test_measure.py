@@ -1,0 +1,216 @@
+"""Whole measurements of the simulated server. Nothing here asserts on speed."""
+
+import json
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+import pytest
+from pydantic import TypeAdapter
+
+from jetspec.bench.job import MeasureJob, MeasureResult
+from jetspec.bench.measure import measure
+from jetspec.core.desired import Prompt, Verify, Workload
+from jetspec.core.measurement import Measurement
+from jetspec.core.reasons import Reason
+from jetspec.core.verdict import judge_soundness, judge_speculation
+from jetspec.server.client import Endpoint, open_client
+from jetspec.server.metrics import fetch_metrics
+from jetspec.server.probe import probe_server
+from tests.harness.simulator import run_simulator
+
+QUICK = {"step_ms": 0.1, "prefill_ms": 0.1, "prefill_ms_per_token": 0}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+TOOLS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+SECRET = "the vault code is marzipan"
+
+
+def write_job(server, **changes):
+    # With no time budget nothing is measured again, so a busy machine changes no count.
+    endpoint, workload = Endpoint(server.url), Workload(output_tokens=24)
+    job = MeasureJob(endpoint, workload, Verify(), None, str(server.folder), False, None)
+    return replace(job, **{"budget_seconds": 0, **changes})
+
+
+def measure_server(*flags, profile=None, speculative=None, **changes):
+    with run_simulator(*flags, profile=QUICK | (profile or {}), speculative=speculative) as server:
+        return measure(write_job(server, **changes))
+
+
+def ask(*texts):
+    return tuple(Prompt(({"role": "user", "content": text},)) for text in texts)
+
+
+@pytest.fixture(scope="module")
+def baseline():
+    return measure_server(*TOOLS, tools=True).measurement
+
+
+def test_a_baseline(baseline):
+    assert [(e.concurrency, len(e.rounds)) for e in baseline.levels] == [(1, 2), (8, 3)]
+    assert {sample.tokens for sample in baseline.levels[0].rounds[0]} == {24}
+    assert {each.probe for each in baseline.answers} == {None, "tool", "long"}
+    assert (baseline.acceptance, baseline.warnings) == (None, ())
+    adapter = TypeAdapter(Measurement)
+    assert adapter.validate_json(adapter.dump_json(baseline)) == baseline
+
+
+def test_a_sound_candidate_and_what_it_cost(baseline):
+    with run_simulator(*TOOLS, profile=QUICK, speculative=NGRAM) as server:
+        candidate = measure(write_job(server, baseline=baseline, tools=True, full=True)).measurement
+        with open_client(Endpoint(server.url), 30) as client:
+            assert fetch_metrics(client).finished == candidate.requests == 58
+    acceptance = candidate.acceptance
+    assert (acceptance.requests, acceptance.generated_tokens) == (24, 24 * 24)
+    assert sum(acceptance.accepted_per_position) == acceptance.accepted_tokens > 0
+    # Tokens come from usage: several share a chunk.
+    assert all(each.chunks < each.tokens for each in candidate.levels[0].rounds[0])
+    result = judge_speculation(baseline, candidate, Verify())
+    assert result.finding.reason is not Reason.BAD_OUTPUT
+    assert (result.agreement, len(result.gain_per_kind)) == (1, 6)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"kind": kind} for kind in ("loop", "empty", "garble", "broken_tools")]
+    + [{"kind": "garble", "past_tokens": 2048}],
+    ids=str,
+)
+def test_broken_answers(baseline, fault):
+    profile = {"faults": [fault]}
+    result = measure_server(*TOOLS, profile=profile, baseline=baseline, tools=True)
+    verification = judge_speculation(baseline, result.measurement, Verify())
+    assert verification.finding.reason is Reason.BAD_OUTPUT
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"kind": "crash_on_decode"}, Reason.CRASHED),
+        ({"kind": "crash_on_decode", "past_tokens": 2048}, Reason.CRASHED),
+        ({"kind": "crash", "after_requests": 12}, Reason.CRASHED),
+        ({"kind": "hang"}, Reason.HUNG),
+    ],
+    ids=str,
+)
+def test_a_server_that_fails(fault, reason):
+    stall = 1 if reason is Reason.HUNG else 60
+    result = measure_server(profile={"faults": [fault]}, stall_seconds=stall)
+    assert (result.measurement, result.problem.reason) == (None, reason)
+
+
+def test_a_parameter_that_only_the_candidate_turns_down(baseline):
+    workload = Workload(request={"min_p": 0.1})
+    result = measure_server(speculative=NGRAM, workload=workload, baseline=baseline)
+    assert result.problem.reason is Reason.CONFIG_REJECTED
+
+
+def test_a_wrong_key():
+    assert measure_server("--api-key", "right").problem.reason is Reason.BENCHMARK_FAILED
+
+
+def test_other_prompts_than_the_baselines(baseline):
+    result = measure_server(baseline=baseline, prompts=ask("Hello?"))
+    assert result.problem.reason is Reason.BENCHMARK_FAILED
+
+
+def test_prompts_that_do_not_fit_are_left_out_and_never_quoted():
+    long = f"{SECRET} " * 100
+    some = measure_server("--max-model-len", "256", prompts=ask(long, SECRET))
+    none = measure_server("--max-model-len", "256", prompts=ask(long))
+    assert len(some.measurement.prompts) == 1
+    assert [each.reason for each in some.measurement.warnings if "prompts" in each.message] == [
+        Reason.PROMPTS_SKIPPED
+    ]
+    assert none.problem.reason is Reason.BENCHMARK_FAILED
+    assert "marzipan" not in repr((some, none))
+
+
+@pytest.mark.parametrize(
+    ("flags", "profile", "warnings"),
+    [
+        ((), {"chat_template": False}, []),
+        ((), {"reasoning": True}, []),
+        (("--enable-lora", "--lora-modules", "tuned=/adapter"), {}, []),
+        (("--max-model-len", "128"), {}, []),
+        (("--disable-log-stats",), {}, [Reason.NO_METRICS]),
+    ],
+)
+def test_other_kinds_of_server(flags, profile, warnings):
+    measurement = measure_server(*flags, profile=profile, soundness_only=True).measurement
+    assert not any(each.flaws for each in measurement.answers)
+    assert [each.reason for each in judge_soundness(None, measurement).warnings] == warnings
+
+
+def test_the_workloads_own_concurrency_is_measured_too():
+    workload = Workload(concurrency=4, output_tokens=8)
+    runs = measure_server(workload=workload, soundness_only=True).measurement.runs
+    assert [run.concurrency for run in runs] == [1, 4, 8]
+
+
+def test_a_throttled_board_is_reported(tmp_path):
+    device = tmp_path / "sys/class/thermal/cooling_device0"
+    device.mkdir(parents=True)
+    (device / "type").write_text("cpufreq-cpu0\n")
+    (device / "cur_state").write_text("2\n")
+    measurement = measure_server(sysroot=str(tmp_path), soundness_only=True).measurement
+    assert [each.reason for each in measurement.warnings] == [Reason.UNSTEADY]
+
+
+def test_a_request_that_other_traffic_touched_is_sent_again():
+    seen = []
+    with run_simulator("--max-model-len", "1024", profile=QUICK) as server:
+
+        def intrude(progress):
+            if progress.done == 10 and seen[-1].done == 9:
+                assert probe_server(Endpoint(server.url), True, 30).state == "serving"
+            seen.append(progress)
+
+        measurement = measure(write_job(server, soundness_only=True), intrude).measurement
+    assert any(each.busy for each in seen)
+    assert measurement.requests == seen[-1].done + 1 == seen[-1].total + 1
+
+
+def test_it_waits_while_the_server_is_never_idle():
+    busy, seen = threading.Event(), []
+    with run_simulator(profile=QUICK) as server:
+
+        def keep_busy():
+            while sum(each.busy for each in seen) < 8:
+                probe_server(Endpoint(server.url), True, 30)
+                busy.set()
+            busy.clear()
+
+        traffic = threading.Thread(target=keep_busy, daemon=True)
+        traffic.start()
+        busy.wait()
+        result = measure(write_job(server, soundness_only=True), seen.append)
+    assert not busy.is_set()
+    assert result.problem is None
+
+
+def test_the_child_process_speaks_json_lines():
+    with run_simulator(profile=QUICK) as server:
+        job = TypeAdapter(MeasureJob).dump_json(write_job(server, prompts=ask(SECRET)))
+        argv = [sys.executable, "-m", "jetspec.bench"]
+        done = subprocess.run(argv, input=job, capture_output=True, check=True)
+    *progress, last = map(json.loads, done.stdout.splitlines())
+    assert {tuple(line["progress"]) for line in progress} == {("step", "done", "total", "busy")}
+    assert TypeAdapter(MeasureResult).validate_python(last["result"]).measurement.runs
+    assert b"marzipan" not in done.stdout + done.stderr
+
+
+def test_the_child_process_dies_with_its_parent():
+    child = "subprocess.run([sys.executable, '-m', 'jetspec.bench'])"
+    argv = [sys.executable, "-c", f"import subprocess, sys; {child}"]
+    with (
+        run_simulator(profile={"faults": [{"kind": "hang"}]}) as server,
+        subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent,
+    ):
+        parent.stdin.write(TypeAdapter(MeasureJob).dump_json(write_job(server)))
+        parent.stdin.close()
+        assert b"progress" in parent.stdout.readline()
+        parent.kill()
+        # The pipe closes when the child is gone; had it lived, it would have reported the hang.
+        assert b"result" not in parent.stdout.read()

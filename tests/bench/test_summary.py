@@ -1,0 +1,68 @@
+import pytest
+
+from jetspec.bench.summary import Record, find_ngram_ceiling, read_answer, summarize, time_reply
+from jetspec.core.desired import Prompt
+from jetspec.demo.simulator.text import look_up, tokenize, write_answer
+from jetspec.server.metrics import Drafting, Metrics
+from jetspec.server.stream import Reply
+
+TEXT = " ".join(f"word{n}" for n in range(120))
+PROMPT = Prompt(({"role": "user", "content": TEXT},))
+
+
+def stream(pieces, tokens=None):
+    arrivals = [float(n + 1) for n in range(len(pieces))]
+    return Reply(0.0, arrivals[-1], arrivals, list(pieces), tokens=tokens or len(pieces))
+
+
+def find_ceiling(reply, metrics=None):
+    return find_ngram_ceiling([Record(PROMPT, reply, Metrics(), metrics or Metrics())])
+
+
+def test_tpot_is_per_token_and_itl_per_chunk():
+    replies = [stream("abc", tokens=9), stream("abcde", tokens=17)]
+    rounds = [tuple(map(time_reply, replies))]
+    alone, together = summarize(1, rounds, replies), summarize(2, rounds, replies)
+    assert (alone.tpot_ms_p50, alone.itl_ms_p50, alone.ttft_ms_p50) == (250, 1000, 1000)
+    assert (alone.throughput_tok_s, together.throughput_tok_s) == (26 / 8, 26 / 5)
+
+
+@pytest.mark.parametrize("copy", [0, 0.3, 0.85, 1])
+@pytest.mark.parametrize(("depth", "shortest"), [(3, 2), (16, 1)])
+def test_no_real_lookup_beats_the_ngram_ceiling(copy, depth, shortest):
+    prompt = tokenize(TEXT)
+    answer = write_answer(prompt, 100, copy)
+    done = steps = 1
+    while done < len(answer):
+        for token in look_up(prompt + answer[:done], depth, shortest, 4):
+            if answer[done : done + 1] != [token]:
+                break
+            done += 1
+        done, steps = done + 1, steps + 1
+    ceiling = find_ceiling(stream(answer))
+    assert ceiling >= len(answer) / steps - 1
+    assert copy or ceiling < 0.1
+
+
+def test_tokens_that_were_not_seen_alone_raise_the_ceiling():
+    pieces = [f" new{n}" for n in range(50)]
+    assert find_ceiling(stream(pieces, tokens=75)) > 1
+
+
+def test_a_speculating_server_gives_no_ceiling():
+    assert find_ceiling(stream("abc"), Metrics(drafting=Drafting())) is None
+
+
+@pytest.mark.parametrize(
+    ("calls", "finish", "flaws"),
+    [
+        ({0: ("read", '{"room": "hall"}')}, "tool_calls", ()),
+        ({0: ("read", '{"room": ')}, "tool_calls", ("tool",)),
+        ({0: ("read", '{"room": ')}, "length", ()),
+        ({}, "stop", ("no_call",)),
+        ({}, "length", ()),
+    ],
+)
+def test_a_call_that_the_token_limit_cut_is_not_broken(calls, finish, flaws):
+    reply = Reply(pieces=["Let me see."], calls=calls, finish=finish)
+    assert read_answer(PROMPT, reply, 1, ["read"], "tool").flaws == flaws

@@ -1,0 +1,84 @@
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+from jetspec.server import stream
+from jetspec.server.client import Endpoint, ServerError, open_client
+from jetspec.server.probe import QUESTION, probe_server
+from tests.harness.simulator import MODEL, find_free_port, run_simulator
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
+
+
+def probe(server, generate=True, timeout=30, key=None):
+    return probe_server(Endpoint(server.url, key), generate, timeout)
+
+
+def test_facts_are_read_after_the_generation():
+    flags = ("--served-model-name", "local", "--gpu-memory-utilization", "0.5")
+    with run_simulator(*flags, speculative=NGRAM) as server:
+        look, generation = probe(server, generate=False), probe(server)
+    assert (look.state, look.facts.tokens, generation.state) == ("healthy", 0, "serving")
+    facts = generation.facts
+    assert (facts.model_id, facts.model, facts.version) == ("local", MODEL, "0.32.0")
+    assert (facts.speculating, facts.depth, facts.share) == (True, 4, 0.5)
+    assert facts.tokens > 0
+
+
+def test_a_base_model_with_no_statistics():
+    profile = {"chat_template": False}
+    with run_simulator("--disable-log-stats", profile=profile, speculative=NGRAM) as server:
+        result = probe(server)
+    assert (result.state, result.facts.speculating, result.facts.depth) == ("serving", None, None)
+
+
+def test_a_wrong_key_is_refused_and_never_shown():
+    with run_simulator("--api-key", "right") as server:
+        results = [probe(server, key=key) for key in ("right", None, "sesame", "sesame\nx")]
+    assert [each.state for each in results] == ["serving", "refused", "refused", "refused"]
+    assert "sesame" not in repr(results) + repr(Endpoint("", "sesame"))
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:{}", "http://[::1", "127.0.0.1:{}", ""])
+def test_nothing_there_is_down(url):
+    assert probe_server(Endpoint(url.format(find_free_port())), True, 5).state == "down"
+
+
+@pytest.mark.parametrize(("fault", "state"), [("hang", "stuck"), ("crash_on_decode", "down")])
+def test_health_alone_is_not_serving(fault, state):
+    with run_simulator(profile={"faults": [{"kind": fault}]}) as server:
+        assert probe(server, generate=False).state == "healthy"
+        assert probe(server, timeout=2).state == state
+
+
+def test_a_full_server_is_busy_not_stuck():
+    profile = {"step_ms": 20, "answer_tokens": 4000}
+    with run_simulator("--max-num-seqs", "1", profile=profile) as server:
+        body = stream.build_body(stream.CHAT, MODEL, QUESTION, 4000, {})
+        reply = stream.Reply()
+
+        def occupy():
+            with suppress(ServerError), open_client(Endpoint(server.url), 30) as client:
+                stream.generate(client, stream.CHAT, body, reply)
+
+        threading.Thread(target=occupy, daemon=True).start()
+        while not reply.arrivals:
+            time.sleep(0.01)
+        assert probe(server, timeout=1).state == "busy"
+
+
+def test_proxy_settings_are_ignored(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"http://127.0.0.1:{find_free_port()}")
+    monkeypatch.setenv("NO_PROXY", "")
+    with run_simulator() as server:
+        assert probe(server).state == "serving"
+
+
+def test_it_imports_nothing_heavy():
+    code = "import sys, jetspec.server.probe; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"rich", "click", "pygments", "certifi"} & set(modules)
