@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 
 from jetspec.core import spellings
 from jetspec.core.spellings import BadValue, show
+from jetspec.core.tuning import loads_weights
 
 KNOWN_METHODS = (
     *("auto", "eagle3", "draft_model", "mtp", "ngram", "ngram_gpu", "suffix"),
@@ -218,16 +219,6 @@ class Memory(_Table):
         "auto", 'Drop the kernel\'s caches between stop and start. "auto": on a Jetson.'
     )
 
-    @model_validator(mode="after")
-    def _refuse_reserve_above_share(self) -> "Memory":
-        share = self.gpu_memory_utilization
-        if share is not None and self.draft_reserve >= share:
-            problem = (
-                f"is {share:g}, which draft_reserve ({self.draft_reserve:g}) leaves nothing of"
-            )
-            raise BadValue(problem, "Raise it, or lower draft_reserve.", "gpu_memory_utilization")
-        return self
-
 
 class Workload(_Table):
     """What the device serves, which the benchmark imitates."""
@@ -287,6 +278,16 @@ class Desired(_Table):
     memory: Memory = _key(Memory(), "vLLM's share of the memory.")
     workload: Workload = _key(Workload(), "What the device serves, which the benchmark imitates.")
     verify: Verify = _key(Verify(), "What counts as faster.")
+
+    @model_validator(mode="after")
+    def _refuse_reserve_above_share(self) -> "Desired":
+        share, reserve = self.memory.gpu_memory_utilization, self.memory.draft_reserve
+        drafting = self.speculation.enabled and loads_weights(self.speculation.method)
+        if drafting and share is not None and reserve >= share:
+            problem = f"is {share:g}, which draft_reserve ({reserve:g}) leaves nothing of"
+            hint = "Raise it, or lower draft_reserve."
+            raise BadValue(problem, hint, "memory", "gpu_memory_utilization")
+        return self
 
 
 @dataclass(frozen=True)

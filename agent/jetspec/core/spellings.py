@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _SECONDS_IN = {
-    **dict.fromkeys(("ms",), 0.001),
+    "ms": 0.001,
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
@@ -30,7 +30,7 @@ SMART_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 class BadValue(ValueError):
     """What is wrong, worded to follow the key's name, and how to put it right."""
 
-    def __init__(self, problem: str, hint: str | None = None, key: str | None = None) -> None:
+    def __init__(self, problem: str, hint: str | None = None, *key: str) -> None:
         super().__init__(problem)
         self.hint = hint
         self.key = key
@@ -216,14 +216,14 @@ def _parse_model(value: object) -> str:
     return text.rstrip("/") or text
 
 
-def check_json(value: Any, key: str | None = None, depth: int = 0) -> None:
+def check_json(value: Any, *key: str) -> None:
     """Refuse what TOML can say and JSON cannot. Values are not quoted back."""
-    if depth > 16:
-        raise BadValue("is nested more than 16 deep", "Flatten it.", key)
+    if len(key) > 16:
+        raise BadValue("is nested more than 16 deep", "Flatten it.", key[0])
     if isinstance(value, dict | list | tuple):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            check_json(item, key or str(name), depth + 1)
+            check_json(item, *key, str(name))
     elif isinstance(value, float) and not math.isfinite(value):
-        raise BadValue(f"is {value}, which is not a finite number", "Write a number.", key)
+        raise BadValue(f"is {value}, which is not a finite number", "Write a number.", *key)
     elif not isinstance(value, str | int | float | None):
-        raise BadValue("is a date or time, which JSON cannot hold", "Put it in quotes.", key)
+        raise BadValue("is a date or time, which JSON cannot hold", "Put it in quotes.", *key)

@@ -106,7 +106,7 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> list[_Problem]:
 def _describe_error(error: Mapping[str, Any]) -> _Problem:
     key, context = tuple(map(str, error["loc"])), error.get("ctx", {})
     if isinstance(bad := context.get("error"), BadValue):
-        return (*key, bad.key) if bad.key else key, bad
+        return (*key, *bad.key), bad
     if error["type"] == "extra_forbidden":
         return key, BadValue("is not a known key", suggest_key(".".join(key[:-1]), key[-1]))
     if error["type"] == "model_type":

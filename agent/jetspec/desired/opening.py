@@ -23,6 +23,10 @@ def refuse(message: str, hint: str | None) -> Refusal:
     return Refusal(Reason.INVALID_CONFIG, message, hint)
 
 
+def is_temporary(path: Path) -> bool:
+    return path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp")
+
+
 @contextmanager
 def open_regular(path: Path, limit: int, fix: str) -> Iterator[BinaryIO]:
     """Open a regular file of at most `limit` bytes. `fix` is the hint for a wrong path."""
@@ -39,6 +43,8 @@ def open_regular(path: Path, limit: int, fix: str) -> Iterator[BinaryIO]:
             yield file
     except FileNotFoundError:
         what = "is a link to nothing" if path.is_symlink() else "does not exist"
+        if is_temporary(path):
+            fix += " The jetspec service has a /tmp of its own, and cannot see files in yours."
         raise refuse(f"{path} {what}.", fix) from None
     except PermissionError:
         hint = "Check the permissions of the file and its folders, or run this as root."

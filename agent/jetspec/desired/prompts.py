@@ -19,7 +19,7 @@ SAMPLE_SIZE = 64
 _SAMPLE_BYTES = 4 << 20
 _FORMATS = 'Write one JSON object a line, with "messages" or "prompt", or plain text, one a line.'
 _OTHER_FORMATS = (".csv", ".tsv", ".yaml", ".yml", ".toml", ".xlsx", ".parquet", ".gz", ".zip")
-_STARTS_AS_JSON = re.compile(r"""[\s\ufeff]*(\{\s*["'\u201c]|\[\s*[\[\]{"\u201c])""")
+_STARTS_AS_JSON = re.compile(r"""[\s\ufeff]*(```json|\{\s*["'\u201c]|\[\s*[\[\]{"\u201c])""")
 _TEXT_KEYS = ("prompt", "instruction", "question", "text")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),

@@ -64,9 +64,12 @@ class _Reader:
         while True:
             if between := _BETWEEN.match(self._text, self.position):
                 self.advance(between.end())
-            if len(self._text) - self.position > _CHUNK // 4 or not self._fill():
-                ahead = self._text[self.position : self.position + 2]
-                return "" if ahead[:1] == "#" or ahead == "//" else ahead[:1]
+            ahead = len(self._text) - self.position
+            in_comment = self._text.startswith(("#", "//"), self.position)
+            if in_comment and ahead > MAX_RECORD:
+                raise _too_long(self.line)
+            if (ahead > _CHUNK // 4 and not in_comment) or not self._fill():
+                return "" if in_comment else self._text[self.position : self.position + 1]
 
     def is_at(self, pattern: re.Pattern[str]) -> bool:
         return pattern.match(self._text, self.position) is not None
@@ -102,6 +105,10 @@ class _Reader:
         line = self.line + before.count("\n")
         if character and character in SMART_QUOTES + "'":
             return BadRecord("has a single or typographic quote", 'JSON needs straight ".', line)
+        if character == "`":
+            return BadRecord("is a Markdown code fence", "Remove the lines of backticks.", line)
+        if character in ("}", "]") and before.rstrip().endswith(","):
+            return BadRecord("has a comma before a closing bracket", "Remove the comma.", line)
         problem = f"is not valid JSON ({error.msg.removesuffix(' at').lower()})"
         return BadRecord(problem, "Correct it; a file of plain lines should end in .txt.", line)
 

@@ -17,6 +17,7 @@ _CAUSES = (
     (r"^[^#]*\ufffd", "is not UTF-8 text", "Save the file as UTF-8."),
     (rf"^[^#]*[{SMART_QUOTES}]", "has a typographic quote", 'Use straight quotes (").'),
     (r"^\s*(;|//)", "has a comment in another language's style", "Start a comment with #."),
+    (r"^\s*```", "is a Markdown code fence", "Remove the lines of backticks."),
     (r"^\s*(<{7}|={7}|>{7})", "has a merge conflict's marker", "Finish the merge."),
     (r'^\s*(\{|---|"?[\w.-]+"?\s*:)', "looks like YAML or JSON", "Write TOML: key = value."),
     (r"^[^=#]+=\s*(#|$)", "has no value", "Give it a value, or remove the line."),

@@ -136,7 +136,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     # Without its pipe the downloader ends itself, wherever it runs.
     if process.stdout:
         process.stdout.close()
-    for stop in (lambda: None, process.terminate, process.kill):
+    for stop in (process.poll, process.terminate, process.kill):
         with contextlib.suppress(subprocess.TimeoutExpired, OSError):
             stop()
             process.wait(2)

@@ -7,7 +7,7 @@ import time
 import urllib.request
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from jetspec.core.checkpoints import INDEX, choose_weights
 
@@ -19,6 +19,7 @@ import httpx  # noqa: E402
 DEFAULT_ENDPOINT = "https://huggingface.co"
 _MAX_ANSWER = 8 << 20
 _MAX_REDIRECTS = 5
+_Shape = TypeVar("_Shape")
 _NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
@@ -43,24 +44,21 @@ class Hub:
     deadline: float
 
     def read_config(self, repo: str) -> dict[str, Any]:
-        return self._get(f"{repo}/resolve/main/config.json")
+        return self._get(f"{repo}/resolve/main/config.json", dict)
 
     def list_files(self, repo: str) -> tuple[list[str], int | None]:
         """The weights that vLLM would load, with their index, and their size if the hub says."""
-        siblings = self._get(f"api/models/{repo}/revision/main?blobs=true").get("siblings")
-        try:
-            sizes = {str(row["rfilename"]): row.get("size") for row in siblings or ()}
-        except (TypeError, KeyError):
-            sizes = {}
+        rows = self._get(f"api/models/{repo}/tree/main", list)
+        sizes = {str(row.get("path")): row.get("size") for row in rows if isinstance(row, dict)}
         if not sizes:
             raise HubError("unknown", "the hub did not list its files")
-        index = self._get(f"{repo}/resolve/main/{INDEX}") if INDEX in sizes else None
+        index = self._get(f"{repo}/resolve/main/{INDEX}", dict) if INDEX in sizes else None
         weights = choose_weights(sizes, index)
         known = [size for name in weights if isinstance(size := sizes.get(name), int)]
         total = sum(known) if len(known) == len(weights) else None
         return weights + ([INDEX] if weights and index else []), total
 
-    def _get(self, path: str) -> dict[str, Any]:
+    def _get(self, path: str, shape: type[_Shape]) -> _Shape:
         try:
             answer = json.loads(self._follow(httpx.URL(f"{self.endpoint.rstrip('/')}/{path}")))
         except httpx.TimeoutException:
@@ -71,8 +69,8 @@ class Hub:
             cause = "an untrusted certificate" if "CERTIFICATE" in str(error) else None
             detail = f"the hub could not be reached ({cause or type(error).__name__})"
             raise HubError("unknown", detail) from None
-        if not isinstance(answer, dict):
-            raise HubError("unknown", "the hub's answer was not a JSON object")
+        if not isinstance(answer, shape):
+            raise HubError("unknown", "the hub's answer was not the JSON expected")
         return answer
 
     def _follow(self, first: httpx.URL) -> bytes:
