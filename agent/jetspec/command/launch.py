@@ -24,7 +24,7 @@ from jetspec.command.locate import make_context
 from jetspec.command.redact import redact
 from jetspec.command.rewrite import retune_command
 from jetspec.command.survey import Reader, Survey, list_secrets, redact_refusals, survey_unit
-from jetspec.command.unit import Inject, ReadFile, UnitCommand, Unmanageable
+from jetspec.command.unit import VARIABLES, Inject, ReadFile, UnitCommand, Unmanageable
 from jetspec.command.words import UNKNOWN
 from jetspec.core.facts import Deployment
 from jetspec.core.tuning import Tuning, digest
@@ -67,6 +67,9 @@ class Launch:
 
     python_environment: Mapping[str, str] = field(default_factory=dict, repr=False)
 
+    takes_variables: bool = False
+    """The command, or a script or compose file that it runs, names one of our variables."""
+
     def host_path(self, path: str) -> str | None:
         """Where a path of vLLM's is on the host; None if in an image or a named volume."""
         if self.engine is None:
@@ -90,6 +93,7 @@ def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch
     secrets = list_secrets(unit, reader, survey)
     if endpoint.api_key and endpoint.api_key not in secrets:
         secrets += (endpoint.api_key,)
+    texts = [*reader.texts.values(), *(word for line in unit.lines for word in line.argv)]
     deployment = launch.deployment
     return replace(
         launch,
@@ -104,6 +108,7 @@ def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch
         api_key=endpoint.api_key,
         secrets=secrets,
         user=unit.user,
+        takes_variables=any(name in text for text in texts if text for name in VARIABLES),
     )
 
 

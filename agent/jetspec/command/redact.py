@@ -13,7 +13,9 @@ _SECRET_NAME = re.compile(
     r"(?:^|_)(?:API_?KEYS?|KEY|TOKEN|SECRET|PASSWORD|PASSWD)(?:_\d+|_ID)?$", re.I
 )
 _SWITCH_VALUES = frozenset({"", "0", "1", "true", "false", "yes", "no", "none"})
-_VALUE = r"""(?:"(?!\$)[^"\n]*"|'(?!\$)[^'\n]*'|[^\s"'$-][^\s"']*)"""
+# Hints name these flags and variables too.
+_PROSE = r"(?:and|or|to|in|is|from|on|of|with) |\.\.\."
+_VALUE = rf"""(?!{_PROSE})(?:"(?!\$)[^"\n]*"|'(?!\$)[^'\n]*'|[^\s"'$-][^\s"']*)"""
 _URL_CREDENTIALS = re.compile(r"(://)(?!\$)([^\s/@]+)(?=@)")
 # Each has two groups: what stays, then the secret.
 _PATTERNS = (

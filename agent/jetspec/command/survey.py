@@ -17,8 +17,9 @@ from jetspec.command.unit import (
     UnitCommand,
     Unmanageable,
 )
-from jetspec.command.words import UNKNOWN, list_texts
+from jetspec.command.words import UNKNOWN
 
+_SECRET_FLAGS = ("--api-key", "--hf-token")
 COMPOSE_HINT = (
     f"Add `- --speculative-config=${{{SPECULATIVE_VARIABLE}:-null}}` and "
     f"`- --gpu-memory-utilization=${{{SHARE_VARIABLE}:-0.8}}` (with your own share) to the "
@@ -61,9 +62,13 @@ def survey_unit(unit: UnitCommand, read: ReadFile) -> Survey:
 
 
 def survey_site(site: Site, read: ReadFile) -> Survey:
-    if any(UNKNOWN in text for text in list_texts(site.arguments)):
-        raise Unmanageable("Some of vLLM's arguments are only known once the unit's shell runs.")
     flags = parse_flags(site.arguments)
+    # A quoted key is one word whatever it holds, and the operator can give it as api_key_file.
+    keys = [word for flag in flags if flag.name in _SECRET_FLAGS for word in flag.words]
+    for word in site.arguments:
+        for piece in word.pieces:
+            if UNKNOWN in piece.text and not (piece.reference and word in keys):
+                raise Unmanageable("Some of vLLM's arguments are only known once the shell runs.")
     if has_flag(flags, "--config"):
         path = find_flag(flags, "--config") or ""
         text = site.context.read(path, read)
@@ -93,7 +98,7 @@ def list_secrets(unit: UnitCommand, reader: Reader, survey: Survey | None) -> tu
         if context.container:
             environments += [context.container.environment, context.container.client_environment]
         for flag in survey.flags:
-            found += flag.values if flag.name in ("--api-key", "--hf-token") else ()
+            found += flag.values if flag.name in _SECRET_FLAGS else ()
     found += find_secrets({}, texts)
     found += [secret for variables in environments for secret in find_secrets(variables)]
     return tuple(dict.fromkeys(text for text in found if text and UNKNOWN not in text))

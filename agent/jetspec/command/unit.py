@@ -18,7 +18,8 @@ VARIABLES = (SPECULATIVE_VARIABLE, SHARE_VARIABLE, ARGUMENTS_VARIABLE)
 
 WRAPPER_HINT = (
     f"Add an unquoted ${ARGUMENTS_VARIABLE} to the end of the `vllm serve` line in a wrapper "
-    'script, and set inject = "environment" under [service].'
+    f"script (${{{ARGUMENTS_VARIABLE}:-}} if it has `set -u`), "
+    'and set inject = "environment" under [service].'
 )
 
 
