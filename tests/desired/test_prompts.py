@@ -78,9 +78,12 @@ def test_a_conversation_keeps_its_history_and_loses_its_answer(read):
         {"role": "assistant", "content": "Two"},
         *chat([{"type": "text", "text": "Three"}]),
     ]
-    row = {"kind": "code", "messages": [*history, {"role": "assistant", "content": "Four"}]}
+    row = {
+        "kind": " Code review. ",
+        "messages": [*history, {"role": "assistant", "content": "Four"}],
+    }
     (prompt,) = read(lines([row])).prompts
-    assert (list(prompt.messages), prompt.kind) == (history, "code")
+    assert (list(prompt.messages), prompt.kind) == (history, "code-review")
 
 
 @pytest.mark.parametrize("text", ["[INST] Hello [/INST]", "{name} is here", '"Quoted" start'])
@@ -97,6 +100,7 @@ def test_plain_text_may_start_like_json(read, text):
         ('{"prompt": "a"}\n{"prompt": 7}', 2),
         ('```json\n{"prompt": "private"}\n```', 1),
         ('{"prompt": "private",}', 1),
+        ('{"prompt": "a", "kind": "private text that is no label"}', 1),
         ("{'prompt': 'private'}", 1),
         ('{"messages": [{"role": "private", "content": "private"}]}', 1),
         ('{"messages": "private"}', 1),

@@ -67,7 +67,8 @@ def test_the_manual_lists_every_key_with_its_default():
 def test_every_key_is_described():
     schema = Desired.model_json_schema()
     for table in (schema, *schema["$defs"].values()):
-        assert all(key.get("description") for key in table["properties"].values())
+        assert table["description"]
+        assert all(key.get("description") or "$ref" in key for key in table["properties"].values())
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,9 +116,15 @@ def _list_prompts(record: Any) -> Iterator[Prompt]:
         for item in inner:
             yield from _list_prompts(item)
     elif messages := _read_messages(fields):
-        kind = fields.get("kind")
-        named = isinstance(kind, str) and re.fullmatch(r"[\w-]{1,24}", kind)
-        yield Prompt(tuple(messages), str(kind) if named else "own")
+        yield Prompt(tuple(messages), _read_kind(fields.get("kind", "")))
+
+
+def _read_kind(value: Any) -> str:
+    """A label shows in status, so anything long enough to be private text is turned down."""
+    label = "-".join(re.findall(r"\w+", unicodedata.normalize("NFKC", str(value)).lower()))
+    if len(label) > 24:
+        raise BadRecord('has a "kind" of over 24 characters', 'Use a short label, such as "code".')
+    return label or "own"
 
 
 def _read_messages(fields: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,0 +1,19 @@
+"""Looking for a draft from inside the agent's sandbox."""
+
+import pytest
+
+pytestmark = pytest.mark.systemd
+
+CHECK = (
+    "from jetspec.command.launch import Launch; from jetspec.host.models import check_model; "
+    "print(*(check_model(p, Launch()).state for p in ('/tmp/head', '/srv/head', '/srv/none')))"
+)
+
+
+@pytest.mark.parametrize(("private", "state"), [("no", "local"), ("yes", "unknown")])
+def test_a_private_tmp_does_not_make_a_draft_look_missing(box, private, state):
+    for folder in ("/tmp/head", "/srv/head"):
+        box.sh(f"mkdir {folder}; cd {folder}; echo '{{}}' >config.json; echo >model.safetensors")
+    sandbox = ("-p", f"PrivateTmp={private}", "-E", "PYTHONPATH=/usr/lib/jetspec")
+    done = box.run("systemd-run", "-qP", "--wait", *sandbox, "python3", "-c", CHECK)
+    assert done.stdout.split() == [state, "local", "absent"]
