@@ -102,7 +102,7 @@ def test_values_are_normalised_and_survive_json(key, written, meant):
         ("speculation", 'method = "egale3"', '"eagle3"'),
         ("speculation", 'method = "none"', "enabled = false"),
         ("speculation", 'model = "a/b\\nExecStart=/bin/true"', "U+000A"),
-        ("speculation", "num_speculative_tokens = 0", "1 to 64"),
+        ("speculation", "num_speculative_tokens = 0", '1 to 64, or "auto"'),
         ("speculation", "num_speculative_tokens = 2.5", "whole"),
         ("speculation.extra", 'method = "eagle3"', "extra.method"),
         ("speculation.extra", "num-speculative-tokens = 3", "under [speculation]"),

@@ -40,7 +40,7 @@ def _bounded(parse: Callable[[object, Any, Any], object], low: float, high: floa
 
 
 def _or_auto(parse: Callable[[object], object]) -> Any:
-    return BeforeValidator(lambda v: "auto" if str(v).strip().lower() == "auto" else parse(v))
+    return BeforeValidator(lambda value: spellings.parse_or_auto(value, parse))
 
 
 def _number_or_text(kind: str, low: float, high: float) -> Any:

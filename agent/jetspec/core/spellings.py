@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -65,6 +66,13 @@ def parse_text(value: object) -> str:
 
 def parse_word(value: object) -> str:
     return parse_text(value).lower()
+
+
+def parse_or_auto(value: object, parse: Callable[[object], object]) -> object:
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else parse(value)
+    except BadValue as bad:
+        raise BadValue(str(bad), f'{(bad.hint or "").rstrip(".")}, or "auto".') from None
 
 
 def parse_switch(value: object) -> bool:
