@@ -1,6 +1,7 @@
 """Every shape's rewritten command, run by a real systemd, as the simulated vLLM receives it."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
@@ -11,17 +12,41 @@ from jetspec.core.tuning import Tuning
 from tests.command.install import install_docker, install_shape, read_command, reload_and_run
 from tests.command.shapes import DOCKER, MANAGED, MODEL, REFUSED, UPSTREAM
 from tests.command.units import parse_shape
-from tests.harness.box import wait_until
+from tests.harness.agent import install_simulator, install_source
+from tests.harness.box import Box, wait_until
+from tests.harness.tiers import skip_if_unavailable
 
 pytestmark = pytest.mark.systemd
 
 STARTS = "/run/starts.jsonl"
-HOSTILE = "org/a b\n'\"%n $(reboot) ${HOME} `id`; *\\"
+HOSTILE = "org/a b\n'\"%n $(id) ${HOME} `id`; *\\"
 FETCH = """
 import sys, urllib.request
 headers = {"Authorization": "Bearer " + sys.argv[2]}
 print(urllib.request.urlopen(urllib.request.Request(sys.argv[1], headers=headers)).read().decode())
 """
+
+
+@pytest.fixture(scope="module")
+def shared_box():
+    """One for all shapes, since making a box takes longer than trying a shape."""
+    with ExitStack() as stack:
+        with skip_if_unavailable():
+            box = stack.enter_context(Box())
+            install_source(box)
+            install_simulator(box)
+            box.boot()
+        yield box
+
+
+@pytest.fixture
+def box(shared_box):
+    yield shared_box
+    print(shared_box.journal(lines=60))
+    shared_box.sh(
+        f"systemctl stop 'vllm*.service'; {DOCKER} rm -f vllm llm systemd-vllm; "
+        "rm -rf /etc/systemd/system/vllm* /run/systemd/system/vllm* /etc/vllm.env /srv/llm"
+    )
 
 
 def fetch(box, url, key=None):
