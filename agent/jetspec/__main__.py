@@ -1,0 +1,7 @@
+"""`python -m jetspec`."""
+
+import sys
+
+from jetspec.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,20 @@
+"""`jetspec abort`: end the run under way, and go back to the last good command."""
+
+import argparse
+
+from jetspec.host.recovery import recover_units
+from jetspec.host.requests import Requests
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "A search keeps the best that it has proven. `jetspec retry` starts again."
+
+
+def run(args: argparse.Namespace) -> int:
+    requests = Requests(args.locations)
+    requests.ask_abort()
+    with requests.take_lock() as alone:
+        if alone:
+            recover_units(args.locations)
+    print("Any run under way ends, and the last good command is put back; see `jetspec wait`.")
+    return 0

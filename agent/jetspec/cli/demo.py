@@ -1,0 +1,137 @@
+"""`jetspec demo`: the daemon's own code, with a child process in place of a systemd unit."""
+
+import argparse
+import hashlib
+import os
+import shutil
+import tempfile
+import textwrap
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from jetspec.cli.views import make_console, show_headline, show_verification
+from jetspec.core.reasons import Reason, Refusal
+from jetspec.daemon.logs import configure_logs
+from jetspec.daemon.process import Daemon
+from jetspec.daemon.wishes import read_wish
+from jetspec.demo.child import ChildService
+from jetspec.demo.stage import Edit, list_edits, set_stage
+from jetspec.desired.file import read_desired
+from jetspec.host.files import write_file
+from jetspec.host.locations import Locations
+from jetspec.report.document import Status
+
+_SIMULATED = (
+    "The server and the board here are simulated, and so is every figure. The daemon, its "
+    "benchmark and its verdicts are the real ones."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "server",
+        nargs="*",
+        metavar="-- COMMAND",
+        help="a real `vllm serve ...` to start, move to the state in --config, and stop",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    console = make_console()
+    configure_logs("error")
+    if args.server and not args.config:
+        raise Refusal(
+            Reason.INVALID_CONFIG,
+            "A real command needs a desired-state file.",
+            "Run `jetspec demo --config FILE -- vllm serve MODEL`.",
+        )
+    if args.config:
+        read_wish(read_desired(args.locations.config))
+    with tempfile.TemporaryDirectory(prefix="jetspec-demo-") as name:
+        folder = Path(name)
+        config = args.locations.config if args.config else folder / "jetspec.toml"
+        sysroot = args.locations.sysroot if args.server else folder / "board"
+        locations = Locations(config, folder / "state", folder / "run", sysroot)
+        if args.server:
+            argv = [_find_program(args.server[0]), *args.server[1:]]
+            service = ChildService(argv, dict(os.environ), folder)
+        else:
+            console.print(_SIMULATED, style="bold")
+            service = ChildService(*set_stage(folder), folder, directory=folder)
+        last = _Show(console, locations, service, [] if args.config else list_edits()).play()
+    if not args.server:
+        console.print("\nThose figures were simulated.", style="bold")
+    if last is None:
+        return 130
+    return last.health if args.config or last.health == 2 else 0
+
+
+def _find_program(name: str) -> str:
+    path = shutil.which(name)
+    if path is None:
+        raise Refusal(Reason.UNIT_NOT_FOUND, f"There is no program named {name}.", "Give its path.")
+    return str(Path(path).absolute())
+
+
+class _Show:
+    """Plays the operator: makes an edit, follows the status until it settles, makes the next."""
+
+    def __init__(
+        self, console: Console, locations: Locations, service: ChildService, edits: list[Edit]
+    ) -> None:
+        self._console, self._config, self._edits = console, locations.config, edits
+        self._daemon = Daemon(locations, service)
+        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn())
+        self._progress = Progress(*columns, console=console, transient=True)
+        self._task = self._progress.add_task("", total=None)
+        self._sha256: str | None = None
+        self._said = ""
+        self._last: Status | None = None
+
+    def play(self) -> Status | None:
+        """The last status, unless the show was cut short."""
+        if self._edits:
+            self._make_edit()
+        with self._progress:
+            self._daemon.run(self._follow)
+        return self._last
+
+    def _make_edit(self) -> None:
+        edit = self._edits.pop(0)
+        self._console.print(f"\n{edit.title}:", style="bold")
+        self._console.print(textwrap.indent(edit.text, "    "), style="cyan")
+        write_file(self._config, edit.text.encode(), durable=False)
+        self._sha256 = hashlib.sha256(edit.text.encode()).hexdigest()
+
+    def _follow(self, status: Status) -> None:
+        if self._last or self._sha256 not in (None, status.config.sha256):
+            return
+        if status.phase not in ("settled", "paused"):
+            self._show_progress(status)
+            return
+        document = status.model_dump(mode="json")
+        if document["verification"]:
+            show_verification(self._console, document["verification"])
+        show_headline(self._console, document)
+        self._console.print(f"Restarts: {status.run.restarts if status.run else 0}.")
+        if self._edits and status.health < 2:
+            self._make_edit()
+        else:
+            self._last = status
+            self._daemon.stop()
+
+    def _show_progress(self, status: Status) -> None:
+        step = status.progress
+        counted = step if step and step.total else None
+        self._progress.update(
+            self._task,
+            description=counted.step if counted else status.phase,
+            completed=(counted and counted.done) or 0,
+            total=(counted and counted.total) or 1,
+        )
+        line = "Going back." if status.phase == "reverting" else status.message
+        if line != self._said and status.reason != Reason.PREPARING.value:
+            self._said = line
+            self._console.print(f"  {line}")

@@ -1,0 +1,73 @@
+"""`jetspec history`: the latest runs, or one of them candidate by candidate."""
+
+import argparse
+import json
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from jetspec.cli.views import Document, describe_tuning, format_gain, make_console
+from jetspec.core.reasons import Reason, Refusal
+from jetspec.host.history import read_records
+
+_BAR_WIDTH = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", type=int, metavar="RUN", help="a run's number")
+    parser.add_argument("--json", action="store_true", help="print the records as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    records = read_records(args.locations.history_dir)
+    chosen = next((record for record in records if record["id"] == args.run), None)
+    if args.run is not None and chosen is None:
+        message = f"There is no record of run {args.run}."
+        raise Refusal(Reason.INVALID_CONFIG, message, "`jetspec history` lists those kept.")
+    if args.json:
+        print(json.dumps(chosen or records, indent=2))
+    elif chosen:
+        _show_run(make_console(), chosen)
+    elif records:
+        _show_runs(make_console(), records)
+    else:
+        print("No run has been recorded yet.")
+    return 0
+
+
+def _show_runs(console: Console, records: list[Document]) -> None:
+    table = Table("run", "started", "restarts", "reason", "", box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in table.columns[:4]:
+        column.no_wrap = True
+    for record in records:
+        unfinished = "under way" if record is records[-1] else "superseded"
+        outcome = record["outcome"] or {"reason": "-", "message": unfinished}
+        started = record["started_at"][:16].replace("T", " ")
+        cells = (record["id"], started, record["restarts"], outcome["reason"], outcome["message"])
+        table.add_row(*map(str, cells))
+    console.print(table)
+
+
+def _show_run(console: Console, record: Document) -> None:
+    outcome = record["outcome"]
+    console.print(
+        f"Run {record['id']} of {record['unit']} ({record['model']}), started "
+        f"{record['started_at']}; restarts: {record['restarts']}"
+    )
+    if outcome:
+        console.print(f"{outcome['reason']}: {outcome['message']}")
+    for number, attempt in enumerate(record["attempts"], 1):
+        result = attempt["verification"] or {}
+        source = " (remembered from an earlier run)" if attempt["recalled"] else ""
+        console.print(f"\n{number}. {describe_tuning(attempt)}{source}", style="bold")
+        console.print(f"   {attempt['reason']}: {attempt['message']}")
+        if result:
+            predicted, measured = attempt["predicted_throughput_gain"], result["throughput_gain"]
+            console.print(
+                f"   predicted {format_gain(predicted)}, measured {format_gain(measured)}"
+            )
+        block = "█" if console.encoding.startswith("utf") else "#"
+        for position, rate in enumerate(result.get("acceptance_per_position", ()), 1):
+            bar = (block * round(rate * _BAR_WIDTH)).ljust(_BAR_WIDTH)
+            console.print(f"   token {position:>2} {bar} {rate:.2f}")

@@ -1,0 +1,94 @@
+"""The `jetspec` command. Only the chosen command's module is imported, so each starts quickly."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from jetspec import __version__
+from jetspec.host.locations import find_locations
+
+USAGE_ERROR = 3
+"""argparse's own 2 would mean CRITICAL to a monitoring system."""
+
+COMMANDS = {
+    "run": "run the daemon",
+    "status": "show what runs, and why",
+    "wait": "wait until the inputs as they are now are settled; exit with the health",
+    "plan": "show what the file would do, and change nothing",
+    "validate": "check the desired-state file and the files that it names",
+    "check": "report the status as a Nagios plugin",
+    "history": "list past runs, or show one",
+    "bench": "measure any running vLLM server",
+    "retry": "forget past verdicts, take back a release, and try again",
+    "abort": "end the run under way, and go back",
+    "release": "remove jetspec's drop-ins, and stay off the unit until retry",
+    "recover": "end a trial while the daemon is down",
+    "init": "write a starting file from what is found on this device",
+    "config": "print the effective settings",
+    "schema": "print the JSON Schema of the file or of the status",
+    "demo": "watch the loop run, with no root, systemd or GPU",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        self.exit(USAGE_ERROR, f"{self.prog}: {message}\n")
+
+
+def build_parser(only: str | None = None) -> argparse.ArgumentParser:
+    """With `only`, just that command is there; with an empty one, all are, without options."""
+    parser = _Parser(
+        prog="jetspec",
+        description="Keeps speculative decoding on a vLLM service only when it is proven faster.",
+    )
+    parser.add_argument("--version", action="version", version=f"jetspec {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name in [only] if only else COMMANDS:
+        summary = COMMANDS[name]
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        if only == "":
+            continue
+        command.add_argument("--config", metavar="FILE", help="the desired-state file")
+        command.add_argument("--user", action="store_true", help="work with a user's own units")
+        import_module(f"jetspec.cli.{name}").add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = build_parser(words[0] if words and words[0] in COMMANDS else "").parse_args(words)
+    args.locations = find_locations(args.user, args.config)
+    try:
+        code: int = import_module(f"jetspec.cli.{args.command}").run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, `head` say, has had enough; Python must not complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if (lines := _explain(error)) is None:
+            raise
+        print("jetspec:", "\n".join(filter(None, lines)), file=sys.stderr)
+        return 1
+    return code
+
+
+def _explain(error: Exception) -> tuple[str, str | None] | None:
+    from jetspec.core.reasons import Refusal
+    from jetspec.host.systemd import SystemdError
+
+    if isinstance(error, Refusal):
+        return error.finding.message, error.finding.hint
+    if isinstance(error, PermissionError):
+        return f"{error.filename} needs more rights.", "Run this as root, or with --user."
+    if isinstance(error, SystemdError):
+        return str(error), "This needs a running systemd; `jetspec demo` does not."
+    return (str(error), None) if isinstance(error, OSError) else None

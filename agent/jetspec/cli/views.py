@@ -1,0 +1,100 @@
+"""The status and its figures, for a person to read."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jetspec.core.tuning import Tuning
+
+Document = dict[str, Any]
+
+_COLOURS = ("green", "yellow", "red")
+_FIGURES = {"throughput_tok_s": "tok/s", "tpot_ms_p50": "TPOT p50 ms", "ttft_ms_p50": "TTFT p50 ms"}
+
+
+def make_console() -> Console:
+    """Messages quote files and logs, whose brackets are not markup."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def describe_tuning(part: Document) -> str:
+    speculative, share = part["speculative_config"], part["gpu_memory_utilization"]
+    tuning = Tuning(speculative)
+    words = [tuning.describe(), tuning.model, share and f"share {share:g}"]
+    if speculative and "num_speculative_tokens_per_batch_size" in speculative:
+        words.insert(1, "small batches only")
+    return ", ".join(filter(None, words))
+
+
+def format_gain(gain: float | None) -> str:
+    return "-" if gain is None else f"{gain:+.0%}"
+
+
+def show_headline(console: Console, status: Document) -> None:
+    console.print(
+        Text.assemble(
+            (status["reason"], f"bold {_COLOURS[status['health']]}"), f": {status['message']}"
+        )
+    )
+    if status["hint"]:
+        console.print(status["hint"])
+
+
+def show_status(console: Console, status: Document) -> None:
+    show_headline(console, status)
+    service, device = status["service"], status["device"]
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="dim")
+    facts.add_column(overflow="fold")
+    facts.add_row(
+        "phase", f"{status['phase']}, health {status['health']}, at {status['updated_at']}"
+    )
+    version = service["vllm_version"] and f"vLLM {service['vllm_version']}"
+    facts.add_row("service", ", ".join(filter(None, (service["unit"], service["model"], version))))
+    facts.add_row("running", describe_tuning(service) if status["serving"] else "not serving")
+    memory = device["memory_available_gib"]
+    about = (device["board"], device["l4t"], device["power_mode"], memory and f"{memory} GiB free")
+    facts.add_row("board", ", ".join(filter(None, about)))
+    if progress := status["progress"]:
+        count = f", {progress['done']:,} of {progress['total']:,}" if progress["total"] else ""
+        facts.add_row("progress", progress["step"] + count)
+        if trial := progress["trial"]:
+            gain = trial["predicted_throughput_gain"]
+            guess = "" if gain is None else f", predicted {format_gain(gain)}"
+            facts.add_row("on trial", describe_tuning(trial) + guess)
+    if run := status["run"]:
+        facts.add_row("run", f"{run['id']}: {run['restarts']} of {run['max_restarts']} restarts")
+    for warning in status["warnings"]:
+        text = f"{warning['reason']}: {warning['message']} {warning['hint'] or ''}"
+        facts.add_row(Text("warning", "yellow"), text.strip())
+    console.print()
+    console.print(facts)
+    if status["verification"]:
+        show_verification(console, status["verification"])
+
+
+def show_verification(console: Console, result: Document) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column(describe_tuning(result), overflow="fold")
+    for heading in ("before", "after", "change"):
+        table.add_column(heading, justify="right")
+    before = {run["concurrency"]: run for run in result["baseline"]["runs"]}
+    for run in result["candidate"]["runs"]:
+        for key, name in _FIGURES.items():
+            old = before.get(run["concurrency"], {}).get(key)
+            label = f"{name}, concurrency {run['concurrency']}"
+            change = format_gain(run[key] / old - 1 if old else None)
+            table.add_row(label, f"{old:.1f}" if old else "-", f"{run[key]:.1f}", change)
+    old, new = (result[side]["kv_cache_tokens"] for side in ("baseline", "candidate"))
+    if old and new:
+        table.add_row("KV cache, tokens", f"{old:,}", f"{new:,}", format_gain(new / old - 1))
+    if result["acceptance_rate"] is not None:
+        table.add_row("acceptance", "", f"{result['acceptance_rate']:.2f}", "")
+    console.print(table)
+    if len(kinds := result["gain_per_kind"]) > 1:
+        console.print("By kind: " + ", ".join(f"{k} {format_gain(v)}" for k, v in kinds.items()))
+    if result["close"]:
+        console.print("It was close: the intervals allow another verdict.")

@@ -1,0 +1,126 @@
+"""Everything that one decision may know of the world."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jetspec.core.catalogue import Catalogue
+from jetspec.core.desired import Desired
+from jetspec.core.effects import Work
+from jetspec.core.facts import Deployment, Device, Failure, ModelReport, Probe
+from jetspec.core.measurement import Measurement
+from jetspec.core.reasons import Finding
+from jetspec.core.state import Kept
+
+UnitState = Literal["missing", "stopped", "dead", "stopping", "launching", "up"]
+"""stopped: by someone. dead: by itself. launching: its main process is yet to be started."""
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What a drop-in of ours says it runs, and what it leaves behind when it has."""
+
+    kind: Literal["trial", "kept"]
+    token: str
+
+
+@dataclass(frozen=True)
+class Ending:
+    invocation: str
+    asked: bool
+    """It was stopped or restarted through systemd."""
+
+    failure: Failure
+    clean: bool = False
+    """It exited as after a polite signal, such as `docker stop` sends."""
+
+
+@dataclass(frozen=True)
+class KeptFile:
+    kept: Kept
+    stale: bool = False
+    """The operator's unit files changed since it was written, so the generator shadows it."""
+
+    outdated: bool = False
+    """Written again today, its directives would differ."""
+
+
+@dataclass(frozen=True)
+class UnitView:
+    name: str
+    state: UnitState
+    invocation: str = ""
+    uptime: float = 0.0
+    retrying: bool = False
+    """systemd will start it again by itself."""
+
+    stamp: Stamp | None = None
+    """None: this invocation began with no drop-in of ours."""
+
+    ending: Ending | None = None
+    files: str = ""
+    """A hash of the operator's unit files."""
+
+    edited: bool = False
+    """They hold an edit that the running process has not taken up."""
+
+    kept: KeptFile | None = None
+    override: Stamp | None = None
+    prepared: bool = False
+    reload_needed: bool = False
+    kept_locked: bool = False
+    """The kept drop-in could not be changed just now."""
+
+
+@dataclass(frozen=True)
+class Probed:
+    invocation: str
+    probe: Probe
+
+
+@dataclass(frozen=True)
+class Done:
+    """The result of a piece of work."""
+
+    work: Work
+    problem: Finding | None = None
+    measurement: Measurement | None = None
+    reports: tuple[ModelReport, ...] = ()
+
+
+@dataclass(frozen=True)
+class Observation:
+    now: float
+    now_unix: float
+    minute_of_day: float
+    boot: str
+    agent: str
+    desired: Desired
+    unit: UnitView
+    catalogue: Catalogue
+    has_desired: bool = True
+    """False until a valid file has been read: the defaults would undo a kept change."""
+
+    settling: bool = False
+    """The files have just changed, and `desired` waits for the burst of saves to end."""
+
+    config_digest: str = ""
+    """Of the file and the prompts as last read, valid or not."""
+
+    config_error: Finding | None = None
+    prompts_digest: str = ""
+    endpoint_digest: str = ""
+    device: Device = field(default_factory=Device)
+    deployment: Deployment = field(default_factory=Deployment)
+    unmanageable: Finding | None = None
+    blocker: Finding | None = None
+    """Why no trial may run now: the state or a drop-in cannot be written."""
+
+    retry: str = ""
+    abort: str = ""
+    release: str | None = None
+    """Released when not None; a new non-empty value asks for the restart too."""
+
+    probed: Probed | None = None
+    done: Done | None = None
+    work_is_busy: bool = False
+    """The benchmark is waiting for other people's requests to end."""

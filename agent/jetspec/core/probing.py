@@ -1,0 +1,51 @@
+"""How often to look at the server, and how hard."""
+
+from jetspec.core.effects import Look
+from jetspec.core.observation import Observation
+from jetspec.core.state import State
+
+MOST_MISSES = 3
+EAGER_SECONDS = 0.25
+IMPATIENT_SECONDS = 5.0
+LONGEST_PAUSE = 20.0
+"""The status is never more than 30 seconds old."""
+
+
+def find_probe_timeout(obs: Observation) -> float:
+    return min(max(obs.desired.verify.watch_interval, 5.0), 60.0)
+
+
+def find_probe_interval(state: State, obs: Observation) -> float:
+    health, interval = state.live.health, obs.desired.verify.watch_interval
+    if health.ready_at is None:
+        ours = state.displaced and not state.stranded
+        return EAGER_SECONDS if ours or obs.unit.uptime < 60 else min(interval, IMPATIENT_SECONDS)
+    if state.live.drain_since is not None:
+        return EAGER_SECONDS
+    return interval if health.answering else min(interval, 4 * IMPATIENT_SECONDS)
+
+
+def name_look(state: State, obs: Observation, measuring: bool) -> Look | None:
+    """None while a benchmark runs: that watches for itself, and must not be disturbed."""
+    health = state.live.health
+    if obs.unit.state != "up" or measuring:
+        return None
+    if obs.now - health.probed_at < find_probe_interval(state, obs):
+        return None
+    # A server that we have not changed is sent no requests beyond the first.
+    guarded = state.kept is not None and state.live.drain_since is None and obs.release is None
+    generate = health.ready_at is None or health.stuck or (guarded and not obs.desired.paused)
+    return Look(obs.unit.invocation, generate, find_probe_timeout(obs))
+
+
+def find_pause(state: State, obs: Observation, working: bool) -> float:
+    """How long the loop may sleep. A file, a probe or a result wakes it sooner."""
+    if obs.settling or (state.displaced and not state.stranded and not working):
+        return EAGER_SECONDS
+    if working or obs.unit.state in ("stopping", "launching"):
+        return 1.0
+    if obs.unit.state != "up":
+        return IMPATIENT_SECONDS if obs.unit.state == "dead" else LONGEST_PAUSE
+    due = state.live.health.probed_at + find_probe_interval(state, obs) - obs.now
+    # A probe that is overdue is under way.
+    return min(due, LONGEST_PAUSE) if due > 0 else IMPATIENT_SECONDS

@@ -1,0 +1,159 @@
+"""Phase, health and reason. They are derived from a decision, and never stored."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jetspec.core.effects import Fetch, Measure
+from jetspec.core.loop import Decision
+from jetspec.core.observation import Observation
+from jetspec.core.planner import check_baseline, check_service, find_options, is_change_asked
+from jetspec.core.position import find_good, find_running, is_serving
+from jetspec.core.reasons import Finding, Reason
+from jetspec.core.state import NEVER, Attempt, State
+
+Phase = Literal["settled", "waiting", "measuring", "restarting", "reverting", "paused", "stopped"]
+
+_PREPARING = Finding(Reason.PREPARING, "Preparing the next step.")
+
+
+@dataclass(frozen=True)
+class Standing:
+    phase: Phase
+    health: Literal[0, 1, 2]
+    finding: Finding
+
+
+def describe_standing(decision: Decision, obs: Observation) -> Standing:
+    standing = (
+        _describe_motion(decision, obs)
+        or _describe_outage(decision, obs)
+        or _describe_hands_off(decision.state, obs)
+        or _describe_run(decision, obs)
+    )
+    if standing.phase in ("settled", "paused") and (obs.settling or decision.effect):
+        return Standing("measuring", 2 if standing.health == 2 else 0, _PREPARING)
+    return standing
+
+
+def describe_missing(unit: str) -> Finding:
+    return Finding(
+        Reason.UNIT_NOT_FOUND,
+        f"systemd has no usable unit named {unit}.",
+        "Set service.unit, or have `jetspec init --model MODEL` write one.",
+    )
+
+
+def find_explanation(state: State, obs: Observation) -> Attempt | None:
+    """The attempt that explains what runs or, after a rejection, the rejected one."""
+    outcome = state.run.outcome if state.run else None
+    if outcome and outcome.attempt and obs.release is None:
+        return outcome.attempt
+    return state.kept.proof if state.kept else None
+
+
+def list_warnings(state: State, obs: Observation) -> list[Finding]:
+    warnings = list(state.run.outcome.warnings) if state.run and state.run.outcome else []
+    attempt = find_explanation(state, obs)
+    if attempt and attempt.verification:
+        warnings += attempt.verification.warnings
+        if attempt.power_mode != obs.device.power_mode:
+            message = (
+                f"The verdict was reached in power mode {attempt.power_mode}, "
+                f"and the board is now in {obs.device.power_mode}."
+            )
+            warnings.append(Finding(Reason.STALE_VERDICT, message, "Run `jetspec retry`."))
+    if obs.desired.speculation.enabled and not obs.unmanageable and obs.unit.state != "missing":
+        checks = check_service(state, obs)
+        if attempt:
+            checks += check_baseline(state, obs, attempt.candidate)
+        warnings += [check.finding for check in checks if check.result == "warn" and check.finding]
+        options = find_options(state, obs)
+        if isinstance(options, list):
+            warnings += next((o.warnings for o in options if o.refusal is None), ())
+        warnings += [problem for problem in state.live.fetched.values() if problem]
+    if obs.blocker:
+        warnings.append(obs.blocker)
+    return list(dict.fromkeys(warnings))
+
+
+def _describe_motion(decision: Decision, obs: Observation) -> Standing | None:
+    state = decision.state
+    if state.trial:
+        name = state.trial.candidate.tuning.describe()
+        if obs.work_is_busy and isinstance(decision.work, Measure):
+            message = f"Measuring {name} waits for other requests to end."
+            return Standing("waiting", 1, Finding(Reason.BUSY, message))
+        if isinstance(decision.work, Measure) or state.trial.problem:
+            return Standing("measuring", 0, Finding(Reason.MEASURING, f"Measuring {name}."))
+        return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM with {name}."))
+    if not state.displaced or state.stranded or decision.hold:
+        return None
+    outcome, name = state.run.outcome if state.run else None, find_good(state, obs).describe()
+    off = outcome is None and obs.desired.speculation.enabled is False
+    if off or (outcome and outcome.as_asked):
+        return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM with {name}."))
+    going = Finding(Reason.STARTING, f"Going back to {name}.")
+    return Standing("reverting", 1, outcome.finding if outcome else going)
+
+
+def _describe_outage(decision: Decision, obs: Observation) -> Standing | None:
+    state, unit = decision.state, obs.unit
+    phase: Phase = "paused" if obs.desired.paused else "settled"
+    if unit.state == "missing":
+        return Standing(phase, 1, obs.config_error or describe_missing(unit.name))
+    if is_serving(state, obs) or decision.hold:
+        return None
+    if state.stranded:
+        return Standing(phase, 2, state.stranded)
+    if unit.state == "stopped":
+        message = f"{unit.name} is stopped, and jetspec leaves it so."
+        hint = f"Run `systemctl start {unit.name}`."
+        return Standing(phase, 2, Finding(Reason.UNIT_STOPPED, message, hint))
+    health, failure = state.live.health, state.live.last_failure
+    if unit.state == "up" and health.probed_at == NEVER and failure is None:
+        return Standing("measuring", 0, Finding(Reason.PREPARING, "Looking at the server."))
+    young = health.ready_at is None and unit.uptime <= obs.desired.service.start_timeout
+    if failure is None and (unit.state == "stopping" or (unit.state != "dead" and young)):
+        return Standing("waiting", 1, Finding(Reason.STARTING, f"{unit.name} is starting."))
+    cause = failure.finding.message.rstrip(".") if failure else "it does not answer"
+    hint = f"See `journalctl -u {unit.name}`, and check service.url."
+    return Standing(phase, 2, Finding(Reason.NOT_SERVING, f"vLLM is down: {cause}.", hint))
+
+
+def _describe_hands_off(state: State, obs: Observation) -> Standing | None:
+    if obs.release is not None:
+        running = find_running(state, obs)
+        until = "" if running == obs.deployment.own else "; its next restart runs its own command"
+        message = f"jetspec has let go of {state.unit}{until}."
+        finding = Finding(Reason.RELEASED, message, "Run `jetspec retry` to hand it back.")
+        return Standing("settled", 1, finding)
+    if obs.desired.paused:
+        paused = Finding(Reason.PAUSED, "jetspec only observes.", "Set paused = false.")
+        return Standing("paused", 1 if obs.config_error else 0, obs.config_error or paused)
+    if not obs.unit.edited:
+        return None
+    if not is_change_asked(obs) and state.kept is None:
+        observing = Finding(Reason.OBSERVING, "No change is asked for.")
+        return Standing("settled", 1 if obs.config_error else 0, obs.config_error or observing)
+    finding = Finding(
+        Reason.UNIT_EDITED,
+        f"{state.unit} was edited since vLLM started, and jetspec will not deploy that for you.",
+        f"Run `systemctl daemon-reload` and `systemctl restart {state.unit}`.",
+    )
+    return Standing("waiting", 1, finding)
+
+
+def _describe_run(decision: Decision, obs: Observation) -> Standing:
+    run = decision.state.run
+    if decision.waiting:
+        return Standing("waiting", 1, decision.waiting)
+    if isinstance(decision.work, Fetch):
+        message = f"Downloading {decision.work.report.model} while the server still serves."
+        return Standing("measuring", 0, Finding(Reason.PREPARING, message))
+    outcome = run.outcome if run and decision.state.unit == obs.desired.service.unit else None
+    if outcome is None and obs.has_desired:
+        return Standing("measuring", 0, _PREPARING)
+    if obs.config_error:
+        return Standing("settled", 1, obs.config_error)
+    assert outcome is not None
+    return Standing("settled", 0 if outcome.as_asked else 1, outcome.finding)

@@ -1,0 +1,157 @@
+"""One cycle of the daemon: observe, decide, save the intent, act, and say so."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from jetspec.core.effects import Effect, Fetch, Restart, SetKept, SetOverride
+from jetspec.core.loop import Decision, decide
+from jetspec.core.observation import Observation
+from jetspec.core.probing import find_pause
+from jetspec.core.reasons import Finding, Reason, Refusal
+from jetspec.core.standing import Standing, describe_standing
+from jetspec.core.tracking import note_clean_stop
+from jetspec.daemon.logs import log
+from jetspec.daemon.memory import Memory, explain_storage
+from jetspec.daemon.observer import NO_WISH, Observer
+from jetspec.daemon.prober import Prober
+from jetspec.daemon.publisher import Publisher
+from jetspec.daemon.wishes import Wishes
+from jetspec.daemon.worker import Means, Worker
+from jetspec.host.locations import Locations
+from jetspec.host.requests import Requests
+from jetspec.host.service import Service
+from jetspec.host.systemd import SystemdError
+from jetspec.report.document import Status
+
+AFTER_ERROR_SECONDS = 1.0
+
+_STOPPED = Finding(Reason.AGENT_STOPPED, "The agent is stopped.", "Run `systemctl start jetspec`.")
+
+
+class Agent:
+    def __init__(self, locations: Locations, service: Service, wake: Callable[[], None]) -> None:
+        self._locations, self._service = locations, service
+        self._memory, self._wishes = Memory(locations), Wishes(locations)
+        self._observer, self._publisher = Observer(locations), Publisher(locations)
+        self._prober, self._worker = Prober(wake), Worker(wake)
+        self._state = self._memory.load()
+        self._last: tuple[Decision, Observation] | None = None
+        self._blocker: Finding | None = None
+        self._blocked_until = 0.0
+
+    def run_cycle(self, reread: bool) -> tuple[Status, float]:
+        """Returns the status, and how long to sleep if nothing happens."""
+        began, wishes = time.time(), self._wishes
+        wishes.refresh(time.monotonic(), at_once=reread)
+        wish = wishes.wish or NO_WISH
+        # The unit that we have disturbed is put right before another is taken on.
+        stay = self._state.unit and (self._state.displaced or wishes.wish is None)
+        unit = self._state.unit if stay else wish.desired.service.unit
+        sighting = self._service.observe(unit, wish.desired.service.inject)
+        obs, endpoint = self._observer.observe(sighting, wishes.wish, wishes.api_key)
+        obs = replace(
+            obs,
+            now_unix=began,
+            settling=wishes.settling,
+            config_digest=wishes.digest,
+            config_error=wishes.error,
+            blocker=self._find_blocker(obs),
+            probed=self._prober.take_result(),
+            work_is_busy=self._worker.busy,
+            done=self._worker.take_result(),
+        )
+        decision, obs = self._decide_durably(obs)
+        self._state, self._last = decision.state, (decision, obs)
+        sysroot = str(self._locations.sysroot)
+        self._worker.keep_doing(
+            decision.work, Means(wish, endpoint, sighting.launch, sysroot, self._service.spawn)
+        )
+        if decision.look:
+            self._prober.look(decision.look, endpoint)
+        status = self._publish(decision, obs, describe_standing(decision, obs))
+        if decision.effect:
+            return status, 0.0 if self._apply(decision.effect, obs) else AFTER_ERROR_SECONDS
+        return status, find_pause(decision.state, obs, working=decision.work is not None)
+
+    def list_paths(self) -> list[Path]:
+        requests = Requests(self._locations).list_paths()
+        return [*self._wishes.list_paths(), *requests, *self._service.list_paths()]
+
+    def stop(self) -> None:
+        self._worker.stop()
+        with suppress(OSError):
+            self._memory.save(note_clean_stop(self._state))
+        try:
+            self._service.recover()
+        except (OSError, SystemdError) as error:
+            log.error("The last good command could not be put back.", error=str(error))
+        if self._last:
+            decision, obs = self._last
+            at_rest = Decision(replace(decision.state, trial=None, displaced=False))
+            self._publish(
+                at_rest, replace(obs, now_unix=time.time()), Standing("stopped", 1, _STOPPED)
+            )
+
+    def _decide_durably(self, obs: Observation) -> tuple[Decision, Observation]:
+        """A decision that cannot be saved is made again, knowing that: it can then only go back."""
+        before, decision = self._state, decide(self._state, obs)
+        after = decision.state
+        began = (after.trial and not before.trial) or isinstance(decision.work, Fetch)
+        try:
+            if (began or after.kept != before.kept) and not obs.blocker:
+                self._check_room()
+            self._memory.save(after)
+        except OSError as error:
+            if obs.blocker is None:
+                obs = replace(obs, blocker=self._block(explain_storage(error), obs))
+                return self._decide_durably(obs)
+        return decision, obs
+
+    def _check_room(self) -> None:
+        self._memory.check_room()
+        self._service.check_room()
+
+    def _block(self, finding: Finding, obs: Observation) -> Finding:
+        self._blocker, self._blocked_until = finding, obs.now + obs.desired.verify.watch_interval
+        return finding
+
+    def _find_blocker(self, obs: Observation) -> Finding | None:
+        if self._blocker and obs.now >= self._blocked_until:
+            try:
+                self._check_room()
+                self._blocker = None
+            except OSError as error:
+                self._block(explain_storage(error), obs)
+        return self._memory.too_new or self._blocker
+
+    def _apply(self, effect: Effect, obs: Observation) -> bool:
+        (log.info if isinstance(effect, Restart) else log.debug)(_describe(effect, obs.unit.name))
+        try:
+            self._service.apply(effect, obs.desired, obs.device)
+        except (OSError, Refusal, SystemdError) as error:
+            log.error(f"{type(effect).__name__} failed: {error}")
+            if not isinstance(error, SystemdError):
+                self._block(
+                    error.finding if isinstance(error, Refusal) else explain_storage(error), obs
+                )
+            return False
+        return True
+
+    def _publish(self, decision: Decision, obs: Observation, standing: Standing) -> Status:
+        sha256, step = self._wishes.sha256, self._worker.step
+        return self._publisher.publish(decision, obs, standing, sha256, step, self._memory.notices)
+
+
+def _describe(effect: Effect, unit: str) -> str:
+    """Never the command itself, which may hold a key."""
+    match effect:
+        case Restart():
+            return f"Restarting {unit}."
+        case SetKept(kept) if kept:
+            return f"Writing the kept drop-in: {kept.tuning.describe()}."
+        case SetOverride(tuning) if tuning:
+            return f"Writing the trial drop-in: {tuning.describe()}."
+    return f"{effect}."

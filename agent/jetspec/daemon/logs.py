@@ -1,0 +1,61 @@
+"""Log lines: with a priority for the journal, or with a time and colour for a terminal."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def _hide_rich() -> Iterator[None]:
+    """structlog loads rich for its tracebacks wherever it is installed, which costs megabytes."""
+    hidden = "rich" not in sys.modules
+    if hidden:
+        sys.modules["rich"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules["rich"]
+
+
+with _hide_rich():
+    import structlog
+    from structlog.typing import EventDict, Processor, WrappedLogger
+
+log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
+
+_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "exception": 3, "critical": 2}
+
+
+def configure_logs(level: str, journal_stream: str = "") -> None:
+    processors: list[Processor]
+    if _is_journal(journal_stream):
+        processors = [structlog.processors.format_exc_info, _render_for_journal]
+    else:
+        processors = [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
+            ),
+        ]
+    structlog.configure(
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+
+
+def _is_journal(stream: str) -> bool:
+    """The variable is inherited by programs whose output goes elsewhere, so compare."""
+    status = os.fstat(sys.stderr.fileno())
+    return stream == f"{status.st_dev}:{status.st_ino}"
+
+
+def _render_for_journal(_: WrappedLogger, method: str, event: EventDict) -> str:
+    traceback = event.pop("exception", "")
+    fields = [f"{key}={value}" for key, value in event.items() if key != "event"]
+    lines = [*" ".join([event["event"], *fields]).splitlines(), *traceback.splitlines()]
+    return "\n".join(f"<{_PRIORITIES.get(method, 6)}>{line}" for line in lines)

@@ -1,0 +1,59 @@
+"""Telling the world: status.json, the Prometheus file, and one log line for each change."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from jetspec.core.loop import Decision
+from jetspec.core.observation import Observation
+from jetspec.core.reasons import Finding
+from jetspec.core.standing import Standing
+from jetspec.daemon.logs import log
+from jetspec.host.files import write_file
+from jetspec.host.locations import Locations
+from jetspec.report.document import Conditions, Status
+from jetspec.report.prometheus import render_metrics
+from jetspec.report.reader import StatusUnreadable, read_status
+from jetspec.report.status import Step, build_status
+
+
+class Publisher:
+    def __init__(self, locations: Locations) -> None:
+        self._locations = locations
+        self._conditions: Conditions | None = None
+        self._said: set[object] = set()
+        with suppress(StatusUnreadable, KeyError, ValueError):
+            self._conditions = Conditions(**read_status(locations.status)["conditions"])
+
+    def publish(
+        self,
+        decision: Decision,
+        obs: Observation,
+        standing: Standing,
+        sha256: str | None,
+        step: Step | None,
+        notices: Sequence[Finding],
+    ) -> Status:
+        status = build_status(decision, obs, standing, sha256, step, notices, self._conditions)
+        self._conditions = status.conditions
+        self._say(status)
+        try:
+            document = status.model_dump_json(indent=2).encode() + b"\n"
+            write_file(self._locations.metrics, render_metrics(status), 0o644, durable=False)
+            write_file(self._locations.status, document, 0o644, durable=False)
+        except OSError as error:
+            log.error("The status cannot be written.", error=str(error))
+        return status
+
+    def _say(self, status: Status) -> None:
+        headline = (status.phase, status.reason, status.message)
+        if headline not in self._said:
+            say = (log.info, log.warning, log.error)[status.health]
+            say(
+                f"{status.message} {status.hint or ''}".strip(),
+                phase=status.phase,
+                reason=status.reason,
+            )
+        for warning in status.warnings:
+            if warning.reason not in self._said:
+                log.warning(warning.message, reason=warning.reason)
+        self._said = {headline, *(warning.reason for warning in status.warnings)}

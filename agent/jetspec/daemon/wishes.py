@@ -1,0 +1,109 @@
+"""The desired state in force: the last valid TOML file, with the prompts and key that it names."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from jetspec.core.desired import Desired, Prompt
+from jetspec.core.reasons import Finding, Refusal
+from jetspec.core.tuning import digest
+from jetspec.desired.file import parse_desired, read_api_key, read_bytes
+from jetspec.desired.prompts import read_prompts
+from jetspec.host.locations import Locations
+from jetspec.host.store import Corrupt, Store, TooNew
+
+QUIET_SECONDS = 1.5
+"""A burst of saves is one change, and a file is not read while it is being written."""
+
+
+@dataclass(frozen=True)
+class Wish:
+    desired: Desired
+    prompts: tuple[Prompt, ...] | None = None
+    prompts_digest: str = ""
+
+
+def read_wish(desired: Desired) -> Wish:
+    if desired.workload.prompts is None:
+        return Wish(desired)
+    sample = read_prompts(desired.workload.prompts)
+    return Wish(desired, sample.prompts, sample.digest)
+
+
+def read_key(desired: Desired) -> str | None:
+    path = desired.service.api_key_file
+    return None if path is None else read_api_key(path)
+
+
+class Wishes:
+    def __init__(self, locations: Locations) -> None:
+        self._path = locations.config
+        self._store: Store[Wish] | None = Store(locations.state_dir / "desired.json", Wish)
+        self._named: list[Path] = []
+        self._changed_at: float | None = None
+        self._saved: Wish | None = None
+        self.sha256: str | None = None
+        self.digest = ""
+        self.error: Finding | None = None
+        self.api_key: str | None = None
+        try:
+            self._saved = self._store.load()
+        except TooNew:
+            self._store = None
+        except Corrupt:
+            with suppress(OSError):
+                self._store.set_aside()
+        self.wish = self._saved
+        with suppress(Refusal):
+            self.api_key = read_key(self.wish.desired) if self.wish else None
+
+    @property
+    def settling(self) -> bool:
+        return self._changed_at is not None
+
+    def list_paths(self) -> list[Path]:
+        return [self._path, *self._named]
+
+    def refresh(self, now: float, at_once: bool) -> None:
+        data: bytes | Refusal
+        try:
+            data = read_bytes(self._path)
+            self.sha256 = hashlib.sha256(data).hexdigest()
+        except Refusal as refusal:
+            data, self.sha256 = refusal, None
+        seen = self._sign()
+        if seen != self.digest:
+            self.digest, self._changed_at = seen, now
+        if at_once or (self._changed_at is not None and now - self._changed_at >= QUIET_SECONDS):
+            self._changed_at = None
+            self._adopt(data)
+        if self._store and self.wish and self.wish is not self._saved:
+            with suppress(OSError):
+                if self.wish != self._saved:
+                    self._store.save(self.wish)
+                self._saved = self.wish
+
+    def _adopt(self, data: bytes | Refusal) -> None:
+        try:
+            if isinstance(data, Refusal):
+                raise data
+            desired = parse_desired(data, self._path)
+            named = (desired.workload.prompts, desired.service.api_key_file)
+            self._named = [Path(path) for path in named if path]
+            # Signed before they are read, so that a write in between is seen next time.
+            self.digest = self._sign()
+            self.wish, self.api_key, self.error = read_wish(desired), read_key(desired), None
+        except Refusal as refusal:
+            self.error = refusal.finding
+
+    def _sign(self) -> str:
+        return digest(self.sha256, [_read_marks(path) for path in self._named])
+
+
+def _read_marks(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode

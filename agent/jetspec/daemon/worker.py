@@ -1,0 +1,179 @@
+"""Slow work, one piece at a time, beside the loop: checking drafts, fetching one, measuring."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from jetspec.bench.job import MeasureJob, MeasureResult
+from jetspec.command.launch import Launch
+from jetspec.command.redact import redact
+from jetspec.core.effects import CheckModels, Fetch, Measure, Work
+from jetspec.core.facts import ModelReport
+from jetspec.core.observation import Done
+from jetspec.core.reasons import Finding, Reason
+from jetspec.daemon.logs import log
+from jetspec.daemon.wishes import Wish
+from jetspec.host.fetch import Spawn, fetch_model
+from jetspec.host.models import check_model
+from jetspec.report.status import Step
+from jetspec.server.client import Endpoint
+
+_BENCHMARK_DIED = Finding(
+    Reason.BENCHMARK_FAILED,
+    "the benchmark's own process ended with no result",
+    "See `journalctl -u jetspec`, then run `jetspec retry`.",
+)
+
+
+@dataclass(frozen=True)
+class Means:
+    """What work needs that decisions do not: secrets, prompts, and a way to run programs."""
+
+    wish: Wish
+    endpoint: Endpoint
+    launch: Launch
+    sysroot: str
+    spawn: Spawn
+
+
+class Worker:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._job: _Job | None = None
+
+    @property
+    def step(self) -> Step | None:
+        return self._job.step if self._job else None
+
+    @property
+    def busy(self) -> bool:
+        return self._job is not None and self._job.busy
+
+    def keep_doing(self, work: Work | None, means: Means) -> None:
+        if self._job and self._job.work == work:
+            return
+        self.stop()
+        self._job = _Job(work, means, self._wake) if work else None
+
+    def take_result(self) -> Done | None:
+        done = self._job.done if self._job else None
+        if done:
+            self._job = None
+        return done
+
+    def stop(self) -> None:
+        if self._job:
+            self._job.cancel()
+        self._job = None
+
+
+class _Job:
+    def __init__(self, work: Work, means: Means, wake: Callable[[], None]) -> None:
+        self.work = work
+        self.step: Step | None = None
+        self.busy = False
+        self.done: Done | None = None
+        self._means, self._wake = means, wake
+        self._cancelled = threading.Event()
+        self._child = _start_benchmark() if isinstance(work, Measure) else None
+        threading.Thread(target=self._run, name="work", daemon=True).start()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if self._child:
+            self._child.kill()
+
+    def _run(self) -> None:
+        try:
+            done = self._do(self.work)
+        except Exception:
+            # With no result at all, the run would wait for ever.
+            log.exception("A piece of work failed.")
+            done = _fail(self.work)
+        if done.problem:
+            secrets = (*self._means.launch.secrets, self._means.endpoint.api_key or "")
+            message = redact(done.problem.message, secrets)
+            done = replace(done, problem=replace(done.problem, message=message))
+        self.done = done
+        self._wake()
+
+    def _do(self, work: Work) -> Done:
+        launch = self._means.launch
+        if isinstance(work, CheckModels):
+            return Done(work, reports=tuple(check_model(model, launch) for model in work.models))
+        if isinstance(work, Measure):
+            return self._measure(work)
+
+        def tell(done: int, total: int | None) -> None:
+            self.step = (f"downloading {work.report.model}", done, total)
+
+        tell(0, work.report.size_bytes)
+        return Done(
+            work, fetch_model(work.report, launch, self._means.spawn, tell, self._cancelled)
+        )
+
+    def _measure(self, work: Measure) -> Done:
+        child, means, desired = self._child, self._means, self._means.wish.desired
+        assert child and child.stdin and child.stdout
+        job = MeasureJob(
+            means.endpoint,
+            desired.workload,
+            desired.verify,
+            means.wish.prompts,
+            means.sysroot,
+            means.launch.deployment.tools,
+            work.baseline,
+            soundness_only=work.soundness_only,
+            stall_seconds=work.stall_seconds,
+            budget_seconds=desired.service.trial_timeout / 2,
+        )
+        done = _fail(work)
+        with suppress(BrokenPipeError), child:
+            child.stdin.write(_adapt(MeasureJob).dump_json(job))
+            child.stdin.close()
+            for line in child.stdout:
+                message = json.loads(line) if line.endswith(b"\n") else {}
+                if progress := message.get("progress"):
+                    self.step = (progress["step"], progress["done"], progress["total"])
+                    self.busy = progress["busy"]
+                elif "result" in message:
+                    result = _adapt(MeasureResult).validate_python(message["result"])
+                    done = Done(work, result.problem, result.measurement)
+        return done
+
+
+@cache
+def _adapt(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _start_benchmark() -> subprocess.Popen[bytes]:
+    """A process of its own: it can be killed, and its memory goes with it."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment.pop("NOTIFY_SOCKET", None)
+    return subprocess.Popen(
+        [sys.executable, "-m", "jetspec.bench"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        cwd="/",
+        start_new_session=True,
+    )
+
+
+def _fail(work: Work) -> Done:
+    if isinstance(work, CheckModels):
+        return Done(work, reports=tuple(ModelReport(model, "unknown") for model in work.models))
+    if isinstance(work, Fetch):
+        message = f"{work.report.model} could not be downloaded ahead, so vLLM will fetch it."
+        return Done(work, Finding(Reason.DRAFT_NOT_FETCHED, message))
+    return Done(work, _BENCHMARK_DIED)

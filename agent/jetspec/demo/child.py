@@ -1,0 +1,128 @@
+"""A stand-in for systemd: vLLM is a child process, and the drop-ins live in memory."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from jetspec.command.directives import escape_literal
+from jetspec.command.expand import expand_line
+from jetspec.command.rewrite import retune_command
+from jetspec.command.unit import ExecLine, Inject, UnitCommand
+from jetspec.core.desired import Desired
+from jetspec.core.effects import Effect, Restamp, Restart, SetKept, SetOverride
+from jetspec.core.facts import Device
+from jetspec.core.observation import Ending, KeptFile, Stamp, UnitView
+from jetspec.core.state import Kept
+from jetspec.core.tuning import Tuning
+from jetspec.host.files import read_text
+from jetspec.host.journal import Exit
+from jetspec.host.lifecycle import explain_exit
+from jetspec.host.logfiles import LogFile, read_logs
+from jetspec.host.service import Sighting, study_command
+
+STOP_SECONDS = 30.0
+
+
+class ChildService:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        environment: Mapping[str, str],
+        logs: Path,
+        directory: Path | None = None,
+    ) -> None:
+        line = ExecLine(argv[0], tuple(map(escape_literal, argv)))
+        where = str(directory or Path.cwd())
+        self.command = UnitCommand((line,), environment, (), where, "", str(Path.home()))
+        self._logs = logs
+        self._inject: Inject = "auto"
+        self._launch, self._unmanageable = study_command(self.command, self._inject, read_text)
+        self._kept: Kept | None = None
+        self._override: tuple[Stamp, Tuning] | None = None
+        self._stamp: Stamp | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starts, self._started_at = 0, 0.0
+
+    @property
+    def log(self) -> Path:
+        return self._logs / f"vllm-{self._starts}.log"
+
+    def observe(self, unit: str, inject: Inject) -> Sighting:
+        if inject != self._inject:
+            self._inject = inject
+            self._launch, self._unmanageable = study_command(self.command, inject, read_text)
+        if self._process is None:
+            self._start()
+        ending = self._read_ending()
+        view = UnitView(
+            unit,
+            "dead" if ending else "up",
+            str(self._starts),
+            time.monotonic() - self._started_at,
+            stamp=self._stamp,
+            ending=ending,
+            kept=KeptFile(self._kept) if self._kept else None,
+            override=self._override and self._override[0],
+        )
+        return Sighting(view, self.command, self._launch, self._unmanageable)
+
+    def apply(self, effect: Effect, desired: Desired, device: Device) -> None:
+        match effect:
+            case SetKept(kept):
+                self._kept = kept
+            case SetOverride(tuning, kind):
+                self._override = (Stamp(kind, tuning.token), tuning) if tuning else None
+            case Restamp() if self._stamp:
+                self._stamp = Stamp("kept", self._stamp.token)
+            case Restart():
+                self.recover()
+                self._start()
+
+    def check_room(self) -> None:
+        """Memory does not fill as a disk does."""
+
+    def recover(self) -> None:
+        """The server is the demo's own, so it ends with it."""
+        if process := self._process:
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, number)
+                    process.wait(STOP_SECONDS)
+
+    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            argv, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+
+    def list_paths(self) -> list[Path]:
+        return []
+
+    def _start(self) -> None:
+        kept = self._kept and (Stamp("kept", self._kept.tuning.token), self._kept.tuning)
+        command, self._stamp = self.command, None
+        if dropin := self._override or kept:
+            self._stamp = dropin[0]
+            command = retune_command(command, self._inject, read_text, dropin[1])
+        self._starts, self._started_at = self._starts + 1, time.monotonic()
+        with self.log.open("wb") as log:
+            self._process = subprocess.Popen(
+                expand_line(command.lines[0], command.environment),
+                env=command.environment,
+                cwd=command.working_directory,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _read_ending(self) -> Ending | None:
+        code = self._process.poll() if self._process else None
+        if code is None:
+            return None
+        exit = Exit(False, code if code >= 0 else None, -code if code < 0 else None)
+        log = read_logs([LogFile(str(self.log), appended=False)], ())
+        return explain_exit(str(self._starts), exit, log, self._launch.secrets)

@@ -1,0 +1,81 @@
+"""How commands reach the daemon: small files that it reads each cycle, and the lock that it holds.
+
+They are levels, not events, so a request made while the daemon is down is not lost.
+"""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from jetspec.host.files import make_folder, read_text, remove_file, write_file
+from jetspec.host.locations import Locations
+
+
+class Requests:
+    def __init__(self, locations: Locations) -> None:
+        self.folder = locations.runtime_dir / "requests"
+        self._retry = locations.state_dir / "retry"
+        self._released = locations.state_dir / "released"
+        # Under /run, so that a full disk cannot stand in its way.
+        self._abort = self.folder / "abort"
+        self._lock = locations.runtime_dir / "lock"
+
+    def read_retry(self) -> str:
+        return read_text(self._retry) or ""
+
+    def read_abort(self) -> str:
+        return read_text(self._abort) or ""
+
+    def read_release(self) -> str | None:
+        return read_text(self._released)
+
+    def ask_retry(self) -> None:
+        write_file(self._retry, _make_nonce())
+        self.take_back_release()
+        self.wake_daemon()
+
+    def ask_abort(self) -> None:
+        write_file(self._abort, _make_nonce(), durable=False)
+
+    def ask_release(self, restart: bool) -> None:
+        write_file(self._released, _make_nonce() if restart else b"")
+        self.wake_daemon()
+
+    def take_back_release(self) -> None:
+        remove_file(self._released)
+
+    def wake_daemon(self) -> None:
+        """Only a shortcut: without the right to do it, the next cycle comes anyway."""
+        with suppress(OSError):
+            (self.folder / "wake").write_bytes(_make_nonce())
+
+    def list_paths(self) -> list[Path]:
+        return [self._abort, self.folder / "wake"]
+
+    @contextmanager
+    def take_lock(self, patience: float = 0.0) -> Iterator[bool]:
+        """Whether this process is now the only one that may change the unit."""
+        make_folder(self.folder)
+        descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            deadline = time.monotonic() + patience
+            while not (held := _try_lock(descriptor)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            yield held
+        finally:
+            os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _make_nonce() -> bytes:
+    return os.urandom(8).hex().encode()

@@ -1,0 +1,58 @@
+"""What the daemon needs of a service manager. systemd is one; the demo has another."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from jetspec.command.launch import Launch, guess_endpoint, guess_secrets, inspect_command
+from jetspec.command.unit import Inject, ReadFile, UnitCommand
+from jetspec.core.desired import Desired
+from jetspec.core.effects import Effect
+from jetspec.core.facts import Deployment, Device
+from jetspec.core.observation import UnitView
+from jetspec.core.reasons import Finding, Refusal
+from jetspec.core.tuning import digest
+
+
+@dataclass(frozen=True)
+class Sighting:
+    view: UnitView
+    command: UnitCommand = field(default_factory=lambda: UnitCommand(()))
+    """The operator's own, whatever drop-in of ours overrides it."""
+
+    launch: Launch = field(default_factory=Launch)
+    unmanageable: Finding | None = None
+
+
+class Service(Protocol):
+    def observe(self, unit: str, inject: Inject) -> Sighting: ...
+
+    def apply(self, effect: Effect, desired: Desired, device: Device) -> None:
+        """Carry out an effect on the unit that was last observed."""
+
+    def check_room(self) -> None:
+        """Raise OSError if a proven command could not be made durable."""
+
+    def recover(self) -> None:
+        """Leave no unproven command in force."""
+
+    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Run a program as the service's user, with its output on a pipe."""
+
+    def list_paths(self) -> list[Path]:
+        """Files whose change is worth a look at the unit."""
+
+
+def study_command(
+    command: UnitCommand, inject: Inject, read: ReadFile
+) -> tuple[Launch, Finding | None]:
+    """A command that cannot be managed can still be watched."""
+    try:
+        return inspect_command(command, inject, read), None
+    except Refusal as refusal:
+        url, api_key = guess_endpoint(command, read)
+        deployment = Deployment(digest(command.lines), runtime="hidden")
+        secrets = guess_secrets(command, read)
+        return Launch(deployment, url, api_key=api_key, secrets=secrets), refusal.finding

@@ -1,0 +1,141 @@
+"""One look at a systemd unit, its files and our drop-ins. It changes nothing of the unit's."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from jetspec.command.unit import VARIABLES, Inject
+from jetspec.core.observation import KeptFile, Stamp, UnitView
+from jetspec.core.reasons import Refusal
+from jetspec.core.state import Kept
+from jetspec.core.tuning import Tuning
+from jetspec.host.dropins import KEPT, TRIAL, Dropins, Record, parse_record
+from jetspec.host.edits import UNIT_FILES, Edits
+from jetspec.host.files import read_text
+from jetspec.host.journal import Journal
+from jetspec.host.lifecycle import Life, Lifecycle
+from jetspec.host.locations import Locations
+from jetspec.host.service import Sighting
+from jetspec.host.source import Source, read_source, restore_command
+from jetspec.host.systemd import Properties, Systemd
+from jetspec.host.unitfiles import OUR_PREFIX, hash_files, list_watched, read_files
+
+_UNREADABLE = Stamp("trial", "")
+
+
+class Orphaned(Exception):
+    """systemd still has a drop-in of ours loaded that no longer says what it overrides."""
+
+
+class Survey:
+    def __init__(self, locations: Locations, unit: str, read_only: bool = False) -> None:
+        self.unit = unit
+        self.systemd = Systemd(locations.user)
+        self.dropins = Dropins(locations, unit)
+        self.lifecycle = Lifecycle(Journal(locations.user))
+        self.properties: Properties = {}
+        self.source: Source | None = None
+        self._edits = Edits(locations.runtime_dir / f"files-{unit}", read_only)
+        self._search_path: list[str] = []
+        self._watched: list[str] = []
+        self._checked: tuple[object, bool] = (None, False)
+
+    def look(self, inject: Inject) -> Sighting:
+        properties = self.properties = self.systemd.read_unit(self.unit)
+        life = self.lifecycle.read_life(properties)
+        self._search_path = self._search_path or self.systemd.read_manager("UnitPath")
+        self._watched = list_watched(properties, self._search_path)
+        files = read_files(self._watched)
+        files_hash = hash_files(files)
+        kept_text, trial_text = read_text(self.dropins.kept), read_text(self.dropins.trial)
+        kept, trial = parse_record(kept_text or ""), parse_record(trial_text or "")
+        view = UnitView(
+            self.unit,
+            life.state,
+            life.invocation,
+            life.uptime,
+            life.retrying,
+            files=files_hash,
+            override=None if trial_text is None else trial.stamp if trial else _UNREADABLE,
+            prepared=self.dropins.prepare.exists(),
+        )
+        if kept_text is not None:
+            # One that has lost its record cannot be vouched for, and is removed like a stale one.
+            stale = kept is None or kept.files != files_hash
+            view = replace(view, kept=KeptFile(kept.kept if kept else Kept(Tuning()), stale))
+        if life.state == "missing":
+            return Sighting(view)
+        source, edited = self._read_source(life, files, files_hash, inject, trial or kept)
+        started = self.dropins.read_started()
+        ending = self.lifecycle.read_ending(
+            properties, life, started, source.logs, source.launch.secrets
+        )
+        stamp = started.stamp if started and started.invocation == life.invocation else None
+        view = replace(view, stamp=stamp, ending=ending, edited=edited)
+        if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
+            view = replace(view, kept=replace(view.kept, outdated=True))
+        return Sighting(view, source.command, source.launch, source.unmanageable)
+
+    def render(self, kind: Literal["trial", "kept"], kept: Kept) -> str:
+        source = self.source
+        assert source is not None
+        command = source.command
+        variables = {n: command.environment[n] for n in VARIABLES if n in command.environment}
+        files = hash_files(source.files)
+        record = Record(kind, kept, files, source.inject, command.lines, variables)
+        directives = source.build_directives(kept.tuning)
+        return self.dropins.render(record, self._watched, directives, [x.path for x in source.logs])
+
+    def list_loaded(self) -> set[str]:
+        """Our drop-ins that systemd has in force, and not the generator's stand-ins for them."""
+        paths = map(Path, self.properties.get("DropInPaths", ()))
+        return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
+
+    def _read_source(
+        self,
+        life: Life,
+        files: dict[str, str],
+        files_hash: str,
+        inject: Inject,
+        record: Record | None,
+    ) -> tuple[Source, bool]:
+        loaded = self.systemd.build_command(self.properties)
+        overridden = bool(self.list_loaded() & {KEPT, TRIAL})
+        last = self.source
+        if overridden and record is None:
+            if last is None:
+                raise Orphaned(self.unit)
+            command = last.command
+        else:
+            command = restore_command(loaded, record)
+        if last and last.is_current(command, files, inject):
+            source = last
+        else:
+            source = read_source(self.properties, command, files, inject, record)
+        texts = {path: text for path, text in source.texts.items() if text is not None}
+        hashes = {UNIT_FILES: files_hash} | {p: hash_files({p: text}) for p, text in texts.items()}
+        paths = {UNIT_FILES: list(files)} | {path: [path] for path in texts}
+        edited = self._edits.is_pending(life, hashes, paths, self._is_unloaded(files))
+        # Until the edit is taken up, the old port and key are the ones that answer.
+        self.source = last if edited and last else source
+        return self.source, edited
+
+    def _is_unloaded(self, files: dict[str, str]) -> bool:
+        """NeedDaemonReload alone misses a new drop-in folder."""
+        loaded = {Path(path).name for path in self.properties["DropInPaths"]}
+        source = self.properties.get("SourcePath") or "\0"
+        on_disk = {Path(p).name for p in files if p.endswith(".conf") and not p.startswith(source)}
+        return bool(self.properties["NeedDaemonReload"] or on_disk - loaded)
+
+    def _is_outdated(self, kept: Kept, text: str | None) -> bool:
+        if self._checked[0] != (self.source, text):
+            try:
+                outdated = self.render("kept", kept) != text
+            except Refusal:
+                outdated = False
+            self._checked = ((self.source, text), outdated)
+        return self._checked[1]
+
+
+def _is_generated(path: Path) -> bool:
+    return path.parent.parent.name == "generator.early"

@@ -1,0 +1,103 @@
+"""The service manager, through busctl and systemctl."""
+
+import json
+import os
+import pwd
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+from jetspec.command.unit import ExecLine, UnitCommand
+
+Properties = dict[str, Any]
+
+_BUS = "org.freedesktop.systemd1"
+_ROOT = "/org/freedesktop/systemd1"
+_TIMEOUT = 60.0
+
+
+class SystemdError(Exception):
+    """systemd could not be asked, or said no. It may say yes later."""
+
+
+class Systemd:
+    def __init__(self, user: bool = False) -> None:
+        self.user = user
+        self.scope = "--user" if user else "--system"
+
+    def read_unit(self, unit: str) -> Properties:
+        """Through the bus, because `systemctl show` loses the quoting of a command."""
+        label = "".join(
+            chr(byte) if chr(byte).isalnum() and byte < 128 and (n or byte > 57) else f"_{byte:02x}"
+            for n, byte in enumerate(unit.encode())
+        )
+        path = f"{_ROOT}/unit/{label}"
+        reply = self._ask_bus("call", path, "org.freedesktop.DBus.Properties", "GetAll", "s", "")
+        return {name: value["data"] for name, value in reply[0].items()}
+
+    def read_command(self, unit: str) -> UnitCommand | None:
+        properties = self.read_unit(unit)
+        return self.build_command(properties) if properties["LoadState"] == "loaded" else None
+
+    def build_command(self, properties: Properties) -> UnitCommand:
+        user = properties.get("User", "")
+        return UnitCommand(
+            lines=tuple(
+                ExecLine(line[0], tuple(line[1]), tuple(line[2]))
+                for line in properties.get("ExecStartEx", ())
+            ),
+            environment=dict(
+                entry.partition("=")[::2] for entry in properties.get("Environment", ())
+            ),
+            environment_files=tuple(map(tuple, properties.get("EnvironmentFiles", ()))),
+            working_directory=properties.get("WorkingDirectory", "").lstrip("!"),
+            user=user,
+            home=_find_home(user or str(os.getuid() if self.user else 0)),
+        )
+
+    def read_manager(self, name: str) -> Any:
+        return self._ask_bus("get-property", _ROOT, f"{_BUS}.Manager", name)
+
+    def list_services(self) -> list[str]:
+        flags = ("--type=service", "--no-legend", "--plain", "--full", "--all")
+        text = self.control("list-unit-files", *flags) + self.control("list-units", *flags)
+        names = {line.split()[0] for line in text.splitlines() if line.strip()}
+        return sorted(name for name in names if not name.endswith("@.service"))
+
+    def reload(self) -> None:
+        self.control("daemon-reload")
+
+    def restart(self, unit: str, revive: bool) -> None:
+        """One job, so that dependent units survive; and one that yields to an operator's stop."""
+        # Our restarts count toward the start limit. This fails on a unit that was unloaded.
+        run_program(["systemctl", self.scope, "reset-failed", "--", unit], check=False)
+        verb = "restart" if revive else "try-restart"
+        self.control(verb, "--no-block", "--job-mode=fail", "--", unit)
+
+    def control(self, *arguments: str) -> str:
+        return run_program(["systemctl", self.scope, "--no-ask-password", *arguments])
+
+    def _ask_bus(self, verb: str, *arguments: str) -> Any:
+        text = run_program(["busctl", self.scope, "--json=short", verb, _BUS, *arguments])
+        return json.loads(text)["data"]
+
+
+def run_program(argv: Sequence[str], check: bool = True) -> str:
+    # These programs would otherwise report their own exit to systemd as ours.
+    environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+    try:
+        done = subprocess.run(
+            argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT, env=environment
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SystemdError(f"{argv[0]} could not be run: {error}") from error
+    if check and done.returncode:
+        raise SystemdError(f"{argv[0]} failed: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout.decode(errors="replace")
+
+
+def _find_home(user: str) -> str:
+    try:
+        return (pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)).pw_dir
+    except KeyError:
+        return "/"

@@ -1,0 +1,148 @@
+"""The shape of status.json and of a run's record. Fields are added, never renamed or removed."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from jetspec.core.facts import Board
+from jetspec.core.measurement import RunSummary
+from jetspec.core.standing import Phase
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
+
+
+class Note(_Part):
+    reason: str
+    message: str
+    hint: str | None = None
+
+
+class Config(_Part):
+    sha256: str | None = Field(description="Of the file's bytes as last read.")
+    valid: bool
+    error: str | None
+
+
+class Condition(_Part):
+    status: bool
+    reason: str
+    since: str
+
+
+class Conditions(_Part):
+    Serving: Condition = Field(description="vLLM generates tokens.")
+    InSync: Condition = Field(description="vLLM runs as the file asks.")
+    Verified: Condition = Field(description="What runs was measured, and the verdict still holds.")
+
+
+class DeviceStatus(_Part):
+    board: Board
+    l4t: str | None
+    power_mode: str | None
+    memory_available_gib: float | None
+
+
+class ServiceStatus(_Part):
+    unit: str
+    model: str | None
+    vllm_version: str | None
+    gpu_memory_utilization: float | None
+    speculative_config: dict[str, Any] | None
+    kv_cache_tokens: int | None
+
+
+class Trying(_Part):
+    purpose: Literal["baseline", "speculate", "apply"]
+    speculative_config: dict[str, Any] | None
+    gpu_memory_utilization: float | None
+    predicted_throughput_gain: float | None
+
+
+class Progress(_Part):
+    step: str
+    done: int | None = Field(description="Requests, or bytes of a download.")
+    total: int | None
+    trial: Trying | None = Field(description="The candidate on trial.")
+    attempts: int = Field(description="Candidates that this run has finished with.")
+
+
+class Side(_Part):
+    runs: list[RunSummary]
+    kv_cache_tokens: int | None
+
+
+class VerificationStatus(_Part):
+    verdict: Literal["pass", "marginal", "fail"]
+    verified_at: str
+    verified_at_unix: int
+    stale: bool = Field(description="The power mode has changed since.")
+    close: bool = Field(description="The intervals allow another verdict, so the estimate decided.")
+    speculative_config: dict[str, Any] | None
+    gpu_memory_utilization: float | None
+    throughput_gain: float | None
+    throughput_gain_interval: tuple[float, float] | None
+    tpot_drop: float | None
+    tpot_drop_interval: tuple[float, float] | None
+    load_throughput_gain: float | None
+    load_throughput_gain_interval: tuple[float, float] | None
+    acceptance_rate: float | None
+    acceptance_per_position: list[float]
+    gain_per_kind: dict[str, float]
+    agreement: float | None = Field(description="The share of answers equal to the baseline's.")
+    baseline: Side
+    candidate: Side
+
+
+class RunStatus(_Part):
+    id: int
+    restarts: int
+    max_restarts: int
+
+
+class Status(_Part):
+    schema_version: Literal[1] = 1
+    updated_at: str = Field(description="When the file was written, in UTC.")
+    updated_at_unix: int = Field(description="The same, in seconds.")
+    observed_at_unix: float = Field(description="When the inputs behind this status were read.")
+    generation: int = Field(description="Rises with the file, the prompts, the unit or a retry.")
+    phase: Phase = Field(description="What jetspec is doing.")
+    health: Literal[0, 1, 2] = Field(description="0 as asked, 1 not as asked, 2 vLLM is down.")
+    serving: Literal[0, 1] = Field(description="1 while vLLM answers.")
+    reason: str = Field(description="A stable name for the outcome. Releases may add names.")
+    message: str = Field(description="One sentence, with the numbers.")
+    hint: str | None = Field(description="What the operator can do.")
+    config: Config = Field(description="The desired-state file.")
+    conditions: Conditions = Field(description="Three answers, each with the time it last changed.")
+    device: DeviceStatus = Field(description="The board.")
+    service: ServiceStatus = Field(description="What runs now.")
+    run: RunStatus | None = Field(description="The latest run, as `jetspec history` numbers it.")
+    progress: Progress | None = Field(description="The work under way.")
+    verification: VerificationStatus | None = Field(
+        description="The measurement that explains what runs or, after a rejection, the rejected."
+    )
+    warnings: list[Note] = Field(description="What is worth knowing and stops nothing.")
+    restarts_total: int = Field(description="Restarts of vLLM that jetspec has caused.")
+    outage_seconds_total: float = Field(description="The time that they took.")
+
+
+class AttemptRecord(Trying):
+    reason: str
+    message: str
+    log_line: str | None
+    recalled: bool
+    verification: VerificationStatus | None
+
+
+class RunRecord(_Part):
+    schema_version: Literal[1] = 1
+    id: int
+    unit: str
+    started_at: str
+    ended_at: str | None
+    model: str | None
+    vllm_version: str | None
+    restarts: int
+    outcome: Note | None
+    attempts: list[AttemptRecord]

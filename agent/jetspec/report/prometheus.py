@@ -1,0 +1,51 @@
+"""The status as Prometheus text, for node_exporter's textfile collector."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from jetspec.report.document import Status
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status, result = self._status, self._status.verification
+        info = GaugeMetricFamily(
+            "jetspec_status_info", "The phase and the reason.", labels=("phase", "reason")
+        )
+        info.add_metric((status.phase, status.reason), 1)
+        yield info
+        speculating = status.service.speculative_config is not None
+        gauges: list[tuple[str, str, float | None]] = [
+            ("health", "0 as asked, 1 not as asked, 2 vLLM is down.", status.health),
+            ("serving", "1 while vLLM answers.", status.serving),
+            ("speculating", "1 while vLLM runs with speculation.", speculating),
+            ("updated_timestamp_seconds", "When the agent wrote this.", status.updated_at_unix),
+        ]
+        if result:
+            gauges += [
+                ("verified_timestamp_seconds", "When it was measured.", result.verified_at_unix),
+                ("throughput_gain_ratio", "The gain at concurrency 1.", result.throughput_gain),
+                ("tpot_drop_ratio", "The fall in time per output token.", result.tpot_drop),
+                ("acceptance_ratio", "Accepted over drafted tokens.", result.acceptance_rate),
+            ]
+        for name, meaning, value in gauges:
+            if value is not None:
+                yield GaugeMetricFamily(f"jetspec_{name}", meaning, value)
+        yield CounterMetricFamily(
+            "jetspec_restarts", "Restarts of vLLM that jetspec caused.", status.restarts_total
+        )
+        yield CounterMetricFamily(
+            "jetspec_outage_seconds", "Time that those restarts took.", status.outage_seconds_total
+        )
+
+
+def render_metrics(status: Status) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_StatusCollector(status))
+    return generate_latest(registry)

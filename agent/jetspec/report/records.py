@@ -1,0 +1,113 @@
+"""Runs and their attempts, as they are published."""
+
+import json
+import time
+from typing import Any
+
+from jetspec.core.measurement import Interval
+from jetspec.core.reasons import Finding
+from jetspec.core.state import Attempt, Candidate, Run, State
+from jetspec.report.document import AttemptRecord, Note, RunRecord, Side, Trying, VerificationStatus
+
+MOST_TEXT = 700
+MOST_CONFIG = 1500
+MOST_ENTRIES = 32
+
+
+def format_time(unix: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix))
+
+
+def shorten(text: str) -> str:
+    """Text from files and logs has no limit of its own, and the status has."""
+    data = text.encode(errors="replace")
+    return data[:MOST_TEXT].decode(errors="ignore") + ("..." if len(data) > MOST_TEXT else "")
+
+
+def build_note(finding: Finding) -> Note:
+    hint = finding.hint and shorten(finding.hint)
+    return Note(reason=finding.reason.value, message=shorten(finding.message), hint=hint)
+
+
+def bound_config(config: dict[str, Any] | None) -> dict[str, Any] | None:
+    if config is None or len(json.dumps(config, default=str)) <= MOST_CONFIG:
+        return config
+    main = {
+        key: config[key] for key in ("method", "model", "num_speculative_tokens") if key in config
+    }
+    return {key: shorten(value) if isinstance(value, str) else value for key, value in main.items()}
+
+
+def build_trying(candidate: Candidate) -> Trying:
+    return Trying(
+        purpose=candidate.purpose,
+        speculative_config=bound_config(candidate.tuning.speculative),
+        gpu_memory_utilization=candidate.tuning.share,
+        predicted_throughput_gain=_round(candidate.predicted_gain),
+    )
+
+
+def build_verification(attempt: Attempt, stale: bool = False) -> VerificationStatus | None:
+    result, tuning = attempt.verification, attempt.candidate.tuning
+    if result is None:
+        return None
+    counts = result.acceptance if result.acceptance and result.acceptance.drafts else None
+    positions = [n / counts.drafts for n in counts.accepted_per_position] if counts else []
+    return VerificationStatus(
+        verdict=result.verdict,
+        verified_at=format_time(attempt.at_unix),
+        verified_at_unix=int(attempt.at_unix),
+        stale=stale,
+        close=result.close,
+        speculative_config=bound_config(tuning.speculative),
+        gpu_memory_utilization=tuning.share,
+        throughput_gain=_round(result.throughput_gain),
+        throughput_gain_interval=_pair(result.throughput_gain_interval),
+        tpot_drop=_round(result.tpot_drop),
+        tpot_drop_interval=_pair(result.tpot_drop_interval),
+        load_throughput_gain=_round(result.load_throughput_gain),
+        load_throughput_gain_interval=_pair(result.load_throughput_gain_interval),
+        acceptance_rate=_round(result.acceptance.rate if result.acceptance else None),
+        acceptance_per_position=[round(rate, 4) for rate in positions[:MOST_ENTRIES]],
+        gain_per_kind={
+            each.kind[:40]: round(each.throughput_gain, 4)
+            for each in result.gain_per_kind[:MOST_ENTRIES]
+        },
+        agreement=_round(result.agreement),
+        baseline=Side(runs=list(result.baseline), kv_cache_tokens=attempt.kv_cache_tokens_before),
+        candidate=Side(runs=list(result.candidate), kv_cache_tokens=attempt.kv_cache_tokens_after),
+    )
+
+
+def build_record(state: State, run: Run) -> RunRecord:
+    identity = run.identity or state.identity
+    return RunRecord(
+        id=run.id,
+        unit=state.unit,
+        started_at=format_time(run.started_unix),
+        ended_at=None if run.ended_unix is None else format_time(run.ended_unix),
+        model=identity.model if identity else None,
+        vllm_version=identity.version if identity else None,
+        restarts=run.restarts,
+        outcome=build_note(run.outcome.finding) if run.outcome else None,
+        attempts=[_build_attempt(attempt) for attempt in run.attempts],
+    )
+
+
+def _build_attempt(attempt: Attempt) -> AttemptRecord:
+    return AttemptRecord(
+        **dict(build_trying(attempt.candidate)),
+        reason=attempt.finding.reason.value,
+        message=shorten(attempt.finding.message),
+        log_line=attempt.failure.line if attempt.failure else None,
+        recalled=attempt.recalled,
+        verification=build_verification(attempt),
+    )
+
+
+def _round(value: float | None) -> float | None:
+    return None if value is None else round(value, 4)
+
+
+def _pair(interval: Interval | None) -> tuple[float, float] | None:
+    return None if interval is None else (round(interval.low, 4), round(interval.high, 4))

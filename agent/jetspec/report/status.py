@@ -1,0 +1,135 @@
+"""From a decision to status.json."""
+
+from collections.abc import Sequence
+
+from jetspec.core.loop import Decision
+from jetspec.core.observation import Observation
+from jetspec.core.position import find_running, is_home, is_serving
+from jetspec.core.reasons import Finding, Reason
+from jetspec.core.standing import Standing, find_explanation, list_warnings
+from jetspec.core.state import State
+from jetspec.report.document import (
+    Condition,
+    Conditions,
+    Config,
+    DeviceStatus,
+    Progress,
+    RunStatus,
+    ServiceStatus,
+    Status,
+)
+from jetspec.report.records import (
+    bound_config,
+    build_note,
+    build_trying,
+    build_verification,
+    format_time,
+    shorten,
+)
+
+MOST_WARNINGS = 10
+
+Step = tuple[str, int | None, int | None]
+"""What slow work is doing, and how far it has come."""
+
+
+def build_status(
+    decision: Decision,
+    obs: Observation,
+    standing: Standing,
+    sha256: str | None,
+    step: Step | None,
+    notices: Sequence[Finding],
+    before: Conditions | None,
+) -> Status:
+    state, device, error = decision.state, obs.device, obs.config_error
+    attempt = find_explanation(state, obs)
+    stale = attempt is not None and attempt.power_mode != device.power_mode
+    warnings = [w for w in (*notices, *list_warnings(state, obs)) if w != standing.finding]
+    available = device.memory_available_gib
+    return Status(
+        updated_at=format_time(obs.now_unix),
+        updated_at_unix=int(obs.now_unix),
+        observed_at_unix=obs.now_unix,
+        generation=state.generation,
+        phase=standing.phase,
+        health=standing.health,
+        serving=1 if is_serving(state, obs) else 0,
+        **dict(build_note(standing.finding)),
+        config=Config(
+            sha256=sha256, valid=error is None, error=shorten(error.message) if error else None
+        ),
+        conditions=_build_conditions(state, obs, standing, before),
+        device=DeviceStatus(
+            board=device.board,
+            l4t=device.l4t,
+            power_mode=device.power_mode,
+            memory_available_gib=None if available is None else round(available, 2),
+        ),
+        service=_build_service(state, obs),
+        run=_build_run(state, obs),
+        progress=_build_progress(state, standing, step),
+        verification=build_verification(attempt, stale) if attempt else None,
+        warnings=[build_note(warning) for warning in warnings[:MOST_WARNINGS]],
+        restarts_total=state.restarts_total,
+        outage_seconds_total=round(state.outage_seconds_total, 1),
+    )
+
+
+def _build_run(state: State, obs: Observation) -> RunStatus | None:
+    if state.run is None:
+        return None
+    most = obs.desired.service.max_restarts
+    return RunStatus(id=state.run.id, restarts=state.run.restarts, max_restarts=most)
+
+
+def _build_service(state: State, obs: Observation) -> ServiceStatus:
+    running, identity = find_running(state, obs), state.identity
+    facts = state.live.health.facts if obs.unit.state == "up" else None
+    speculative = running.speculative if running else None
+    if facts and facts.speculating is not None and facts.speculating != (speculative is not None):
+        # The server's own word comes first: a wrapper can add speculation, or drop ours.
+        speculative = {"num_speculative_tokens": facts.depth} if facts.speculating else None
+    model = identity.model if identity else obs.deployment.model
+    return ServiceStatus(
+        unit=state.unit,
+        model=model and shorten(model),
+        vllm_version=shorten(identity.version) if identity and identity.version else None,
+        gpu_memory_utilization=(facts and facts.share) or (running and running.share) or None,
+        speculative_config=bound_config(speculative),
+        kv_cache_tokens=facts.kv_cache_tokens if facts else None,
+    )
+
+
+def _build_progress(state: State, standing: Standing, step: Step | None) -> Progress | None:
+    if standing.phase in ("settled", "paused") or not (state.trial or state.displaced or step):
+        return None
+    name, done, total = step or (standing.phase, None, None)
+    return Progress(
+        step=shorten(name),
+        done=done,
+        total=total,
+        trial=build_trying(state.trial.candidate) if state.trial else None,
+        attempts=len(state.run.attempts) if state.run else 0,
+    )
+
+
+def _build_conditions(
+    state: State, obs: Observation, standing: Standing, before: Conditions | None
+) -> Conditions:
+    def build(name: str, status: bool, reason: str) -> Condition:
+        last: Condition | None = getattr(before, name, None)
+        since = last.since if last and last.status == status else format_time(obs.now_unix)
+        return Condition(status=status, reason=reason, since=since)
+
+    reason, serving = standing.finding.reason.value, is_serving(state, obs)
+    proof = state.kept.proof if state.kept and is_home(state, obs) else None
+    fresh = proof is not None and proof.power_mode == obs.device.power_mode
+    proven = "Unverified" if proof is None else proof.finding.reason.value
+    return Conditions(
+        Serving=build("Serving", serving, "Ready" if serving else reason),
+        InSync=build("InSync", standing.phase == "settled" and standing.health == 0, reason),
+        Verified=build(
+            "Verified", fresh, Reason.STALE_VERDICT.value if proof and not fresh else proven
+        ),
+    )
