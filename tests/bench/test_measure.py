@@ -14,6 +14,7 @@ from jetspec.bench.measure import measure
 from jetspec.core.desired import Prompt, Verify, Workload
 from jetspec.core.measurement import Measurement
 from jetspec.core.reasons import Reason
+from jetspec.core.soundness import find_bad_output
 from jetspec.core.verdict import judge_soundness, judge_speculation
 from jetspec.server.client import Endpoint, open_client
 from jetspec.server.metrics import fetch_metrics
@@ -50,7 +51,7 @@ def baseline():
 def test_a_baseline(baseline):
     assert [(e.concurrency, len(e.rounds)) for e in baseline.levels] == [(1, 2), (8, 3)]
     assert {sample.tokens for sample in baseline.levels[0].rounds[0]} == {24}
-    assert {each.probe for each in baseline.answers} == {None, "tool", "long"}
+    assert {each.probe for each in baseline.answers} == {None, "easy", "tool", "long"}
     assert (baseline.acceptance, baseline.warnings) == (None, ())
     adapter = TypeAdapter(Measurement)
     assert adapter.validate_json(adapter.dump_json(baseline)) == baseline
@@ -98,6 +99,15 @@ def test_a_server_that_fails(fault, reason):
     stall = 1 if reason is Reason.HUNG else 60
     result = measure_server(profile={"faults": [fault]}, stall_seconds=stall)
     assert (result.measurement, result.problem.reason) == (None, reason)
+
+
+def test_a_flaw_on_an_only_prompt_is_followed_up_with_easy_ones():
+    options = {"prompts": ask("Why is the sky blue?"), "soundness_only": True}
+    baseline = measure_server(**options).measurement
+    result = measure_server(profile={"faults": [{"kind": "loop"}]}, baseline=baseline, **options)
+    alone = [e for e in result.measurement.answers if (e.probe, e.concurrency) == ("easy", 1)]
+    assert len(alone) == 6
+    assert find_bad_output(baseline.answers, alone).reason is Reason.BAD_OUTPUT
 
 
 def test_a_parameter_that_only_the_candidate_turns_down(baseline):

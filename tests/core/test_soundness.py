@@ -5,6 +5,9 @@ from jetspec.core.flaws import count_unforeseen, find_flaws, is_valid_call
 from jetspec.core.measurement import Answer
 from jetspec.core.soundness import find_bad_output, measure_agreement
 
+# Tokens drawn at random from SmolLM2's vocabulary.
+SALAD = """counterfeit ab digging diph Eurasianiffs Refuge accumulates fuzzy voyage Fern NG
+CJtranslate Depending listener despite Oedipusnis Shermanonymincre"""
 SOUND = [
     *(prompt.messages[0]["content"] for prompt in load_built_in()),
     "Yes.",
@@ -25,11 +28,12 @@ def test_sound_text_has_no_flaw(text):
     [
         (" \n\n", "empty"),
         ("!" * 64, "stutter"),
-        ("The answer is" + " the" * 30, "stutter"),
+        ("The answer is" + " the" * 30, "loop"),
         ("The gate stays shut until the guard has seen your badge. " * 6, "loop"),
         ("Th\ufffd\ufffd sen\x00\x01or \ufffd\ufffd is on", "garbled"),
         ("pump 水 насос مضخة belt ปั๊ม 泵 펌프 gate ворота 门", "garbled"),
         ("xkq zzrtp q7#b@ }]{ wvvkx 9f3k2 bcdfg ;;=) mnpq", "jumbled"),
+        (SALAD, "salad"),
     ],
 )
 def test_broken_text(text, flaw):
@@ -43,6 +47,11 @@ def test_broken_text(text, flaw):
 )
 def test_tool_calls(name, arguments, valid):
     assert is_valid_call(name, arguments, ["read"]) == valid
+
+
+def test_sliding_into_a_stutter_is_a_mild_flaw():
+    # SmolLM2-135M's own greedy answer, with no speculation.
+    assert find_flaws("冬天骑电动自行车时应该怎样保养电池" + "\uff1b" * 46)[0] == ("loop",)
 
 
 def test_a_lookup_foresees_only_pairs_that_came_before():

@@ -27,6 +27,7 @@ def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) 
             session.probe_long()
             sampler = Sampler(session, plan)
             sampler.run()
+            session.follow_up()
     except Refusal as refusal:
         return MeasureResult(None, refusal.finding)
     except Rejected as error:

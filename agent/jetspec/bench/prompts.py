@@ -38,7 +38,19 @@ def _ask(text: str, kind: str) -> Prompt:
     return Prompt(({"role": "user", "content": text},), kind)
 
 
-WARM_UP = _ask("Describe how bread is made, from the field to the table.", "warm-up")
+EASY_PROMPTS = tuple(
+    _ask(text, "easy")
+    for text in (
+        "Describe how bread is made, from the field to the table.",
+        "Why do leaves change colour in autumn?",
+        "Explain how a bicycle's brakes work.",
+        "What should I pack for a long walk in the hills?",
+        "How do bees make honey?",
+        "Tell me what a public library offers besides books.",
+    )
+)
+"""Any sound model answers these without a loop. They are the warm-up."""
+
 TOOL_PROMPTS = (
     _ask("Use the tool to read the temperature in the kitchen.", "tool"),
     _ask("What is the humidity in the cellar right now? Call the tool to find out.", "tool"),

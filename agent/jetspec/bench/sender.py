@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from jetspec.bench.traffic import Traffic
+from jetspec.bench.traffic import QUIET, Traffic
 from jetspec.server.client import Rejected, TimedOut
 from jetspec.server.metrics import Metrics, fetch_metrics
 from jetspec.server.stream import Reply, Route, generate
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import httpx
 
 Body = Mapping[str, Any]
+
+LONGEST_QUIET = 30.0
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,18 @@ class Sender:
 
     def exchange(self, route: Route, bodies: Sequence[Body], timed: bool) -> Exchange:
         """Timed requests are sent again, without limit, until no other traffic touches them."""
+        is_repeat = False
         while True:
             before = self.traffic.metrics
             outcomes = self._send(route, bodies)
             replies = [each for each in outcomes if isinstance(each, Reply)]
             if not self.traffic.was_touched(replies) or not timed:
                 return Exchange(outcomes, before, self.traffic.metrics)
+            took = max((each.ended - each.started for each in replies), default=0.0)
+            if is_repeat and took > QUIET:
+                # Trying on in gaps that are too short would only slow the server's real users.
+                self.traffic.wait_until_idle(min(took, LONGEST_QUIET))
+            is_repeat = True
 
     def _send(self, route: Route, bodies: Sequence[Body]) -> list[Reply | Rejected]:
         replies = [Reply() for _ in bodies]

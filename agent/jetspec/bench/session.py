@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice, starmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from jetspec.bench import prompts
 from jetspec.bench.job import MeasureJob, Progress
@@ -12,7 +13,7 @@ from jetspec.bench.sampling import Plan, Taken
 from jetspec.bench.sender import Body, Sender
 from jetspec.bench.summary import Record, read_answer, time_reply
 from jetspec.core.desired import Prompt
-from jetspec.core.measurement import Answer
+from jetspec.core.measurement import Answer, ProbeKind
 from jetspec.core.reasons import Reason, Refusal
 from jetspec.host.board import is_throttled
 from jetspec.server.client import Rejected, fetch_model
@@ -21,7 +22,7 @@ from jetspec.server.stream import CHAT, COMPLETIONS, Reply, Route, build_body
 if TYPE_CHECKING:
     import httpx
 
-WARM_UP_TOKENS = 16
+EASY_TOKENS = 32
 TOOL_TOKENS = 384
 """Room for a reasoning model to think before it calls."""
 
@@ -41,7 +42,6 @@ class Session:
         self, client: "httpx.Client", job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]
     ) -> None:
         self._job, self._plan, self._tell = job, plan, tell
-        self._began = time.monotonic()
         self._model = fetch_model(client)
         self._route: Route = CHAT
         self._tools = job.tools
@@ -53,17 +53,15 @@ class Session:
         self.answers: dict[Answer, None] = {}
         self.output_tokens = self._fit(job.workload.output_tokens)
         self.sender = Sender(client, job.stall_seconds, lambda: self._report(busy=True))
+        self._began = time.monotonic()
 
     def warm_up(self) -> None:
         """One wave that thins out, so that every batch size has run before any is timed."""
         self._begin("warming up")
         size = max(self._plan.loads)
         tools = prompts.TOOL_PROMPTS[: size - 1] if self._tools else ()
-        request = self._job.workload.request
-        bodies = [self._write_tool_probe(prompt) for prompt in tools] + [
-            self._write(prompts.WARM_UP, WARM_UP_TOKENS + n % 16, request)
-            for n in range(size - len(tools))
-        ]
+        easy = list(islice(cycle(prompts.EASY_PROMPTS), size - len(tools)))
+        bodies = [*map(self._write_tool_probe, tools), *starmap(self._write_easy, enumerate(easy))]
         outcomes = self.sender.exchange(self._route, bodies, timed=False).outcomes
         if isinstance(error := outcomes[-1], Rejected):
             if self._route == CHAT and (error.status != 400 or "chat" in error.said.lower()):
@@ -73,7 +71,24 @@ class Session:
             raise self._refuse(error, error.describe())
         for prompt, outcome in zip(tools, outcomes, strict=False):
             self._tools &= self._note_probe(prompt, outcome, size, "tool") is not None
+        for prompt, outcome in zip(easy, outcomes[len(tools) :], strict=True):
+            self._note_probe(prompt, outcome, size, "easy")
         return self._advance(size)
+
+    def follow_up(self) -> None:
+        """A loop on one or two prompts may be the model's own; on easy ones as well, it is not."""
+        known = self._job.baseline.answers if self._job.baseline else ()
+        digests = {each.digest for each in known}
+        if not any(
+            e.flaws and e.concurrency == 1 and e.digest not in digests for e in self.answers
+        ):
+            return
+        asked = {each.prompt for each in known}
+        for number, prompt in enumerate(prompts.EASY_PROMPTS):
+            if prompts.name_prompt(prompt) in asked:
+                self._begin("checking answers")
+                outcome = self._send_probe(self._write_easy(number, prompt))
+                self._note_probe(prompt, outcome, 1, "easy")
 
     def probe_tools(self) -> None:
         for prompt in prompts.TOOL_PROMPTS if self._tools else ():
@@ -160,7 +175,7 @@ class Session:
         return outcome
 
     def _note_probe(
-        self, prompt: Prompt, outcome: Reply | Rejected, size: int, probe: Literal["long", "tool"]
+        self, prompt: Prompt, outcome: Reply | Rejected, size: int, probe: ProbeKind
     ) -> Answer | None:
         if isinstance(outcome, Rejected):
             known = self._job.baseline.answers if self._job.baseline else ()
@@ -192,6 +207,9 @@ class Session:
 
     def _write(self, prompt: Prompt, tokens: int, extra: Mapping[str, Any]) -> Body:
         return build_body(self._route, self._model.id, prompt.messages, self._fit(tokens), extra)
+
+    def _write_easy(self, number: int, prompt: Prompt) -> Body:
+        return self._write(prompt, EASY_TOKENS + number % 16, self._job.workload.request)
 
     def _write_tool_probe(self, prompt: Prompt) -> Body:
         return self._write(prompt, TOOL_TOKENS, prompts.TOOLS)

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
-from typing import Literal
 
 from jetspec.bench.prompts import name_prompt
 from jetspec.core.desired import Prompt
 from jetspec.core.flaws import count_unforeseen, find_flaws, is_valid_call
-from jetspec.core.measurement import Acceptance, Answer, Flaw, Round, RunSummary, Sample
+from jetspec.core.measurement import Acceptance, Answer, Flaw, ProbeKind, Round, RunSummary, Sample
 from jetspec.core.statistics import find_percentile
 from jetspec.core.tuning import digest
 from jetspec.server.metrics import Metrics
@@ -105,7 +104,7 @@ def read_answer(
     reply: Reply,
     concurrency: int,
     tools: Collection[str] = (),
-    probe: Literal["long", "tool"] | None = None,
+    probe: ProbeKind | None = None,
 ) -> Answer:
     calls = list(reply.calls.values())
     flaws, leanings = find_flaws(reply.text + " ".join(" ".join(call) for call in calls))

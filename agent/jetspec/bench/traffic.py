@@ -31,11 +31,12 @@ class Traffic:
         self.metrics = look()
         self._finished = self._generated = 0
 
-    def wait_until_idle(self) -> None:
+    def wait_until_idle(self, quiet: float = QUIET) -> None:
         """Without limit."""
-        since = moved = time.monotonic()
+        began = since = moved = time.monotonic()
         while True:
-            time.sleep(QUIET / 10)
+            # Each look costs the server a page of metrics, so a long wait looks less often.
+            time.sleep(min(0.1 + (time.monotonic() - began) / 20, 1.0))
             last, now = self.metrics, time.monotonic()
             self._refresh()
             if (self.metrics.tokens, self.metrics.finished) != (last.tokens, last.finished):
@@ -47,7 +48,7 @@ class Traffic:
             elif self.metrics.in_flight:
                 self._stale = LAG
                 break
-            elif now - since >= QUIET:
+            elif now - since >= quiet:
                 break
         self._open_books()
 

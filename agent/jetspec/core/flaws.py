@@ -11,11 +11,13 @@ from jetspec.core.measurement import Flaw
 TAIL = 4000
 """Characters read, from the end: a model that breaks stays broken."""
 
+ONSET = 8
 THRESHOLDS: dict[Flaw, tuple[float, float]] = {
     "stutter": (0.25, 0.5),
-    "loop": (0.3, 0.6),
+    "loop": (0.25, 0.5),
     "garbled": (0.02, 0.08),
     "jumbled": (0.3, 0.6),
+    "salad": (0.68, 0.78),
 }
 """The score at which an answer leans towards a flaw, and at which it has it."""
 
@@ -28,11 +30,14 @@ def find_flaws(text: str) -> tuple[tuple[Flaw, ...], tuple[Flaw, ...]]:
     if not text.strip():
         return ("empty",), ("empty",)
     text = text[-TAIL:]
+    start, share = _find_stutter(text)
     scores: dict[Flaw, float] = {
-        "stutter": _score_stutter(text),
-        "loop": _score_loop(text),
+        # A small model can slide into a stutter. Only a broken one begins with it.
+        "stutter": share if start < ONSET and len(text) < TAIL else 0.0,
+        "loop": max(share, _score_loop(text)),
         "garbled": _score_garble(text),
         "jumbled": _score_jumble(text),
+        "salad": _score_salad(text),
     }
     flaws = tuple(flaw for flaw, score in scores.items() if score >= THRESHOLDS[flaw][1])
     leanings = tuple(flaw for flaw, score in scores.items() if score >= THRESHOLDS[flaw][0])
@@ -64,11 +69,11 @@ def count_unforeseen(prompt: str, pieces: Sequence[str]) -> int:
     return count
 
 
-def _score_stutter(text: str) -> float:
-    """The share of the text that is one run of a unit of a few words at most."""
-    runs = (len(run[0]) for run in re.finditer(r"(.{1,32}?)\1{5,}", text, re.DOTALL))
-    longest = max(runs, default=0)
-    return longest / len(text) if longest >= 16 else 0.0
+def _find_stutter(text: str) -> tuple[int, float]:
+    """Where the longest run of a few words or characters starts, and its share of the text."""
+    runs = ((len(run[0]), run.start()) for run in re.finditer(r"(?s)(.{1,32}?)\1{5,}", text))
+    length, start = max(runs, default=(0, 0))
+    return start, length / len(text) if length >= 16 else 0.0
 
 
 def _score_loop(text: str) -> float:
@@ -108,3 +113,11 @@ def _score_jumble(text: str) -> float:
         return len(re.findall(r"[A-Za-z_]+|\d+|\W+", word)) > 3 or not re.search(r"\w", word)
 
     return sum(map(is_odd, words)) / len(words)
+
+
+def _score_salad(text: str) -> float:
+    """Tokens drawn at random make words that are long and never recur; language does neither."""
+    words = [word for word in re.findall(r"[^\W\d_]+", text.lower()) if word.isascii()]
+    if len(words) < 15:
+        return 0.0
+    return len({word for word in words if len(word) > 3}) / len(words)

@@ -5,7 +5,10 @@ from typing import Literal
 
 from jetspec.core.reasons import Finding
 
-Flaw = Literal["empty", "stutter", "garbled", "tool", "loop", "jumbled", "no_call", "short"]
+Flaw = Literal[
+    "empty", "stutter", "garbled", "tool", "loop", "jumbled", "salad", "no_call", "short"
+]
+ProbeKind = Literal["easy", "long", "tool"]
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Answer:
     digest: str
     tokens: int
     concurrency: int = 1
-    probe: Literal["long", "tool"] | None = None
+    probe: ProbeKind | None = None
     flaws: tuple[Flaw, ...] = ()
     leanings: tuple[Flaw, ...] = ()
     """Flaws that it has or comes near: what a baseline's answer excuses in a candidate's."""

@@ -22,6 +22,7 @@ GRAVE: dict[Flaw, str] = {
 MILD: dict[Flaw, str] = {
     "loop": "stuck in a loop",
     "jumbled": "garbled",
+    "salad": "garbled",
     "no_call": "missing their tool call",
     "short": "cut short",
 }
@@ -78,9 +79,9 @@ def _has_flaw(answer: Answer, flaw: Flaw, known: Sequence[Answer]) -> bool:
 
 
 def _count_alone(flaw: Flaw, answers: Sequence[Answer]) -> int:
-    """With nothing to compare with, only a grave flaw in most of the workload's answers counts."""
-    count = sum(flaw in each.flaws for each in answers if not each.probe)
-    return count if flaw in GRAVE and count * 2 > len(answers) else 0
+    """With nothing to compare with, only a grave flaw in most of several answers counts."""
+    count = sum(flaw in each.flaws for each in answers if each.probe in (None, "easy"))
+    return count if flaw in GRAVE and count > max(1, len(answers) / 2) else 0
 
 
 def _describe(count: int, answers: Sequence[Answer], words: str) -> str:
