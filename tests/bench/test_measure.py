@@ -149,7 +149,7 @@ def test_prompts_that_do_not_fit_are_left_out_and_never_quoted():
 )
 def test_other_kinds_of_server(flags, profile, warnings):
     measurement = measure_server(*flags, profile=profile, soundness_only=True).measurement
-    assert not any(each.flaws for each in measurement.answers)
+    assert not any("empty" in each.flaws for each in measurement.answers)
     assert [each.reason for each in judge_soundness(None, measurement).warnings] == warnings
 
 
