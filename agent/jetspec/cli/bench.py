@@ -15,6 +15,8 @@ from jetspec.bench.document import BenchDocument, format_document, read_document
 from jetspec.bench.job import MeasureJob, MeasureResult, Progress
 from jetspec.bench.measure import measure
 from jetspec.cli.bench_table import print_document
+from jetspec.cli.views import make_console
+from jetspec.command.launch import Launch
 from jetspec.core.desired import Desired
 from jetspec.core.facts import ServerFacts
 from jetspec.core.measurement import Measurement
@@ -22,19 +24,21 @@ from jetspec.core.reasons import Finding, Reason, Refusal
 from jetspec.core.verdict import judge_speculation
 from jetspec.desired.file import read_api_key, read_desired
 from jetspec.desired.prompts import read_prompts
+from jetspec.host.locations import Locations
+from jetspec.host.survey import Orphaned, Survey
+from jetspec.host.systemd import SystemdError
 from jetspec.server.client import Endpoint
 from jetspec.server.probe import probe_server
 
 Table = TypeVar("Table", bound=BaseModel)
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 KEY_HINT = "Give its key with --api-key-file or VLLM_API_KEY."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--url", help=f"the server (default: service.url, else {DEFAULT_URL})")
-    add("--api-key-file", metavar="FILE", help="its key (default: the config's, or VLLM_API_KEY)")
+    add("--url", help="the server (default: service.url, else the unit's, else port 8000 here)")
+    add("--api-key-file", metavar="FILE", help="its key (default: the service's, or VLLM_API_KEY)")
     add("--prompts", metavar="FILE", help="your own prompts (default: the config's, or built in)")
     add("--output-tokens", metavar="N", type=int, help="the most tokens in an answer")
     add("--concurrency", metavar="N", type=int, help="one more level to measure, from 3 up")
@@ -59,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(format_document(document))
     else:
-        print_document(Console(highlight=False, markup=False), document)
+        print_document(make_console(), document)
     kept = ("pass", "marginal") if job.verify.on_marginal == "keep" else ("pass",)
     return int(document.verification is not None and document.verification.verdict not in kept)
 
@@ -75,13 +79,15 @@ def _write_job(args: argparse.Namespace, desired: Desired, old: Measurement | No
         workload = _override(workload, concurrency=other, output_tokens=old.output_tokens or None)
     workload = _override(workload, concurrency=args.concurrency, output_tokens=args.output_tokens)
     path = args.prompts or workload.prompts
+    launch = Launch() if args.url else _read_launch(args.locations, desired)
+    had_tools = any(each.probe == "tool" for each in (old.answers if old else ()))
     return MeasureJob(
-        endpoint=_find_endpoint(args, desired),
+        endpoint=_find_endpoint(args, desired, launch),
         workload=workload,
         verify=verify,
         prompts=read_prompts(path).prompts if path else None,
         sysroot=str(args.locations.sysroot),
-        tools=args.tools or any(each.probe == "tool" for each in (old.answers if old else ())),
+        tools=args.tools or had_tools or launch.deployment.tools,
         baseline=old if old and old.levels else None,
         full=args.full,
     )
@@ -100,12 +106,22 @@ def _override(table: Table, **changes: Any) -> Table:
         raise Refusal(Reason.INVALID_CONFIG, message, hint) from error
 
 
-def _find_endpoint(args: argparse.Namespace, desired: Desired) -> Endpoint:
-    configured = desired.service.url or DEFAULT_URL
+def _read_launch(locations: Locations, desired: Desired) -> Launch:
+    """What the unit says of its server, where there is a systemd and such a unit."""
+    try:
+        survey = Survey(locations, desired.service.unit, read_only=True)
+        return survey.look(desired.service.inject).launch
+    except (SystemdError, Orphaned, OSError):
+        return Launch()
+
+
+def _find_endpoint(args: argparse.Namespace, desired: Desired, launch: Launch) -> Endpoint:
+    configured = desired.service.url or launch.url
     url = _override(desired.service, url=args.url).url or configured
     # The configured key is for the configured server alone.
     key_file = args.api_key_file or (desired.service.api_key_file if url == configured else None)
-    return Endpoint(url, read_api_key(key_file) if key_file else os.environ.get("VLLM_API_KEY"))
+    key = read_api_key(key_file) if key_file else launch.api_key or os.environ.get("VLLM_API_KEY")
+    return Endpoint(url, key)
 
 
 def _look_at(endpoint: Endpoint) -> ServerFacts:
