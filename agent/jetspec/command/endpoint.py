@@ -35,9 +35,9 @@ def read_endpoint(survey: Survey) -> Endpoint:
 
 def search_endpoint(texts: Iterable[str], environment: Mapping[str, str]) -> Endpoint:
     """The last resort: look for a port and a key in text that could not be followed."""
-    text = re.sub(r"(?m)^\s*#.*", "", "\n".join(texts))
+    text = re.sub(r"(?m)^[ \t]*#.*", "", "\n".join(texts))
     variables = dict(environment)
-    for name, value in re.findall(r"""(?m)^\s*(?:export +)?(\w+)=["']?([^\s"']*)""", text):
+    for name, value in re.findall(r"""(?m)^[ \t]*(?:export +)?(\w+)=["']?([^\s"']*)""", text):
         variables[name] = interpolate(value, variables)
     text = interpolate(text, variables)
     ports = re.findall(r"""--port[= ]+["']?(\d{1,5})\b""", text)

@@ -71,9 +71,14 @@ def parse_environment_file(text: str) -> dict[str, str]:
         value = ""
         for single, double in _QUOTED.findall(match["quoted"]):
             value += single + re.sub(r'\\(?:\n|(["\\`$]))', r"\1", double)
-        bare = re.sub(r"\\[\r\n]|\\(.?)|[ \t]+\Z", r"\1", match["bare"], flags=re.S)
+        bare = re.sub(r"\\[\r\n]|\\(.?)|([ \t]+)(\Z)?", _unescape_bare, match["bare"], flags=re.S)
         variables[name] = value + bare
     return variables
+
+
+def _unescape_bare(match: re.Match[str]) -> str:
+    is_trailing_space = match[3] is not None
+    return "" if is_trailing_space else match[1] or match[2] or ""
 
 
 def _expand_word(raw: str, environment: Mapping[str, str]) -> Pieces:

@@ -72,7 +72,9 @@ def format_unit(device: Device, recipe: Recipe) -> str:
         return format_exec_line(ExecLine(argv[0], tuple(map(escape_literal, argv)), flags))
 
     # No word can hold " -", since spaces in paths are refused.
-    start = re.sub(r" (?=-)", " \\\\\n    ", format_line(*build_command(device, recipe)))
+    start = format_line(*build_command(device, recipe))
+    image = re.escape(recipe.image or choose_image(device))
+    start = re.sub(rf" (?=-|{image} )", " \\\\\n    ", start)
     remove = format_line(recipe.docker, "rm", "-f", recipe.name, flags=("ignore-failure",))
     stop = format_line(recipe.docker, "stop", "-t", "30", recipe.name, flags=("ignore-failure",))
     ordering = ["Wants=network-online.target docker.service"]

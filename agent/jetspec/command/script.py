@@ -15,7 +15,9 @@ _ASSIGNMENT = re.compile(rf"({NAME.pattern})(\+?)=(.*)", re.S)
 _OPENERS = frozenset({"if", "while", "until", "for", "{"})
 _CLOSERS = frozenset({"fi", "done", "}"})
 _KEYWORDS = _OPENERS | _CLOSERS | {"then", "elif", "else", "do", "!"}
-_CONDA = re.compile(r"(/[^\s\"'()]+)/(?:etc/profile\.d/conda\.sh|(?:conda)?bin/conda)\b")
+_CONDA = re.compile(
+    r"(?<![^\s\"'(])(/[^\s\"'()]+)/(?:etc/profile\.d/conda\.sh|(?:conda)?bin/conda)\b"
+)
 _MAX_SOURCES = 8
 
 

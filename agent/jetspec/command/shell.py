@@ -79,7 +79,8 @@ def expand_word(raw: str, scope: Scope, split: bool = True) -> list[Pieces]:
         raw = '"$HOME"' + raw[1:]
     parts = _WORD_PART.findall(raw)
     bare = "".join(part for part in parts if part[0] not in "\\$'\"`")
-    if "".join(parts) != raw or (split and re.search(r"\{.*(,|\.\.).*\}", bare)):
+    braced = bare.partition("{")[2].rpartition("}")[0]
+    if "".join(parts) != raw or (split and ("," in braced or ".." in braced)):
         return [(Piece(UNKNOWN),)]
     for part in parts:
         if part[0] == "\\":
