@@ -1,0 +1,60 @@
+"""A box as an operator's device: a vLLM unit of their own, and the package installed by dpkg."""
+
+import json
+import platform
+
+from tests.harness.box import wait_until
+
+HOST_ARCH = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine())
+STARTS = "/var/tmp/starts.jsonl"
+UNIT = """\
+[Service]
+Environment=JETSPEC_SIM_PROFILE=/etc/simulator.json
+ExecStart=/usr/local/bin/vllm serve example/target-8b --port 8000 --gpu-memory-utilization 0.8
+Restart=always
+[Install]
+WantedBy=multi-user.target
+"""
+SPECULATE = """\
+[speculation]
+enabled = true
+method = "ngram"
+num_speculative_tokens = 3
+
+[workload]
+output_tokens = 32
+"""
+# So much faster that a loaded machine cannot change the verdict.
+FAST = {"step_ms": 8, "drafts": {"ngram": {"acceptance": 0.95, "cost": 0.01}}}
+SLOW = {"drafts": {"ngram": {"acceptance": 0.05, "cost": 0.5}}}
+
+
+def prepare_device(box, profile):
+    set_profile(box, profile)
+    box.write("/etc/systemd/system/vllm.service", UNIT)
+    box.run("systemctl", "enable", "--now", "vllm")
+    wait_for_vllm(box)
+
+
+def set_profile(box, profile):
+    box.write("/etc/simulator.json", json.dumps({**FAST, **profile, "starts_file": STARTS}))
+
+
+def wait_for_vllm(box):
+    ask = ("curl", "--silent", "--fail", "http://127.0.0.1:8000/health")
+    wait_until(lambda: box.run(*ask, check=False).returncode == 0, what="vLLM", interval=0.2)
+
+
+def install_package(box, package):
+    box.write("/var/tmp/package.deb", package.read_bytes())
+    return box.run("dpkg", "--install", "/var/tmp/package.deb")
+
+
+def list_starts(box):
+    """Whether each start of vLLM so far speculated."""
+    return ["--speculative-config" in line for line in box.read(STARTS).splitlines()]
+
+
+def list_dropins(box):
+    folders = ("/etc/systemd/system", "/run/systemd/system")
+    return box.run("find", *folders, "-name", "zz-jetspec-*").stdout.split()

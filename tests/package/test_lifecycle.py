@@ -1,0 +1,143 @@
+"""The package on a device with no network, pip or compiler, under its own hardened unit."""
+
+import re
+
+import pytest
+
+from jetspec import __version__
+from tests.harness.agent import CONFIG, apply_config, wait_for_status
+from tests.harness.box import wait_until
+from tests.package.device import (
+    SPECULATE,
+    UNIT,
+    install_package,
+    list_dropins,
+    list_starts,
+    set_profile,
+    wait_for_vllm,
+)
+
+pytestmark = pytest.mark.package
+
+NEXT_VERSION = f"{__version__}+next"
+
+
+def list_leftovers(box):
+    found = box.sh("find / /run -xdev -path /run/host -prune -o -iname '*jetspec*' -print").stdout
+    # systemd's own note of the unit's last invocation goes at the next boot.
+    return [path for path in found.split() if not path.startswith("/run/systemd/units/")]
+
+
+def wait_until_settled(box):
+    box.run("jetspec", "wait", "--timeout", "90", check=False)
+    return wait_for_status(box, phase="settled")
+
+
+def test_install_keep_upgrade_reboot_remove_purge(make_device, build_deb):
+    box = make_device()
+    install_package(box, build_deb())
+    assert wait_until_settled(box)["reason"] == "Observing"
+    assert (list_starts(box), list_dropins(box)) == ([False], [])
+    assert box.run("dpkg", "--verify", "jetspec").stdout == ""
+
+    kept = apply_config(box, SPECULATE)
+    assert (kept["reason"], list_starts(box)) == ("Passed", [False, True])
+    dropins = list_dropins(box)
+
+    old_agent = box.show("jetspec", "InvocationID")
+    install_package(box, build_deb(version=NEXT_VERSION))
+    assert box.show("jetspec", "InvocationID") not in ("", old_agent)
+    assert wait_until_settled(box)["verification"] == kept["verification"]
+    assert box.read(CONFIG) == SPECULATE
+    assert (list_starts(box), list_dropins(box)) == ([False, True], dropins)
+
+    box.reboot()
+    rebooted = wait_for_status(box, phase="settled", reason="Passed")
+    assert rebooted["verification"] == kept["verification"]
+    assert list_starts(box) == [False, True, True]
+
+    vllm = box.show("vllm", "InvocationID")
+    removal = box.run("dpkg", "--remove", "jetspec")
+    assert "drop-ins are removed" in removal.stdout
+    assert removal.stderr == ""
+    assert (box.show("vllm", "InvocationID"), list_dropins(box)) == (vllm, [])
+    assert "--speculative-config" not in box.show("vllm", "ExecStart")
+    assert box.show("jetspec", "ActiveState") == "inactive"
+    assert box.read(CONFIG) == SPECULATE
+
+    box.run("dpkg", "--purge", "jetspec")
+    assert list_leftovers(box) == []
+    assert box.read("/etc/systemd/system/vllm.service") == UNIT
+    assert box.show("vllm", "InvocationID") == vllm
+
+
+@pytest.mark.parametrize("change", ["upgrade", "remove"])
+def test_the_last_good_command_comes_back_mid_trial(make_device, build_deb, change):
+    box = make_device()
+    install_package(box, build_deb())
+    set_profile(box, {"faults": [{"kind": "never_ready", "when": "speculating"}]})
+    newer = build_deb(version=NEXT_VERSION) if change == "upgrade" else None
+    box.write(CONFIG, SPECULATE)
+    wait_until(lambda: list_starts(box) == [False, True], 120, "the trial")
+
+    if newer:
+        # Disabled, so that the new agent does not begin the trial again before we have looked.
+        box.run("systemctl", "disable", "jetspec")
+        install_package(box, newer)
+        assert box.show("jetspec", "UnitFileState") == "disabled"
+    else:
+        box.run("dpkg", "--remove", "jetspec")
+    wait_for_vllm(box)
+    assert list_starts(box) == [False, True, False]
+    assert "--speculative-config" not in box.show("vllm", "ExecStart")
+
+
+def test_removal_works_when_jetspec_itself_is_broken(make_device, build_deb):
+    box = make_device()
+    install_package(box, build_deb())
+    box.run("systemctl", "stop", "jetspec")
+    box.write("/etc/systemd/system/vllm.service.d/zz-jetspec-1-kept.conf", "[Service]\n")
+    box.write("/etc/systemd/system/vllm.service.d/theirs.conf", "[Service]\n")
+    box.write("/usr/bin/jetspec", "#!/bin/sh\nexit 1\n", mode=0o755)
+    box.run("dpkg", "--purge", "jetspec")
+    assert list_leftovers(box) == []
+    assert box.exists("/etc/systemd/system/vllm.service.d/theirs.conf")
+
+
+def test_a_users_agent_is_upgraded_and_released_too(make_box, build_deb):
+    box = make_box(source=False)
+    set_profile(box, {})
+    install_package(box, build_deb())
+    box.sh("useradd -m ops; loginctl enable-linger ops; systemctl start user@$(id -u ops)")
+    files = {".config/systemd/user/vllm.service": UNIT, ".config/jetspec/jetspec.toml": SPECULATE}
+    for path, text in files.items():
+        box.sh(f"cd; mkdir -p $(dirname {path}); cat >{path}", input=text, user="ops")
+    box.sh("systemctl --user start vllm; systemctl --user enable --now jetspec", user="ops")
+    box.run("jetspec", "wait", "--user", "--timeout", "100", user="ops")
+    find_dropins = ("find", "/home/ops", "/run/user", "-name", "zz-jetspec-*")
+    assert box.run(*find_dropins).stdout != ""
+
+    show_agent = ("systemctl", "--user", "show", "--property=InvocationID", "jetspec")
+    old_agent = box.run(*show_agent, user="ops").stdout
+    install_package(box, build_deb(version=NEXT_VERSION))
+    assert box.run(*show_agent, user="ops").stdout != old_agent
+    box.run("jetspec", "wait", "--user", "--timeout", "100", user="ops")
+
+    box.run("dpkg", "--remove", "jetspec")
+    assert box.run(*find_dropins).stdout == ""
+    assert list_starts(box) == [False, True]
+
+
+def test_the_unit_is_hardened_and_works_within_its_memory_limit(make_device, build_deb):
+    box = make_device()
+    box.enforce_memory_limits()
+    install_package(box, build_deb())
+    report = box.run("systemd-analyze", "security", "jetspec").stdout
+    assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) <= 2.5
+    assert box.run("systemd-analyze", "verify", "--man=no", "jetspec.service").stderr == ""
+    assert box.show("jetspec", "MemoryMax") == str(256 * 2**20)
+
+    assert apply_config(box, SPECULATE)["reason"] == "Passed"
+    box.run("systemctl", "reload", "jetspec")
+    assert wait_until_settled(box)["reason"] == "Passed"
+    assert box.show("jetspec", "NRestarts") == "0"
