@@ -21,7 +21,7 @@ class Publisher:
         self._locations = locations
         self._conditions: Conditions | None = None
         self._said: set[object] = set()
-        with suppress(StatusUnreadable, KeyError, ValueError):
+        with suppress(StatusUnreadable, KeyError, TypeError, ValueError):
             self._conditions = Conditions(**read_status(locations.status)["conditions"])
 
     def publish(

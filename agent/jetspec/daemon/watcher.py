@@ -41,9 +41,12 @@ class Watcher:
 
     def _watch(self, entries: set[Path], stop: threading.Event) -> None:
         # Folders, because a watch on a file goes deaf once another is renamed over it.
+        folders = {entry.parent for entry in entries}
+        # A folder's own event is that it was moved away, as when another takes its place.
+        wanted = {str(path) for path in entries | folders}
         changes = watchfiles.watch(
-            *{entry.parent for entry in entries},
-            watch_filter=lambda _, path: Path(path) in entries,
+            *folders,
+            watch_filter=lambda _, path: path in wanted,
             debounce=STEP_MS,
             step=STEP_MS,
             stop_event=stop,

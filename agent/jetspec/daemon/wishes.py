@@ -2,7 +2,7 @@
 
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jetspec.core.desired import Desired, Prompt
@@ -40,7 +40,6 @@ class Wishes:
     def __init__(self, locations: Locations) -> None:
         self._path = locations.config
         self._store: Store[Wish] | None = Store(locations.state_dir / "desired.json", Wish)
-        self._named: list[Path] = []
         self._changed_at: float | None = None
         self._saved: Wish | None = None
         self.sha256: str | None = None
@@ -55,6 +54,8 @@ class Wishes:
             with suppress(OSError):
                 self._store.set_aside()
         self.wish = self._saved
+        self._named = _list_named(self.wish.desired) if self.wish else []
+        self._prompts_marks: object = None
         with suppress(Refusal):
             self.api_key = read_key(self.wish.desired) if self.wish else None
 
@@ -77,23 +78,30 @@ class Wishes:
             self.digest, self._changed_at = seen, now
         if at_once or (self._changed_at is not None and now - self._changed_at >= QUIET_SECONDS):
             self._changed_at = None
-            self._adopt(data)
+            self._adopt(data, afresh=at_once)
         if self._store and self.wish and self.wish is not self._saved:
             with suppress(OSError):
                 if self.wish != self._saved:
                     self._store.save(self.wish)
                 self._saved = self.wish
 
-    def _adopt(self, data: bytes | Refusal) -> None:
+    def _adopt(self, data: bytes | Refusal, afresh: bool) -> None:
         try:
             if isinstance(data, Refusal):
                 raise data
             desired = parse_desired(data, self._path)
-            named = (desired.workload.prompts, desired.service.api_key_file)
-            self._named = [Path(path) for path in named if path]
+            self._named = _list_named(desired)
             # Signed before they are read, so that a write in between is seen next time.
             self.digest = self._sign()
-            self.wish, self.api_key, self.error = read_wish(desired), read_key(desired), None
+            path = desired.workload.prompts
+            marks = path and (path, _read_marks(Path(path)))
+            # A large prompts file takes seconds to read, and most edits leave it alone.
+            if self.wish and marks and marks == self._prompts_marks and not afresh:
+                wish = replace(self.wish, desired=desired)
+            else:
+                wish = read_wish(desired)
+            self.wish, self.api_key, self.error = wish, read_key(desired), None
+            self._prompts_marks = marks
         except Refusal as refusal:
             self.error = refusal.finding
 
@@ -101,9 +109,14 @@ class Wishes:
         return digest(self.sha256, [_read_marks(path) for path in self._named])
 
 
+def _list_named(desired: Desired) -> list[Path]:
+    return [Path(path) for path in (desired.workload.prompts, desired.service.api_key_file) if path]
+
+
 def _read_marks(path: Path) -> tuple[int, ...] | None:
     try:
         status = path.stat()
     except (OSError, ValueError):
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode
+    # The change time, since `cp -p` and rsync put the modification time back.
+    return status.st_ino, status.st_size, status.st_ctime_ns

@@ -21,6 +21,8 @@ def read_status(path: Path) -> dict[str, Any]:
         raise StatusUnreadable(f"{path} cannot be read: {error}.") from error
     if not isinstance(status, dict) or "schema_version" not in status:
         raise StatusUnreadable(f"{path} is not a status of jetspec's.")
+    if (version := status["schema_version"]) != 1:
+        raise StatusUnreadable(f"{path} has schema version {version}, and this jetspec reads 1.")
     return status
 
 

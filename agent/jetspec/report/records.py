@@ -1,6 +1,7 @@
 """Runs and their attempts, as they are published."""
 
 import json
+import re
 import time
 from typing import Any
 
@@ -13,6 +14,8 @@ MOST_TEXT = 700
 MOST_CONFIG = 1500
 MOST_ENTRIES = 32
 
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
 
 def format_time(unix: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix))
@@ -20,8 +23,10 @@ def format_time(unix: float) -> str:
 
 def shorten(text: str) -> str:
     """Text from files and logs has no limit of its own, and the status has."""
-    data = text.encode(errors="replace")
-    return data[:MOST_TEXT].decode(errors="ignore") + ("..." if len(data) > MOST_TEXT else "")
+    data = _CONTROLS.sub(" ", text).encode(errors="replace")
+    # JSON spends two bytes on each of these.
+    most = MOST_TEXT - min(MOST_TEXT // 2, data.count(b'"') + data.count(b"\\"))
+    return data[:most].decode(errors="ignore") + ("..." if len(data) > most else "")
 
 
 def build_note(finding: Finding) -> Note:
@@ -30,12 +35,16 @@ def build_note(finding: Finding) -> Note:
 
 
 def bound_config(config: dict[str, Any] | None) -> dict[str, Any] | None:
-    if config is None or len(json.dumps(config, default=str)) <= MOST_CONFIG:
+    """A long one is cut down to its main keys."""
+    # Each line is indented further in the status than here.
+    if config is None or len(json.dumps(config, default=str, indent=8)) <= MOST_CONFIG:
         return config
-    main = {
-        key: config[key] for key in ("method", "model", "num_speculative_tokens") if key in config
+    main = {key: config.get(key) for key in ("method", "model", "num_speculative_tokens")}
+    return {
+        key: shorten(value) if isinstance(value, str) else value
+        for key, value in main.items()
+        if isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64)
     }
-    return {key: shorten(value) if isinstance(value, str) else value for key, value in main.items()}
 
 
 def build_trying(candidate: Candidate) -> Trying:
@@ -95,11 +104,12 @@ def build_record(state: State, run: Run) -> RunRecord:
 
 
 def _build_attempt(attempt: Attempt) -> AttemptRecord:
+    line = attempt.failure.line if attempt.failure else None
     return AttemptRecord(
         **dict(build_trying(attempt.candidate)),
         reason=attempt.finding.reason.value,
         message=shorten(attempt.finding.message),
-        log_line=attempt.failure.line if attempt.failure else None,
+        log_line=shorten(line) if line else None,
         recalled=attempt.recalled,
         verification=build_verification(attempt),
     )

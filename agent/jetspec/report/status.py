@@ -62,8 +62,8 @@ def build_status(
         conditions=_build_conditions(state, obs, standing, before),
         device=DeviceStatus(
             board=device.board,
-            l4t=device.l4t,
-            power_mode=device.power_mode,
+            l4t=device.l4t and shorten(device.l4t),
+            power_mode=device.power_mode and shorten(device.power_mode),
             memory_available_gib=None if available is None else round(available, 2),
         ),
         service=_build_service(state, obs),
@@ -92,7 +92,7 @@ def _build_service(state: State, obs: Observation) -> ServiceStatus:
         speculative = {"num_speculative_tokens": facts.depth} if facts.speculating else None
     model = identity.model if identity else obs.deployment.model
     return ServiceStatus(
-        unit=state.unit,
+        unit=shorten(state.unit),
         model=model and shorten(model),
         vllm_version=shorten(identity.version) if identity and identity.version else None,
         gpu_memory_utilization=(facts and facts.share) or (running and running.share) or None,
