@@ -83,15 +83,15 @@ def _describe_motion(decision: Decision, obs: Observation) -> Standing | None:
         if obs.work_is_busy and isinstance(decision.work, Measure):
             message = f"Measuring {name} waits for other requests to end."
             return Standing("waiting", 1, Finding(Reason.BUSY, message))
-        if isinstance(decision.work, Measure) or state.trial.problem:
+        if is_serving(state, obs) and find_running(state, obs) == state.trial.candidate.tuning:
             return Standing("measuring", 0, Finding(Reason.MEASURING, f"Measuring {name}."))
-        return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM with {name}."))
+        return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
     if not state.displaced or state.stranded or decision.hold:
         return None
     outcome, name = state.run.outcome if state.run else None, find_good(state, obs).describe()
     off = outcome is None and obs.desired.speculation.enabled is False
     if off or (outcome and outcome.as_asked):
-        return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM with {name}."))
+        return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
     going = Finding(Reason.STARTING, f"Going back to {name}.")
     return Standing("reverting", 1, outcome.finding if outcome else going)
 

@@ -6,7 +6,14 @@ from jetspec.core.effects import CheckModels, Fetch
 from jetspec.core.inputs import hash_context, hash_inputs
 from jetspec.core.ledger import close_run, remember_attempt
 from jetspec.core.observation import Observation
-from jetspec.core.position import find_good, is_home, is_serving, update_live, update_run
+from jetspec.core.position import (
+    find_good,
+    find_running,
+    is_home,
+    is_serving,
+    update_live,
+    update_run,
+)
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.state import Health, Identity, Move, Outcome, Running, State
 from jetspec.core.tuning import Tuning
@@ -49,6 +56,8 @@ def track_arrival(state: State, obs: Observation) -> State:
         return replace(state, displaced=False, move=None, stranded=None, down_since=None)
     if not (is_serving(state, obs) and (is_home(state, obs) or state.stranded)):
         return state
+    if obs.unit.stamp and obs.unit.stamp.kind == "trial":
+        return state  # A kill now would make `recover` undo it.
     if state.move and state.move.invocation is None and state.move.tuning == find_good(state, obs):
         return state  # This is still the process that is about to be replaced.
     state = replace(state, displaced=False, move=None, stranded=None)
@@ -156,7 +165,11 @@ def _track_running(state: State, obs: Observation) -> State:
     if unit.state != "up":
         return state
     state = replace(state, running=Running(unit.invocation, _name_running(state, obs)))
-    move, good = state.move, find_good(state, obs)
+    move, good, file = state.move, find_good(state, obs), unit.kept
+    if file and not file.stale and obs.release is None and not state.trial:
+        # A boot has run a drop-in that was given up, and that a bad disk would not let go of.
+        given_up = find_running(state, obs) == file.kept.tuning != good
+        state = replace(state, displaced=state.displaced or given_up)
     if (
         move
         and move.tuning != good

@@ -1,0 +1,217 @@
+"""The other end of the loop, in virtual time: systemd, its generator, drop-ins and a vLLM."""
+
+from dataclasses import dataclass, replace
+
+from jetspec.core.effects import Reload, Restamp, Restart, SetKept, SetOverride, Tidy
+from jetspec.core.facts import Deployment, Failure, Probe, ServerFacts
+from jetspec.core.measurement import Acceptance, Measurement, RunSummary
+from jetspec.core.observation import Ending, KeptFile, Stamp, UnitView
+from jetspec.core.reasons import Finding, Reason
+from jetspec.core.recovery import needs_restart
+from jetspec.core.tuning import Tuning
+
+START_SECONDS = 200
+RESTART_SECONDS = 5
+DEFAULT_SHARE = 0.9
+
+START_FAILURES = {
+    "too_high": Failure(Finding(Reason.OUT_OF_MEMORY, "too high", "Free memory."), "lower"),
+    "too_low": Failure(Finding(Reason.OUT_OF_MEMORY, "too low", "Raise it."), "raise"),
+    "profiling": Failure(Finding(Reason.OUT_OF_MEMORY, "moved", "Keep still."), "again"),
+    "rejected": Failure(Finding(Reason.CONFIG_REJECTED, "rejected", "Upgrade.")),
+    "no_draft": Failure(Finding(Reason.DRAFT_UNAVAILABLE, "no draft", "Check it.")),
+}
+CRASH = Failure(Finding(Reason.CRASHED, "crashed", "Read the log."), line="RuntimeError")
+# Speed at concurrency 1, and at 8.
+SPEEDS = {
+    "plain": (1.0, 1.0),
+    "fast": (1.6, 1.1),
+    "marginal": (1.2, 1.0),
+    "slow": (0.8, 0.8),
+    "overloaded": (1.6, 0.6),
+}
+FATES = (*SPEEDS, *START_FAILURES, "deeper", "crashes", "hangs", "never_ready", "ignored")
+
+
+@dataclass
+class Process:
+    invocation: str
+    tuning: Tuning
+    stamp: Stamp | None
+    files: int
+    fate: str
+    started_at: float
+    version: str
+    died_at: float | None = None
+
+
+class World:
+    def __init__(self, fates=None, own=None, restarts_itself=False):
+        """`fates` maps a draft or a method to what becomes of it, or is a function of a tuning."""
+        self.fates, self.own = fates or {}, own or Tuning(None, 0.8)
+        self.restarts_itself = restarts_itself
+        self.now, self.boot, self.version = 0.0, 0, "0.32.0"
+        self.files = self.loaded_files = 0
+        self.kept = self.override = None
+        self.loaded = None
+        self.prepared = self.dirty = self.stopped = self.busy = self.read_only = False
+        self.process = self.ending = None
+        self.starts = []
+        self.start()
+        self.advance(START_SECONDS)
+
+    # The service.
+
+    def find_fate(self, tuning):
+        if callable(self.fates):
+            return self.fates(tuning)
+        key = (tuning.model or tuning.method) if tuning.speculative else tuning.share
+        return self.fates.get(key, "fast" if tuning.speculative else "plain")
+
+    def start(self):
+        if self.is_up():
+            self.ending = Ending(self.process.invocation, True, CRASH)
+        tuning, stamp = self.loaded or (self.own, None)
+        self.starts.append(tuning)
+        name, fate = f"run-{len(self.starts)}", self.find_fate(tuning)
+        self.process = Process(name, tuning, stamp, self.loaded_files, fate, self.now, self.version)
+        self.stopped = False
+
+    def stop(self):
+        if self.is_up():
+            self.ending = Ending(self.process.invocation, True, CRASH)
+        self.stopped = True
+
+    def crash(self, failure=CRASH):
+        if self.is_up():
+            self.process.died_at = self.now
+            self.ending = Ending(self.process.invocation, False, failure)
+
+    def is_up(self):
+        return not self.stopped and self.process is not None and self.process.died_at is None
+
+    def advance(self, seconds):
+        self.now += seconds
+        process = self.process
+        if self.is_up():
+            if process.fate in START_FAILURES and self.now - process.started_at >= 30:
+                self.crash(START_FAILURES[process.fate])
+        elif self.restarts_itself and not self.stopped:
+            self.start() if self.now - process.died_at >= RESTART_SECONDS else None
+
+    def reload(self):
+        """The generator's part too: a drop-in made from other files is shadowed."""
+        self.loaded_files, self.dirty, self.loaded = self.files, False, None
+        if self.kept and self.kept[1] == self.files:
+            tuning = self.kept[0].tuning
+            self.loaded = (tuning, Stamp("kept", tuning.token))
+        if self.override and self.override[2] == self.files:
+            self.loaded = self.override[:2]
+
+    def reboot(self):
+        self.boot += 1
+        self.override, self.prepared, self.process, self.ending = None, False, None, None
+        self.reload()
+        self.start()
+
+    # What the adapters would report.
+
+    def find_state(self):
+        return "stopped" if self.stopped else "up" if self.is_up() else "dead"
+
+    def is_edited(self):
+        return (self.process.files if self.is_up() else self.loaded_files) != self.files
+
+    def view(self):
+        process = self.process
+        return UnitView(
+            "vllm.service",
+            self.find_state(),
+            process.invocation,
+            self.now - process.started_at,
+            self.restarts_itself,
+            process.stamp,
+            self.ending,
+            str(self.files),
+            self.is_edited(),
+            KeptFile(self.kept[0], self.kept[1] != self.files) if self.kept else None,
+            self.override[1] if self.override else None,
+            self.prepared,
+            self.dirty,
+            self.read_only,
+        )
+
+    def describe(self):
+        return Deployment(f"command-{self.files}", self.own, "example/model")
+
+    def probe(self, generate):
+        process = self.process
+        silent = process.fate in (*START_FAILURES, "never_ready")
+        if not self.is_up() or silent or self.now - process.started_at < START_SECONDS:
+            return Probe("down")
+        tuning = process.tuning
+        facts = ServerFacts(
+            "local",
+            "example/model",
+            process.version,
+            share=tuning.share or DEFAULT_SHARE,
+            speculating=tuning.speculative is not None and process.fate != "ignored",
+            in_flight=int(self.busy),
+            tokens=self.now,
+        )
+        if not generate:
+            return Probe("healthy", facts)
+        return Probe("stuck" if process.fate == "hangs" else "serving", facts)
+
+    def measure(self):
+        """A measurement, or None if the server dies of it."""
+        tuning, fate = self.process.tuning, self.process.fate
+        if fate == "crashes":
+            self.crash()
+            return None
+        alone, loaded = SPEEDS.get(fate, SPEEDS["plain"])
+        if fate == "overloaded" and "num_speculative_tokens_per_batch_size" in tuning.speculative:
+            loaded = 1.0
+        acceptance = None
+        if fate == "deeper":
+            accepted = tuple(round(1000 * 0.92**n) for n in range(1, tuning.depth + 1))
+            tokens = 1000 + sum(accepted)
+            acceptance = Acceptance(1000, 1000 * tuning.depth, sum(accepted), accepted, tokens, 12)
+            alone = tokens / 1000 / (1 + 0.08 * tuning.depth)
+        runs = tuple(
+            RunSummary(level, 20 * level * speed, 50 / speed, 90, 99, 50, 60, 6500 / speed)
+            for level, speed in ((1, alone), (8, loaded))
+        )
+        return Measurement(runs, 120, acceptance, prefill_fraction=0.02)
+
+    # What the adapters would do.
+
+    def apply(self, effect):
+        match effect:
+            case SetKept(kept):
+                self.kept = (kept, self.files) if kept else None
+            case SetOverride(tuning, kind):
+                self.override = (tuning, Stamp(kind, tuning.token), self.files) if tuning else None
+            case Restamp():
+                self.process.stamp = replace(self.process.stamp, kind="kept")
+            case Tidy():
+                self.prepared = False
+            case Reload():
+                self.reload()
+            case Restart():
+                self.prepared = True
+                self.reload()
+                self.start()
+        self.dirty |= isinstance(effect, SetKept | SetOverride | Tidy)
+
+    def recover(self):
+        trials = [self.override and self.override[1], self.loaded and self.loaded[1]]
+        had_trial = any(stamp and stamp.kind == "trial" for stamp in trials)
+        if had_trial:
+            self.override = self.override if self.override and trials[0].kind == "kept" else None
+            self.reload()
+        kept = self.kept[0].tuning.token if self.kept else None
+        if needs_restart(self.find_state(), self.process.stamp, kept, had_trial):
+            self.start()
+        elif self.process.stamp and self.is_up():
+            self.apply(Restamp())
