@@ -359,3 +359,22 @@ def test_a_last_good_command_that_fails_is_retried_slowly_and_within_the_budget(
     driver.world.start()
     driver.run_until(lambda: driver.standing.health < 2)
     assert settle(driver) is Reason.NO_GAIN
+
+
+def test_a_kept_command_that_hangs_while_a_trial_waits_for_idle_is_noticed():
+    driver = Driver(speculation=EAGLE)
+    settle(driver)
+    driver.world.busy = True
+    driver.edit(speculation=NGRAM)
+    driver.run_until(lambda: driver.standing.finding.reason is Reason.BUSY)
+    driver.world.process.fate = "hangs"
+    driver.run_until(lambda: driver.standing.phase == "reverting")
+    assert (settle(driver), list_restarts(driver)[1:]) == (Reason.HUNG, [OWN])
+
+
+def test_an_abort_just_after_a_save_ends_the_run_that_it_opens():
+    driver = Driver()
+    settle(driver)
+    driver.edit(speculation=EAGLE)
+    driver.abort = "now"
+    assert (settle(driver), list_restarts(driver)) == (Reason.ABORTED, [])

@@ -9,15 +9,24 @@ from tests.harness.agent import CONFIG, apply_config
 from tests.harness.vllm_env import ensure_vllm
 
 EDITING, QUESTIONS = "/etc/jetspec/editing.txt", "/etc/jetspec/questions.txt"
+UNIT = "/etc/systemd/system/vllm.service"
+MANAGER = "/etc/systemd/system.conf.d/offline.conf"
 PATIENCE = 3600
 _STARTED = "39f53479d3a045ac8e11786248231fbf"
 
 
 class RealDevice:
-    def __init__(self, box, model):
-        """`box` has not booted yet. Returns once vLLM serves."""
+    def __init__(self, box, model, unseen_offline=False):
+        """`box` has not booted yet. Returns once vLLM serves.
+
+        `unseen_offline` sets HF_HUB_OFFLINE for all units rather than in this one, so that
+        jetspec cannot know that a draft is absent, and vLLM gets to fail on it.
+        """
         self.box = box
         ensure_vllm().install(box, model=model)
+        if unseen_offline:
+            box.write(UNIT, box.read(UNIT).replace('Environment="HF_HUB_OFFLINE=1"\n', ""))
+            box.write(MANAGER, "[Manager]\nDefaultEnvironment=HF_HUB_OFFLINE=1\n")
         for prompts in (EDITING, QUESTIONS):
             box.write(prompts, Path(__file__).with_name(Path(prompts).name).read_text())
         box.write(CONFIG, "# Nothing is asked for yet.\n")

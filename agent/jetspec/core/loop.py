@@ -26,7 +26,7 @@ from jetspec.core.planner import end_early, is_cut_short, plan_step
 from jetspec.core.position import find_running, is_away, is_serving, update_live, update_run
 from jetspec.core.probing import name_look
 from jetspec.core.reasons import Finding, Reason
-from jetspec.core.runs import may_work, obey_operator, open_run
+from jetspec.core.runs import may_work, obey_operator
 from jetspec.core.state import Attempt, Candidate, Outcome, State
 from jetspec.core.tracking import track_arrival, track_world
 from jetspec.core.trial import advance_trial, begin_trial, name_measurement, resume_trial
@@ -51,7 +51,7 @@ class Decision:
 
 def decide(state: State, obs: Observation) -> Decision:
     state = resume_trial(track_world(state, obs), obs)
-    state = advance_trial(open_run(obey_operator(state, obs), obs), obs)
+    state = advance_trial(obey_operator(state, obs), obs)
     state = watch_good(track_arrival(state, obs), obs)
     planned = _plan(state, obs)
     state, effect = converge(planned.state, obs, planned.hold)

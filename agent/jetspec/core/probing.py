@@ -1,11 +1,13 @@
 """How often to look at the server, and how hard."""
 
 from jetspec.core.effects import Look
+from jetspec.core.gates import is_drain_over
 from jetspec.core.observation import Observation
 from jetspec.core.state import State
 
 MOST_MISSES = 3
 EAGER_SECONDS = 0.25
+BUSY_SECONDS = 2.0
 IMPATIENT_SECONDS = 5.0
 LONGEST_PAUSE = 20.0
 """The status is never more than 30 seconds old."""
@@ -21,7 +23,7 @@ def find_probe_interval(state: State, obs: Observation) -> float:
         ours = state.displaced and not state.stranded
         return EAGER_SECONDS if ours or obs.unit.uptime < 60 else min(interval, IMPATIENT_SECONDS)
     if state.live.drain_since is not None:
-        return EAGER_SECONDS
+        return BUSY_SECONDS if is_drain_over(state, obs) else EAGER_SECONDS
     return interval if health.answering else min(interval, 4 * IMPATIENT_SECONDS)
 
 
@@ -33,8 +35,10 @@ def name_look(state: State, obs: Observation, measuring: bool) -> Look | None:
     if obs.now - health.probed_at < find_probe_interval(state, obs):
         return None
     # A server that we have not changed is sent no requests beyond the first.
-    guarded = state.kept is not None and state.live.drain_since is None and obs.release is None
-    generate = health.ready_at is None or health.stuck or (guarded and not obs.desired.paused)
+    guarded = state.kept is not None and not obs.desired.paused
+    # Looked for while draining too: a hung server never finishes its requests either.
+    due = obs.now - health.generated_at >= obs.desired.verify.watch_interval
+    generate = health.ready_at is None or not health.answering or (guarded and due)
     return Look(obs.unit.invocation, generate, find_probe_timeout(obs))
 
 

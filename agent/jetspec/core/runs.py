@@ -32,7 +32,7 @@ def may_work(state: State, obs: Observation) -> bool:
 
 
 def obey_operator(state: State, obs: Observation) -> State:
-    state = _obey_abort(_obey_release(state, obs), obs)
+    state = _obey_abort(open_run(_obey_release(state, obs), obs), obs)
     if state.trial and (obs.blocker or not may_work(state, obs)):
         return replace(state, trial=None)
     return state
@@ -67,7 +67,8 @@ def _switch_off(state: State, obs: Observation) -> State:
 
 
 def _obey_abort(state: State, obs: Observation) -> State:
-    if obs.abort in ("", state.abort_seen):
+    # An abort that follows a save is meant for the run that the save is about to open.
+    if obs.abort in ("", state.abort_seen) or obs.settling:
         return state
     state = replace(state, abort_seen=obs.abort)
     if state.trial:

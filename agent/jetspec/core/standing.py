@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jetspec.core.effects import Fetch, Measure
+from jetspec.core.inputs import hash_context
 from jetspec.core.loop import Decision
 from jetspec.core.observation import Observation
 from jetspec.core.planner import check_baseline, check_service, find_options, is_change_asked
-from jetspec.core.position import find_good, find_running, is_serving
+from jetspec.core.position import find_good, find_running, is_home, is_serving
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.state import NEVER, Attempt, State
 
@@ -49,6 +50,12 @@ def find_explanation(state: State, obs: Observation) -> Attempt | None:
     if outcome and outcome.attempt and obs.release is None:
         return outcome.attempt
     return state.kept.proof if state.kept else None
+
+
+def find_proof(state: State, obs: Observation) -> Attempt | None:
+    """The verdict on what runs, while it is about this vLLM, this model and this workload."""
+    proof = state.kept.proof if state.kept and is_home(state, obs) else None
+    return proof if proof and proof.context == hash_context(state, obs) else None
 
 
 def list_warnings(state: State, obs: Observation) -> list[Finding]:

@@ -148,6 +148,7 @@ class Health:
     answering: bool = False
     facts: ServerFacts | None = None
     probed_at: float = NEVER
+    generated_at: float = NEVER
     misses: int = 0
     """Failed probes in a row; those at a port not yet open do not count toward a hang."""
 

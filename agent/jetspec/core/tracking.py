@@ -204,6 +204,8 @@ def _track_probe(state: State, obs: Observation) -> State:
         return state
     probe, health = obs.probed.probe, state.live.health
     health = replace(health, probed_at=obs.now, facts=probe.facts or health.facts)
+    if probe.state != "healthy":
+        health = replace(health, generated_at=obs.now)
     if probe.state in ("down", "stuck"):
         stuck = probe.state == "stuck"
         starting_over = health.ready_at is None and stuck != health.stuck

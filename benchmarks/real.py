@@ -1,0 +1,118 @@
+"""The daemon against the real CPU vLLM under a real systemd, by editing the TOML file alone.
+
+    python -m benchmarks.real [loop] [failures] [sweep]
+
+As root, with nothing else running. Each part takes a quarter of an hour or so on two cores.
+"""
+
+import argparse
+import sys
+import time
+
+from tests.harness.agent import install_source
+from tests.harness.box import Box
+from tests.harness.vllm_env import LARGE_MODEL, SMALL_MODEL
+from tests.vllm.device import EDITING, QUESTIONS, UNIT, RealDevice
+
+NGRAM = {"enabled": True, "method": "ngram"}
+DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
+
+
+def try_edit(device, title, expected, **tables):
+    """Prints how the edit ended; returns whether that was with these (reason, restarts)."""
+    began = time.monotonic()
+    status, restarts = device.apply(**tables)
+    print(f"\n{title}: {status['reason']}, {restarts} restarts, {time.monotonic() - began:.0f} s")
+    print(f"  {status['message']}")
+    print(f"  serving {status['serving']}, with {device.read_speculation()}")
+    if result := status["verification"]:
+        print_figures(result)
+    print(f"  warnings: {[warning['reason'] for warning in status['warnings']]}")
+    return (status["reason"], restarts) == expected and status["serving"] == 1
+
+
+def print_figures(result):
+    for before, after in zip(result["baseline"]["runs"], result["candidate"]["runs"], strict=False):
+        figures = ", ".join(
+            f"{key} {before[key]:.1f} -> {after[key]:.1f}"
+            for key in ("throughput_tok_s", "tpot_ms_p50")
+        )
+        print(f"  concurrency {after['concurrency']}: {figures}")
+    cache = [result[side]["kv_cache_tokens"] for side in ("baseline", "candidate")]
+    keys = ("throughput_gain_interval", "acceptance_rate", "agreement")
+    print("  " + ", ".join(f"{key} {result[key]}" for key in keys) + f", KV cache {cache}")
+
+
+def run_loop(box):
+    device = RealDevice(box, LARGE_MODEL)
+    unit = box.read(UNIT)
+    editing, questions = ({"prompts": p, "output_tokens": 48} for p in (EDITING, QUESTIONS))
+    ngram = {**NGRAM, "num_speculative_tokens": 5}
+    draft = {**NGRAM, "method": "draft_model", "model": SMALL_MODEL, "num_speculative_tokens": 3}
+    return [
+        try_edit(device, "ngram", ("Passed", 1), speculation=ngram, workload=editing),
+        try_edit(device, "off", ("Applied", 1), speculation={"enabled": False}, workload=editing),
+        try_edit(device, "draft_model", ("NoGain", 2), speculation=draft, workload=questions),
+        box.read(UNIT) == unit,
+    ]
+
+
+def run_failures(box):
+    device = RealDevice(box, SMALL_MODEL, unseen_offline=True)
+    quick = {"workload": {"prompts": QUESTIONS, "output_tokens": 16}}
+    unknown = {**NGRAM, "extra": {"no_such_key": 2}}
+    missing = {**NGRAM, "method": "draft_model", "model": "example/missing-draft"}
+    high = {"gpu_memory_utilization": 0.99}
+    return [
+        try_edit(device, "unknown key", ("ConfigRejected", 2), speculation=unknown, **quick),
+        try_edit(device, "missing draft", ("DraftUnavailable", 2), speculation=missing, **quick),
+        try_edit(device, "share too high", ("OutOfMemory", 2), memory=high, **quick),
+    ]
+
+
+def run_sweep(box):
+    """The search first; then every depth that it did not try, against the same baseline."""
+    device = RealDevice(box, SMALL_MODEL)
+    # The load is kept light, and marginal gains are kept, so that no depth costs a way back.
+    common = {
+        "workload": {"prompts": EDITING, "output_tokens": 48},
+        "verify": {"load_concurrency": 2, "on_marginal": "keep"},
+    }
+    status, restarts = device.apply(speculation=NGRAM, **common)
+    chosen = (device.read_speculation() or {}).get("num_speculative_tokens")
+    print(f"\nsearch: {status['reason']}, depth {chosen}, {restarts} restarts")
+    searched = {print_attempt(attempt) for attempt in device.read_run(status)["attempts"]}
+    print("sweep:")
+    for depth in (depth for depth in DEPTHS if depth not in searched):
+        status, _ = device.apply(speculation={**NGRAM, "num_speculative_tokens": depth}, **common)
+        print_attempt(device.read_run(status)["attempts"][0])
+    return [chosen is not None]
+
+
+def print_attempt(attempt):
+    depth, result = attempt["speculative_config"]["num_speculative_tokens"], attempt["verification"]
+    print(f"  depth {depth}: {attempt['reason']}, predicted {attempt['predicted_throughput_gain']}")
+    if result:
+        print(f"  measured {result['throughput_gain']}")
+        print_figures(result)
+    return depth
+
+
+def main():
+    parts = {"loop": run_loop, "failures": run_failures, "sweep": run_sweep}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    names = parser.parse_args().parts or list(parts)
+    if unknown := set(names) - set(parts):
+        parser.error(f"there is no part named {unknown.pop()}")
+    sys.stdout.reconfigure(line_buffering=True)
+    results = []
+    for name in names:
+        with Box() as box:
+            install_source(box)
+            results += parts[name](box)
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
