@@ -56,7 +56,7 @@ def build_package(arch: str, version: str, output: Path, cache: Path) -> Path:
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch, "tree")
-        shutil.copytree(libraries, tree / LIBRARY, copy_function=shutil.copyfile)
+        _copy_code(libraries, tree / LIBRARY)
         _add_source(tree)
         _add_generated(tree, values, time.strftime("%Y-%m-%d", time.gmtime(stamp)))
         _add_control(tree, values)
@@ -79,13 +79,14 @@ def _find_timestamp() -> int:
     return int(subprocess.check_output(["git", "log", "-1", "--format=%ct"], cwd=REPO))
 
 
+def _copy_code(source: Path, target: Path) -> None:
+    # Bytecode is made on the device, for its own Python.
+    skipped = shutil.ignore_patterns("__pycache__", ".*")
+    shutil.copytree(source, target, ignore=skipped, copy_function=shutil.copyfile)
+
+
 def _add_source(tree: Path) -> None:
-    shutil.copytree(
-        REPO / "agent/jetspec",
-        tree / LIBRARY / "jetspec",
-        ignore=shutil.ignore_patterns("__pycache__", ".*"),
-        copy_function=shutil.copyfile,
-    )
+    _copy_code(REPO / "agent/jetspec", tree / LIBRARY / "jetspec")
     for target, source in COPIED.items():
         _write(tree / target, (REPO / source).read_text())
 

@@ -41,12 +41,20 @@ def wait_until(probe, timeout=60, what="the condition", interval=0.1):
     return value
 
 
+def _remove_abandoned_boxes():
+    """A box that was switched off when its test was killed had no keeper to remove it."""
+    for folder in find_cache().glob("box-*-*"):
+        if not Path("/proc", folder.name.split("-")[1]).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 class Box:
     """Files may be written before `boot`. Use it as a context manager, or call `close`."""
 
     def __init__(self):
         image = ensure_image()
-        self.folder = Path(tempfile.mkdtemp(prefix="box-", dir=find_cache()))
+        _remove_abandoned_boxes()
+        self.folder = Path(tempfile.mkdtemp(prefix=f"box-{os.getpid()}-", dir=find_cache()))
         self.root = self.folder / "root"
         self.init_pid = None
         self._keeper = None

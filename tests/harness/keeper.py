@@ -99,7 +99,7 @@ def main(name, root, *options):
         for cgroup in cgroups:
             remove_cgroup(cgroup)
     if orphaned:
-        shutil.rmtree(root.parent)
+        shutil.rmtree(root.parent, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ NEXT_VERSION = f"{__version__}+next"
 
 
 def list_leftovers(box):
-    found = box.sh("find / /run -xdev -path /run/host -prune -o -iname '*jetspec*' -print").stdout
+    harness = r"\( -path /run/host -o -path /opt/simulator \) -prune"
+    found = box.sh(f"find / /run -xdev {harness} -o -iname '*jetspec*' -print").stdout
     # systemd's own note of the unit's last invocation goes at the next boot.
     return [path for path in found.split() if not path.startswith("/run/systemd/units/")]
 
