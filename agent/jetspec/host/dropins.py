@@ -59,6 +59,9 @@ class Record:
     variables: dict[str, str]
     """The operator's own values of the variables that we set."""
 
+    basis: str = ""
+    """A hash of the operator's model and settings, which can be in files that no reload reads."""
+
     @property
     def stamp(self) -> Stamp:
         return Stamp(self.kind, self.kept.tuning.token)
@@ -138,6 +141,7 @@ def parse_record(text: str) -> Record | None:
             body["inject"],
             tuple(ExecLine(e["path"], tuple(e["argv"]), tuple(e["flags"])) for e in body["lines"]),
             dict(body["variables"]),
+            body.get("basis", ""),
         )
     except (ValueError, KeyError, TypeError):
         return None

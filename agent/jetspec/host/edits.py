@@ -34,9 +34,7 @@ class Edits:
         started_from = {} if fresh else dict(self._started_from)
         for name, now in hashes.items():
             if name not in started_from:
-                late = (name == UNIT_FILES and unloaded) or _changed_within(
-                    paths[name], life.uptime
-                )
+                late = (name == UNIT_FILES and unloaded) or changed_within(paths[name], life.uptime)
                 started_from[name] = self._started_from.get(name, "") if late else now
         if fresh or started_from != self._started_from:
             self._remember(life.invocation, started_from)
@@ -51,7 +49,7 @@ class Edits:
                 )
 
 
-def _changed_within(paths: list[str], seconds: float) -> bool:
+def changed_within(paths: list[str], seconds: float) -> bool:
     """A time in the future says only that the clock is not set yet."""
     now = time.time()
     for path in paths:

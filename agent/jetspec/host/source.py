@@ -8,7 +8,7 @@ from jetspec.command.launch import Launch
 from jetspec.command.rewrite import retune_command
 from jetspec.command.unit import VARIABLES, Inject, UnitCommand
 from jetspec.core.reasons import Finding, Reason
-from jetspec.core.tuning import Tuning
+from jetspec.core.tuning import Tuning, digest
 from jetspec.host.dropins import Record
 from jetspec.host.files import is_public, read_text
 from jetspec.host.logfiles import LogFile, find_logs
@@ -33,6 +33,16 @@ class Source:
     launch: Launch
     unmanageable: Finding | None
     logs: list[LogFile]
+
+    @property
+    def basis(self) -> str:
+        deployment = self.launch.deployment
+        return digest(deployment.own.token, deployment.model)
+
+    def is_masked_by(self, record: Record) -> bool:
+        """An environment file or a --config file now gives another model, share or speculation."""
+        comparable = self.unmanageable is None and self.inject == record.inject
+        return comparable and record.basis not in ("", self.basis)
 
     def is_current(self, command: UnitCommand, files: dict[str, str], inject: Inject) -> bool:
         same = (self.command, self.files, self.asked) == (command, files, inject)
@@ -73,6 +83,9 @@ def read_source(
     if unmanageable and record and record.inject != asked:
         inject = record.inject
         launch, _ = study_command(command, inject, read)
+    if any(properties.get(name) for name in ("DynamicUser", "RootDirectory", "RootImage")):
+        # Only the unit's own processes see its cache where it says that it is.
+        launch = replace(launch, deployment=replace(launch.deployment, can_fetch=False))
     logs = find_logs(properties["Id"], files.values(), command, launch)
     unmanageable = unmanageable or _check_unit(properties, files)
     return Source(command, files, asked, inject, texts, launch, unmanageable, logs)

@@ -1,5 +1,6 @@
 """One look at a systemd unit, its files and our drop-ins. It changes nothing of the unit's."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -10,8 +11,8 @@ from jetspec.core.reasons import Refusal
 from jetspec.core.state import Kept
 from jetspec.core.tuning import Tuning
 from jetspec.host.dropins import KEPT, TRIAL, Dropins, Record, parse_record
-from jetspec.host.edits import UNIT_FILES, Edits
-from jetspec.host.files import read_text
+from jetspec.host.edits import UNIT_FILES, Edits, changed_within
+from jetspec.host.files import is_public, read_text
 from jetspec.host.journal import Journal
 from jetspec.host.lifecycle import Life, Lifecycle
 from jetspec.host.locations import Locations
@@ -38,6 +39,7 @@ class Survey:
         self._edits = Edits(locations.runtime_dir / f"files-{unit}", read_only)
         self._search_path: list[str] = []
         self._watched: list[str] = []
+        self._masked = ""
         self._checked: tuple[object, bool] = (None, False)
 
     def look(self, inject: Inject) -> Sighting:
@@ -72,6 +74,7 @@ class Survey:
         )
         stamp = started.stamp if started and started.invocation == life.invocation else None
         view = replace(view, stamp=stamp, ending=ending, edited=edited)
+        view = self._unmask(view, source, kept)
         if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
             view = replace(view, kept=replace(view.kept, outdated=True))
         return Sighting(view, source.command, source.launch, source.unmanageable)
@@ -82,7 +85,7 @@ class Survey:
         command = source.command
         variables = {n: command.environment[n] for n in VARIABLES if n in command.environment}
         files = hash_files(source.files)
-        record = Record(kind, kept, files, source.inject, command.lines, variables)
+        record = Record(kind, kept, files, source.inject, command.lines, variables, source.basis)
         directives = source.build_directives(kept.tuning)
         return self.dropins.render(record, self._watched, directives, [x.path for x in source.logs])
 
@@ -90,6 +93,19 @@ class Survey:
         """Our drop-ins that systemd has in force, and not the generator's stand-ins for them."""
         paths = map(Path, self.properties.get("DropInPaths", ()))
         return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
+
+    def _unmask(self, view: UnitView, source: Source, kept: Record | None) -> UnitView:
+        """The generator cannot see an edit of an environment file or a --config file, so a start
+        that takes one up still has our drop-in. That is a command nobody has proven."""
+        if view.kept and kept and not view.edited and source.is_masked_by(kept):
+            view = replace(view, kept=replace(view.kept, stale=True))
+            age = time.monotonic() - self.properties["ExecMainStartTimestampMonotonic"] / 1e6
+            # A process that died before the edit is not ours to start with it.
+            if view.state == "up" or not changed_within(list(source.texts), age):
+                self._masked = view.invocation
+        if view.stamp and view.invocation == self._masked:
+            return replace(view, stamp=replace(view.stamp, kind="trial"))
+        return view
 
     def _read_source(
         self,
@@ -107,7 +123,8 @@ class Survey:
                 raise Orphaned(self.unit)
             command = last.command
         else:
-            command = restore_command(loaded, record)
+            # One that the generator has set aside speaks of a command that is gone.
+            command = restore_command(loaded, record if overridden else None)
         if last and last.is_current(command, files, inject):
             source = last
         else:
@@ -117,6 +134,10 @@ class Survey:
         paths = {UNIT_FILES: list(files)} | {path: [path] for path in texts}
         edited = self._edits.is_pending(life, hashes, paths, self._is_unloaded(files))
         # Until the edit is taken up, the old port and key are the ones that answer.
+        if edited and record and not last:
+            last = read_source(
+                self.properties, restore_command(loaded, record), files, inject, record
+            )
         self.source = last if edited and last else source
         return self.source, edited
 
@@ -128,6 +149,8 @@ class Survey:
         return bool(self.properties["NeedDaemonReload"] or on_disk - loaded)
 
     def _is_outdated(self, kept: Kept, text: str | None) -> bool:
+        if self.source and is_public(self.dropins.kept) and self.source.choose_mode() == 0o600:
+            return True
         if self._checked[0] != (self.source, text):
             try:
                 outdated = self.render("kept", kept) != text

@@ -7,9 +7,9 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from jetspec.host.files import read_text
 from jetspec.host.systemd import Properties
 
 OUR_PREFIX = "zz-jetspec-"
@@ -41,8 +41,10 @@ def read_files(watched: Iterable[str]) -> dict[str, str]:
             names = []
         theirs = [n for n in names if n.endswith(".conf") and not n.startswith((".", OUR_PREFIX))]
         for file in (path, *(f"{path}.d/{name}" for name in theirs)):
-            if (text := read_text(file)) is not None:
-                files[file] = text
+            # Whatever its size, as the generator does.
+            if os.path.isfile(file):  # noqa: PTH113 (hot path)
+                with suppress(OSError):
+                    files[file] = Path(file).read_bytes().decode(errors="surrogateescape")
     return files
 
 
