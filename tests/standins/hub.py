@@ -55,7 +55,7 @@ class FakeHub:
     """Send requests for files to this origin."""
 
     stall: str | None = None
-    """Send half of any file whose name ends so, and then nothing."""
+    """Send half of any file whose name ends so, and the rest only once this is None."""
 
     closing: threading.Event = field(default_factory=threading.Event)
 
@@ -65,9 +65,9 @@ class FakeHub:
 
 
 @contextmanager
-def run_hub():
+def run_hub(port=0):
     hub = FakeHub()
-    server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+    server = ThreadingHTTPServer(("127.0.0.1", port), _Handler)
     server.hub = hub
     hub.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -109,11 +109,15 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {**dict(headers), "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
-            with suppress(ConnectionError):
-                self.wfile.write(body[: len(body) // 2] if stall else body)
-            if stall:
-                self.server.hub.closing.wait()
+        if self.command != "GET":
+            return
+        hub, half = self.server.hub, len(body) // 2
+        with suppress(ConnectionError):
+            self.wfile.write(body[:half])
+            while stall and hub.stall:
+                if hub.closing.wait(0.05):
+                    return
+            self.wfile.write(body[half:])
 
     def log_message(self, *_):
         pass

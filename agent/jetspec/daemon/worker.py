@@ -27,6 +27,8 @@ from jetspec.host.models import check_model
 from jetspec.report.status import Step
 from jetspec.server.client import Endpoint
 
+# Downloads share one unit's name, so a cancelled one must have ended before the next begins.
+_FETCHING = threading.Lock()
 _BENCHMARK_DIED = Finding(
     Reason.BENCHMARK_FAILED,
     "the benchmark's own process ended with no result",
@@ -117,9 +119,11 @@ class _Job:
             self.step = (f"downloading {work.report.model}", done, total)
 
         tell(0, work.report.size_bytes)
-        return Done(
-            work, fetch_model(work.report, launch, self._means.spawn, tell, self._cancelled)
-        )
+        with _FETCHING:
+            if self._cancelled.is_set():
+                return _fail(work)
+            problem = fetch_model(work.report, launch, self._means.spawn, tell, self._cancelled)
+        return Done(work, problem)
 
     def _measure(self, work: Measure) -> Done:
         child, means, desired = self._child, self._means, self._means.wish.desired

@@ -3,12 +3,13 @@
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from jetspec.command.directives import escape_literal
 from jetspec.command.launch import Launch
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
-from jetspec.host.systemd import Systemd, SystemdError
+from jetspec.host.systemd import Properties, Systemd, SystemdError
 
 UNIT = "jetspec-fetch.service"
 
@@ -17,6 +18,12 @@ class _Transient(subprocess.Popen[bytes]):
     """The program is systemd's child, so ending its client would leave it running."""
 
     systemd: Systemd
+    variables: Path
+
+    def wait(self, timeout: float | None = None) -> int:
+        code = super().wait(timeout)
+        self.variables.unlink(missing_ok=True)
+        return code
 
     def terminate(self) -> None:
         stop_transient(self.systemd)
@@ -24,7 +31,11 @@ class _Transient(subprocess.Popen[bytes]):
 
 
 def spawn_transient(
-    locations: Locations, launch: Launch, argv: Sequence[str], environment: Mapping[str, str]
+    locations: Locations,
+    launch: Launch,
+    argv: Sequence[str],
+    environment: Mapping[str, str],
+    service: Properties | None = None,
 ) -> subprocess.Popen[bytes]:
     systemd = Systemd(locations.user)
     stop_transient(systemd)
@@ -35,6 +46,7 @@ def spawn_transient(
     properties = [f"EnvironmentFile={variables}", "Nice=10", "TimeoutStopSec=10"]
     properties.append(f"WorkingDirectory=-{launch.working_directory or '/'}")
     properties += [f"User={launch.user}"] if launch.user else []
+    properties += _list_rights(service) if service else []
     command = ["systemd-run", systemd.scope, "--quiet", "--pipe", "--wait", "--collect"]
     command += [f"--unit={UNIT}", "--description=Download a draft model for jetspec"]
     command += [f"--property={each}" for each in properties]
@@ -44,13 +56,20 @@ def spawn_transient(
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-    process.systemd = systemd
+    process.systemd, process.variables = systemd, variables
     return process
 
 
 def stop_transient(systemd: Systemd) -> None:
     with suppress(SystemdError):
         systemd.control("stop", UNIT)
+
+
+def _list_rights(service: Properties) -> list[str]:
+    """A shared cache, or the engine's socket, may be open only to a group that the unit names."""
+    groups = [f"SupplementaryGroups={name}" for name in service["SupplementaryGroups"]]
+    groups += [f"Group={service['Group']}"] if service["Group"] else []
+    return [*groups, f"UMask={service['UMask']:04o}"]
 
 
 def _escape(value: str) -> str:
