@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+import time
+from typing import Any
 
 from jetspec.cli.wait import await_status
 from jetspec.core.reasons import Reason, Refusal
@@ -9,8 +11,10 @@ from jetspec.host.dropins import Dropins, list_touched_units
 from jetspec.host.locations import Locations
 from jetspec.host.recovery import release_units
 from jetspec.host.requests import Requests
+from jetspec.host.systemd import Systemd
 
 PATIENCE_SECONDS = 90.0
+LOOK_SECONDS = 3.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,42 +30,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     requests = Requests(args.locations)
-    with requests.take_lock() as alone:
-        if alone:
-            restarting = _release_alone(args.locations, requests, args.restart, args.once)
-    if not alone:
-        if args.once:
-            raise Refusal(Reason.BUSY, "The daemon is running.", "Stop it, or leave out --once.")
-        restarting = _release_through_daemon(args.locations, requests, args.restart)
+    if args.once:
+        with requests.take_lock(LOOK_SECONDS) as alone:
+            if not alone:
+                hint = "Stop it, or leave out --once."
+                raise Refusal(Reason.BUSY, "The daemon is running.", hint)
+            restarting = bool(release_units(args.locations, args.restart))
+    else:
+        restarting = _release(args.locations, requests, args.restart)
     when = "is restarting on" if restarting else "was not restarted; its next start runs"
     print(f"jetspec's drop-ins are removed. vLLM {when} its own command.")
     return 0
 
 
-def _release_alone(locations: Locations, requests: Requests, restart: bool, once: bool) -> bool:
-    try:
-        if not once:
-            requests.ask_release(restart=False)
-    except OSError as error:
-        print(f"jetspec: the release cannot be recorded ({error}).", file=sys.stderr)
-        print("Keep the agent stopped, or it will take the unit up again.", file=sys.stderr)
-    return bool(release_units(locations, restart))
+def _release(locations: Locations, requests: Requests, restart: bool) -> bool:
+    """Whoever holds the lock does the work, since two of us at once could restart vLLM twice.
+
+    The holder may be a daemon that is just ending, so the lock is tried again and again.
+    """
+    deadline, asked = time.monotonic() + PATIENCE_SECONDS, False
+    while time.monotonic() < deadline:
+        with requests.take_lock() as alone:
+            if alone:
+                _record(requests, restart=False)
+                return bool(release_units(locations, restart))
+        if not asked:
+            _record(requests, restart)
+            asked = True
+        if (restarting := _follow_daemon(locations, restart)) is not None:
+            return restarting
+    hint = "Run `systemctl stop jetspec`, then this again."
+    raise Refusal(Reason.BUSY, "The daemon has not removed its drop-ins.", hint)
 
 
-def _release_through_daemon(locations: Locations, requests: Requests, restart: bool) -> bool:
-    """The daemon does the work, since two of us at once could restart vLLM twice."""
-    requests.ask_release(restart)
+def _record(requests: Requests, restart: bool) -> None:
+    if trouble := requests.ask_release(restart):
+        print(f"jetspec: the release holds only until the next boot: {trouble}.", file=sys.stderr)
 
-    def is_done(status: dict[str, object]) -> bool:
-        service = status["service"]
-        assert isinstance(service, dict)
-        dropins = Dropins(locations, service["unit"])
+
+def _follow_daemon(locations: Locations, restart: bool) -> bool | None:
+    """Whether vLLM is restarting; None while the daemon has not let go."""
+
+    def is_done(status: dict[str, Any]) -> bool:
+        dropins = Dropins(locations, status["service"]["unit"])
         return not (dropins.kept.exists() or dropins.trial.exists())
 
-    status = await_status(locations, PATIENCE_SECONDS, is_done)
+    status = await_status(locations, LOOK_SECONDS, is_done)
     if status is None:
-        hint = "Run `systemctl stop jetspec`, then this again."
-        raise Refusal(Reason.BUSY, "The daemon has not removed its drop-ins.", hint)
+        return None
+    # The daemon is about to do this too, but the caller's next command may be a restart.
+    Systemd(locations.user).reload()
     # Units that the file named earlier are no longer the daemon's concern.
     others = [unit for unit in list_touched_units(locations) if unit != status["service"]["unit"]]
     release_units(locations, restart, others)

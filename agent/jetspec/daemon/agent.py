@@ -9,9 +9,11 @@ from pathlib import Path
 from jetspec.core.effects import Effect, Fetch, Restart, SetKept, SetOverride
 from jetspec.core.loop import Decision, decide
 from jetspec.core.observation import Observation
+from jetspec.core.position import is_home
 from jetspec.core.probing import find_pause
 from jetspec.core.reasons import Finding, Reason, Refusal
 from jetspec.core.standing import Standing, describe_standing
+from jetspec.core.state import Live
 from jetspec.core.tracking import note_clean_stop
 from jetspec.daemon.logs import log
 from jetspec.daemon.memory import Memory, explain_storage
@@ -90,7 +92,11 @@ class Agent:
             log.error("The last good command could not be put back.", error=str(error))
         if self._last:
             decision, obs = self._last
-            at_rest = Decision(replace(decision.state, trial=None, displaced=False))
+            state = decision.state
+            if state.displaced and not is_home(state, obs):
+                # What we last saw is being replaced, so the status must not say that it serves.
+                state = replace(state, running=None, live=Live())
+            at_rest = Decision(replace(state, trial=None, displaced=False))
             self._publish(
                 at_rest, replace(obs, now_unix=time.time()), Standing("stopped", 1, _STOPPED)
             )

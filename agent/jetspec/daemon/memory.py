@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from jetspec.core.reasons import Finding, Reason
-from jetspec.core.state import Live, State
+from jetspec.core.state import Live, Run, State
 from jetspec.host.files import check_room
 from jetspec.host.history import find_last_run, save_record
 from jetspec.host.locations import Locations
@@ -31,12 +31,13 @@ class Memory:
         self._locations = locations
         self._store = open_store(locations)
         self._saved: State | None = None
+        self._recorded: Run | None = None
         self.notices: list[Finding] = []
         self.too_new: Finding | None = None
 
     def load(self) -> State:
         try:
-            self._saved = self._store.load()
+            self._saved = self._load_whole()
         except TooNew as error:
             self.too_new = Finding(
                 Reason.STORAGE_FAILED,
@@ -49,19 +50,30 @@ class Memory:
             message = f"{error}; it was set aside, and rebuilt from the kept drop-in."
             self.notices.append(Finding(Reason.STATE_REBUILT, message))
         if self._saved:
+            self._recorded = self._saved.run
             return self._saved
         return State(runs=find_last_run(self._locations.history_dir))
 
     def save(self, state: State) -> None:
         """Writes only what has changed, so a settled agent writes nothing."""
-        durable, before = replace(state, live=_FORGOTTEN), self._saved
-        if self.too_new or durable == before:
+        if self.too_new:
             return
-        if state.run and state.run != (before and before.run):
+        if state.run and state.run != self._recorded:
             record = build_record(state, state.run).model_dump_json(indent=1)
-            save_record(self._locations.history_dir, state.run.id, record.encode())
-        self._store.save(durable)
-        self._saved = durable
+            # No decision rests on the history, so it must not keep the state from being saved.
+            with suppress(OSError):
+                save_record(self._locations.history_dir, state.run.id, record.encode())
+                self._recorded = state.run
+        durable = replace(state, live=_FORGOTTEN)
+        if durable != self._saved:
+            self._store.save(durable)
+            self._saved = durable
 
     def check_room(self) -> None:
         check_room(self._locations.state_dir)
+
+    def _load_whole(self) -> State | None:
+        state = self._store.load()
+        if state and state.trial and state.run is None:
+            raise Corrupt(f"{self._store.path} has a trial that belongs to no run")
+        return state

@@ -8,6 +8,8 @@ from jetspec.host.files import write_file
 
 MOST_RECORDS = 50
 
+_KEYS = {"id", "unit", "started_at", "model", "restarts", "outcome", "attempts"}
+
 
 def save_record(folder: Path, run: int, record: bytes) -> None:
     write_file(folder / f"{run:06d}.json", record)
@@ -21,9 +23,9 @@ def read_records(folder: Path) -> list[dict[str, Any]]:
     for path in _list_files(folder):
         try:
             record = json.loads(path.read_bytes())
-        except ValueError:
+        except (ValueError, RecursionError, FileNotFoundError, IsADirectoryError):
             continue
-        if isinstance(record, dict) and "attempts" in record:
+        if isinstance(record, dict) and record.keys() >= _KEYS:
             records.append(record)
     return records
 

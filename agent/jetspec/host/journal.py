@@ -30,13 +30,13 @@ class Exit:
 class Journal:
     def __init__(self, user: bool) -> None:
         self._prefix = "USER_" if user else ""
-        self._command = ["journalctl", "--quiet", "--no-pager", "--boot"]
+        self._command = ["journalctl", "--quiet", "--no-pager"]
 
     def read_events(self, unit: str) -> list[Event]:
         """The manager's latest messages about the unit, oldest first."""
         # Without this, the last lines of a process that has just died may not be there yet.
         run_program(["journalctl", "--sync"], check=False)
-        arguments = ["--output=json", "--lines=60", f"{self._prefix}UNIT={unit}"]
+        arguments = ["--boot", "--output=json", "--lines=60", f"{self._prefix}UNIT={unit}"]
         text = run_program([*self._command, *arguments], check=False)
         events = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
         return [{**e, "invocation": e.get(f"{self._prefix}INVOCATION_ID")} for e in events]

@@ -12,7 +12,7 @@ from jetspec.core.observation import Ending, UnitState
 from jetspec.core.reasons import Finding, Reason
 from jetspec.host.dropins import Started
 from jetspec.host.journal import Event, Exit, Journal, find_exit, find_last_invocation, was_stopped
-from jetspec.host.logfiles import LogFile, measure_logs, read_logs
+from jetspec.host.logfiles import LogFile, cut_to_last_start, measure_logs, read_logs
 from jetspec.host.systemd import Properties
 from jetspec.server.failures import read_failure
 
@@ -43,6 +43,8 @@ class Lifecycle:
         self._alive = ""
         self._ending: Ending | None = None
         self._log_starts: tuple[int, ...] = ()
+        self._log_sizes: tuple[int, ...] | None = None
+        self._stamped = ""
 
     def read_life(self, properties: Properties) -> Life:
         if properties["LoadState"] != "loaded":
@@ -75,18 +77,33 @@ class Lifecycle:
         """The latest end of a process: the one seen last time if it is gone, else a dead one."""
         replaced = self._alive not in ("", life.invocation)
         ended = self._alive if replaced else life.invocation if life.state == "dead" else ""
-        if started and started.invocation == (ended or life.invocation):
-            self._log_starts = started.log_sizes
-        if ended and not (self._ending and self._ending.invocation == ended):
-            self._ending = self._explain(properties, life, ended, logs, secrets)
-            self._log_starts = measure_logs(logs) if not replaced else self._log_starts
-        self._alive = life.invocation
+        sizes = measure_logs(logs)
+        self._note_stamp(started, ended or life.invocation)
+        news = bool(ended) and not (self._ending and self._ending.invocation == ended)
+        if news:
+            following = replaced and started and started.invocation == life.invocation
+            ends = started.log_sizes if started and following else ()
+            text = read_logs(logs, self._log_starts, ends)
+            if not replaced and self._stamped != ended:
+                text = cut_to_last_start(text)
+            self._ending = self._explain(properties, life, ended, text, secrets)
+        if life.invocation != self._alive:
+            # With no stamp, its part of a log file begins after our last look, and after the
+            # end that we have just read.
+            late = life.state != "dead" and (news or self._log_sizes is None)
+            self._log_starts = sizes if late else self._log_sizes or ()
+            self._note_stamp(started, life.invocation)
+        self._alive, self._log_sizes = life.invocation, sizes
         return self._ending
 
     def expect_end(self, invocation: str) -> None:
         """We have asked for this one to end, so its log need not be read."""
         if not (self._ending and self._ending.invocation == invocation):
             self._ending = Ending(invocation, True, _ASKED)
+
+    def _note_stamp(self, started: Started | None, invocation: str) -> None:
+        if started and started.invocation == invocation:
+            self._log_starts, self._stamped = started.log_sizes, invocation
 
     def _read_down(self, properties: Properties) -> Life:
         events = self._read_events(properties)
@@ -108,7 +125,7 @@ class Lifecycle:
         properties: Properties,
         life: Life,
         invocation: str,
-        logs: Sequence[LogFile],
+        from_files: str,
         secrets: Sequence[str],
     ) -> Ending:
         exit = find_exit(self._read_events(properties), invocation)
@@ -123,7 +140,7 @@ class Lifecycle:
         exit = exit or Exit(asked=life.state != "dead" and not properties["NRestarts"])
         if exit.asked and not (life.state == "dead" and invocation == life.invocation):
             return Ending(invocation, True, _ASKED)
-        log = f"{self._journal.read_output(invocation)}\n{read_logs(logs, self._log_starts)}"
+        log = f"{self._journal.read_output(invocation)}\n{from_files}"
         return explain_exit(invocation, exit, log, secrets)
 
 

@@ -11,6 +11,7 @@ from jetspec.command.unit import UnitCommand
 
 _MOST_BYTES = 1 << 20
 _DIRECTIVE = re.compile(r"^\s*Standard(?:Output|Error)\s*=\s*(append|file|truncate):(.+)$", re.M)
+_BANNER = re.compile(r" INFO .*\bversion:? \d+\.\d+\.\d+")
 _REDIRECTION = re.compile(r"""(>>|>|\btee +(?:-a|--append)|\btee) *("[^"]+"|'[^']+'|[^\s;|&]+)""")
 
 
@@ -46,19 +47,26 @@ def measure_logs(logs: Sequence[LogFile]) -> tuple[int, ...]:
     return tuple(Path(log.path).stat().st_size if _is_file(log) else 0 for log in logs)
 
 
-def read_logs(logs: Sequence[LogFile], starts: Sequence[int]) -> str:
-    """What was written since the files had those sizes."""
+def read_logs(logs: Sequence[LogFile], starts: Sequence[int], ends: Sequence[int] = ()) -> str:
+    """What was written between the files having those sizes; with no `ends`, until now."""
     parts = []
     for n, (log, size) in enumerate(zip(logs, measure_logs(logs), strict=True)):
         start = starts[n] if log.appended and n < len(starts) and starts[n] <= size else 0
+        end = ends[n] if log.appended and n < len(ends) and start <= ends[n] <= size else size
+        start = max(start, end - _MOST_BYTES)
         try:
             if size:
                 with Path(log.path).open("rb") as file:
-                    file.seek(max(start, size - _MOST_BYTES))
-                    parts.append(file.read(_MOST_BYTES).decode(errors="replace"))
+                    file.seek(start)
+                    parts.append(file.read(end - start).decode(errors="replace"))
         except OSError:
             continue
     return "\n".join(parts)
+
+
+def cut_to_last_start(text: str) -> str:
+    """For a run whose place in the file is not known: from vLLM's last greeting on."""
+    return text[max((match.start() for match in _BANNER.finditer(text)), default=0) :]
 
 
 def _is_file(log: LogFile) -> bool:

@@ -21,6 +21,7 @@ class Requests:
         self._released = locations.state_dir / "released"
         # Under /run, so that a full disk cannot stand in its way.
         self._abort = self.folder / "abort"
+        self._released_for_now = self.folder / "released"
         self._lock = locations.runtime_dir / "lock"
 
     def read_retry(self) -> str:
@@ -30,7 +31,8 @@ class Requests:
         return read_text(self._abort) or ""
 
     def read_release(self) -> str | None:
-        return read_text(self._released)
+        for_now = read_text(self._released_for_now)
+        return read_text(self._released) if for_now is None else for_now
 
     def ask_retry(self) -> None:
         write_file(self._retry, _make_nonce())
@@ -40,12 +42,21 @@ class Requests:
     def ask_abort(self) -> None:
         write_file(self._abort, _make_nonce(), durable=False)
 
-    def ask_release(self, restart: bool) -> None:
-        write_file(self._released, _make_nonce() if restart else b"")
+    def ask_release(self, restart: bool) -> OSError | None:
+        """Returns why the release holds only until the next boot, if it does."""
+        content, trouble = _make_nonce() if restart else b"", None
+        try:
+            write_file(self._released, content)
+            remove_file(self._released_for_now)
+        except OSError as error:
+            write_file(self._released_for_now, content, durable=False)
+            trouble = error
         self.wake_daemon()
+        return trouble
 
     def take_back_release(self) -> None:
         remove_file(self._released)
+        remove_file(self._released_for_now)
 
     def wake_daemon(self) -> None:
         """Only a shortcut: without the right to do it, the next cycle comes anyway."""
