@@ -77,6 +77,13 @@ def test_a_kill_at_each_effect_leaves_nothing_unproven(fate, ending, moment):
     assert effect >= 6 and undisturbed is not Reason.INTERRUPTED
 
 
+@pytest.mark.parametrize("fate", ["fast", "deeper"])
+def test_planned_work_never_looks_unhealthy(fate):
+    driver = Driver(World({HEAD: fate}), speculation=EAGLE)
+    driver.run_until(lambda: driver.standing.health or driver.standing.phase == "settled")
+    assert driver.standing.finding.reason is Reason.PASSED
+
+
 def test_a_killed_agent_redoes_its_trial_once():
     driver = Driver(speculation=EAGLE)
     run_to_trial(driver)

@@ -93,7 +93,8 @@ def _describe_motion(decision: Decision, obs: Observation) -> Standing | None:
         if is_serving(state, obs) and find_running(state, obs) == state.trial.candidate.tuning:
             return Standing("measuring", 0, Finding(Reason.MEASURING, f"Measuring {name}."))
         return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
-    if not state.displaced or state.stranded or decision.hold:
+    arrived = is_home(state, obs) and is_serving(state, obs)
+    if not state.displaced or state.stranded or decision.hold or arrived:
         return None
     outcome, name = state.run.outcome if state.run else None, find_good(state, obs).describe()
     off = outcome is None and obs.desired.speculation.enabled is False
