@@ -23,14 +23,15 @@ from jetspec.host.history import MOST_RECORDS
 from tests.harness.agent import CONFIG, SHIPPED, ensure_libraries, install_simulator
 from tests.harness.box import Box
 from tests.harness.tiers import REPO
-from tests.systemd.rig import NGRAM, Rig
+from tests.systemd.rig import NGRAM, Rig, render_unit
 
 LIBRARY = "/usr/lib/jetspec"
 STATE = "/var/lib/jetspec"
 PROMPTS = "/etc/jetspec/prompts.jsonl"
+EAGLE3 = {**NGRAM, "method": "eagle3", "model": "example/head"}
 USUAL_PROMPTS = 1000
 WATCH_INTERVAL = Verify().watch_interval
-IDLE_SECONDS = 2 * WATCH_INTERVAL
+IDLE_SECONDS = 3 * WATCH_INTERVAL
 RECONCILES = 200
 MOST_MIB = 45
 FLAT_MIB = 1
@@ -69,6 +70,8 @@ def open_rig():
     with Box() as box:
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ensure_libraries(), box.path(LIBRARY), ignore=ignore)
+        for compiled in box.path(f"{LIBRARY}/tomli").glob("*.so"):
+            compiled.unlink()  # The package has the pure form.
         source = (REPO / "agent/jetspec", box.path(f"{LIBRARY}/jetspec"))
         shutil.copytree(*source, ignore=ignore, dirs_exist_ok=True)
         for target, name in SHIPPED.items():
@@ -120,10 +123,13 @@ def read_journal(box, *matches):
 
 def measure_idle(rig):
     box = rig.box
-    expect(rig.start(**ask()), "Passed")
+    # A draft is looked up over HTTPS, which loads the certificates. No hub answers in the box.
+    hub = f"Environment=HF_ENDPOINT=https://127.0.0.1:9 SSL_CERT_FILE={LIBRARY}/certifi/cacert.pem"
+    expect(rig.start(render_unit(service=hub), **ask(speculation=EAGLE3)), "Passed")
+    resident = [read_resident_mib(box)]
     time.sleep(2)
     said, cpu = len(read_journal(box, "--unit=jetspec")), read_cpu_seconds(box)
-    began, resident = time.time_ns(), []
+    began = time.time_ns()
     while time.time_ns() - began < IDLE_SECONDS * 1e9:
         time.sleep(5)
         resident.append(read_resident_mib(box))

@@ -2,8 +2,11 @@
 
 import argparse
 import hashlib
+import json
 import os
+import shlex
 import shutil
+import signal
 import tempfile
 import textwrap
 from pathlib import Path
@@ -12,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from jetspec.cli.views import make_console, show_headline, show_verification
+from jetspec.core.desired import Desired
 from jetspec.core.reasons import Reason, Refusal
 from jetspec.daemon.logs import configure_logs
 from jetspec.daemon.process import Daemon
@@ -22,6 +26,11 @@ from jetspec.desired.file import read_desired
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
 from jetspec.report.document import Status
+
+LOG_LINES = 12
+
+_NOT_HERE = ("journalctl", "systemctl", "jetspec retry")
+"""Hints that name these are for a real unit."""
 
 _SIMULATED = (
     "The server and the board here are simulated, and so is every figure. The daemon, its "
@@ -40,15 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     console = make_console()
-    configure_logs("error")
+    configure_logs("error", with_status=False)
     if args.server and not args.config:
         raise Refusal(
             Reason.INVALID_CONFIG,
             "A real command needs a desired-state file.",
             "Run `jetspec demo --config FILE -- vllm serve MODEL`.",
         )
-    if args.config:
-        read_wish(read_desired(args.locations.config))
+    wish = read_wish(read_desired(args.locations.config) if args.config else Desired())
     with tempfile.TemporaryDirectory(prefix="jetspec-demo-") as name:
         folder = Path(name)
         config = args.locations.config if args.config else folder / "jetspec.toml"
@@ -60,12 +68,33 @@ def run(args: argparse.Namespace) -> int:
         else:
             console.print(_SIMULATED, style="bold")
             service = ChildService(*set_stage(folder), folder, directory=folder)
-        last = _Show(console, locations, service, [] if args.config else list_edits()).play()
-    if not args.server:
-        console.print("\nThose figures were simulated.", style="bold")
+        try:
+            service.start_first(wish.desired)
+            last = _Show(console, locations, service, [] if args.config else list_edits()).play()
+        finally:
+            service.recover()
     if last is None:
+        console.print("The demo was cut short, and its server is stopped.")
         return 130
+    if args.server:
+        _show_ending(console, last)
+    else:
+        console.print("\nThose figures were simulated.", style="bold")
     return last.health if args.config or last.health == 2 else 0
+
+
+def _show_ending(console: Console, last: Status) -> None:
+    service = last.service
+    if last.health or not last.verification:
+        return
+    console.print("\nThe server is stopped. To run it so again, give it:")
+    flags = {
+        "--speculative-config": service.speculative_config
+        and json.dumps(service.speculative_config),
+        "--gpu-memory-utilization": service.gpu_memory_utilization,
+    }
+    words = [str(word) for flag in flags.items() if flag[1] for word in flag]
+    console.print(f"    {shlex.join(words)}", style="cyan", soft_wrap=True)
 
 
 def _find_program(name: str) -> str:
@@ -82,7 +111,7 @@ class _Show:
         self, console: Console, locations: Locations, service: ChildService, edits: list[Edit]
     ) -> None:
         self._console, self._config, self._edits = console, locations.config, edits
-        self._daemon = Daemon(locations, service)
+        self._service, self._daemon = service, Daemon(locations, service)
         columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn())
         self._progress = Progress(*columns, console=console, transient=True)
         self._task = self._progress.add_task("", total=None)
@@ -106,21 +135,36 @@ class _Show:
         self._sha256 = hashlib.sha256(edit.text.encode()).hexdigest()
 
     def _follow(self, status: Status) -> None:
+        # To a daemon it means "reload". Here it means that the terminal has gone.
+        signal.signal(signal.SIGHUP, lambda *_: self._daemon.stop())
         if self._last or self._sha256 not in (None, status.config.sha256):
             return
         if status.phase not in ("settled", "paused"):
             self._show_progress(status)
             return
-        document = status.model_dump(mode="json")
-        if document["verification"]:
-            show_verification(self._console, document["verification"])
-        show_headline(self._console, document)
-        self._console.print(f"Restarts: {status.run.restarts if status.run else 0}.")
+        self._show_outcome(status)
         if self._edits and status.health < 2:
             self._make_edit()
         else:
             self._last = status
             self._daemon.stop()
+
+    def _show_outcome(self, status: Status) -> None:
+        console, document = self._console, status.model_dump(mode="json")
+        if document["verification"]:
+            show_verification(console, document["verification"])
+        if status.health == 2:
+            console.print("\nThe server's log ends:", style="bold")
+            tail = "\n".join(self._service.read_log().splitlines()[-LOG_LINES:])
+            console.print(textwrap.indent(tail, "    "), style="dim", soft_wrap=True)
+        if any(word in (status.hint or "") for word in _NOT_HERE):
+            document["hint"] = None
+        console.print()
+        show_headline(console, document)
+        for warning in status.warnings:
+            console.print(f"  Warning: {warning.message}", style="yellow")
+        if restarts := status.run.restarts if status.run else 0:
+            console.print(f"That took {restarts} restart{'s' * (restarts > 1)} of vLLM.")
 
     def _show_progress(self, status: Status) -> None:
         step = status.progress
@@ -131,7 +175,11 @@ class _Show:
             completed=(counted and counted.done) or 0,
             total=(counted and counted.total) or 1,
         )
-        line = "Going back." if status.phase == "reverting" else status.message
+        line = (
+            "Going back to the last good command."
+            if status.phase == "reverting"
+            else status.message
+        )
         if line != self._said and status.reason != Reason.PREPARING.value:
             self._said = line
             self._console.print(f"  {line}")

@@ -61,8 +61,7 @@ def build_parser(only: str | None = None) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    args = build_parser(words[0] if words and words[0] in COMMANDS else "").parse_args(words)
+    args = _parse(_put_command_first(list(sys.argv[1:] if argv is None else argv)))
     args.locations = find_locations(args.user, args.config)
     try:
         code: int = import_module(f"jetspec.cli.{args.command}").run(args)
@@ -79,6 +78,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("jetspec:", "\n".join(filter(None, lines)), file=sys.stderr)
         return 1
     return code
+
+
+def _put_command_first(words: list[str]) -> list[str]:
+    """`jetspec --user status` is how systemctl has taught people to write it."""
+    at = 0
+    while at < len(words) and words[at].partition("=")[0] in ("--user", "--config"):
+        at += 2 if words[at] == "--config" else 1
+    return [*words[at : at + 1], *words[:at], *words[at + 1 :]]
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words and words[0] in COMMANDS:
+        return build_parser(words[0]).parse_args(words)
+    from difflib import get_close_matches
+
+    parser = build_parser("")
+    if not words:
+        parser.exit(USAGE_ERROR, parser.format_help())
+    if not words[0].startswith("-"):
+        near = get_close_matches(words[0], COMMANDS, n=1)
+        hint = f"Did you mean `jetspec {near[0]}`?" if near else "See `jetspec --help`."
+        parser.error(f"there is no command named {words[0]!r}. {hint}")
+    return parser.parse_args(words)
 
 
 def _explain(error: Exception) -> tuple[str, str | None] | None:

@@ -29,7 +29,8 @@ log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "exception": 3, "critical": 2}
 
 
-def configure_logs(level: str, journal_stream: str = "") -> None:
+def configure_logs(level: str, journal_stream: str = "", with_status: bool = True) -> None:
+    """`with_status=False` is for a caller that shows each status in its own way."""
     processors: list[Processor]
     if _is_journal(journal_stream):
         processors = [structlog.processors.format_exc_info, _render_for_journal]
@@ -42,10 +43,16 @@ def configure_logs(level: str, journal_stream: str = "") -> None:
             ),
         ]
     structlog.configure(
-        processors=processors,
+        processors=processors if with_status else [_drop_status, *processors],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
+
+
+def _drop_status(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
+    if "reason" in event:
+        raise structlog.DropEvent
+    return event
 
 
 def _is_journal(stream: str) -> bool:

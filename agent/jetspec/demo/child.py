@@ -2,20 +2,24 @@
 
 import os
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from jetspec.command.directives import escape_literal
 from jetspec.command.expand import expand_line
+from jetspec.command.redact import redact
 from jetspec.command.rewrite import retune_command
 from jetspec.command.unit import ExecLine, Inject, UnitCommand
 from jetspec.core.desired import Desired
 from jetspec.core.effects import Effect, Restamp, Restart, SetKept, SetOverride
 from jetspec.core.facts import Device
 from jetspec.core.observation import Ending, KeptFile, Stamp, UnitView
+from jetspec.core.reasons import Reason, Refusal
 from jetspec.core.state import Kept
 from jetspec.core.tuning import Tuning
 from jetspec.host.files import read_text
@@ -51,10 +55,22 @@ class ChildService:
     def log(self) -> Path:
         return self._logs / f"vllm-{self._starts}.log"
 
+    def start_first(self, desired: Desired) -> None:
+        """Refuses a command that could never be followed, so that nobody waits for it."""
+        self._study(desired.service.inject)
+        if problem := self._unmanageable:
+            raise Refusal(problem.reason, problem.message, problem.hint)
+        if _is_listening(self._launch.url):
+            message = f"Something already listens on {self._launch.url}."
+            raise Refusal(Reason.BUSY, message, "Stop it, or give the command another --port.")
+        self._start()
+
+    def read_log(self) -> str:
+        """The latest process's, without its key."""
+        return redact(self._read_raw_log(), self._launch.secrets)
+
     def observe(self, unit: str, inject: Inject) -> Sighting:
-        if inject != self._inject:
-            self._inject = inject
-            self._launch, self._unmanageable = study_command(self.command, inject, read_text)
+        self._study(inject)
         if self._process is None:
             self._start()
         ending = self._read_ending()
@@ -101,6 +117,11 @@ class ChildService:
     def list_paths(self) -> list[Path]:
         return []
 
+    def _study(self, inject: Inject) -> None:
+        if inject != self._inject:
+            self._inject = inject
+            self._launch, self._unmanageable = study_command(self.command, inject, read_text)
+
     def _start(self) -> None:
         kept = self._kept and (Stamp("kept", self._kept.tuning.token), self._kept.tuning)
         command, self._stamp = self.command, None
@@ -124,5 +145,16 @@ class ChildService:
         if code is None:
             return None
         exit = Exit(False, code if code >= 0 else None, -code if code < 0 else None)
-        log = read_logs([LogFile(str(self.log), appended=False)], ())
-        return explain_exit(str(self._starts), exit, log, self._launch.secrets)
+        return explain_exit(str(self._starts), exit, self._read_raw_log(), self._launch.secrets)
+
+    def _read_raw_log(self) -> str:
+        return read_logs([LogFile(str(self.log), appended=False)], ())
+
+
+def _is_listening(url: str) -> bool:
+    parts = urlsplit(url)
+    try:
+        with socket.create_connection((parts.hostname, parts.port or 80), timeout=1):
+            return True
+    except OSError:
+        return False

@@ -59,7 +59,7 @@ def set_stage(folder: Path) -> tuple[list[str], dict[str, str]]:
 def list_edits() -> list[Edit]:
     def ask(method: str, model: str) -> str:
         lines = ["enabled = true", f'method = "{method}"', f'model = "./{model}"']
-        return "\n".join(["[speculation]", *lines, "num_speculative_tokens = 5", _WORKLOAD])
+        return "\n".join(["[speculation]", *lines, "num_speculative_tokens = 5", "", _WORKLOAD])
 
     return [
         Edit("The operator asks for an EAGLE-3 head", ask("eagle3", "llama-8b-eagle3")),

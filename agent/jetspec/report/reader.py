@@ -7,6 +7,8 @@ from typing import Any
 STALE_SECONDS = 90.0
 """Three times the longest that a running agent leaves it."""
 
+_MAIN_KEYS = ("updated_at", "updated_at_unix", "phase", "health", "reason", "message")
+
 
 class StatusUnreadable(Exception):
     pass
@@ -23,6 +25,8 @@ def read_status(path: Path) -> dict[str, Any]:
         raise StatusUnreadable(f"{path} is not a status of jetspec's.")
     if (version := status["schema_version"]) != 1:
         raise StatusUnreadable(f"{path} has schema version {version}, and this jetspec reads 1.")
+    if missing := [key for key in _MAIN_KEYS if key not in status]:
+        raise StatusUnreadable(f"{path} is damaged: it has no {missing[0]}.")
     return status
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from contextlib import suppress
 from typing import Any
 
 from jetspec.core.measurement import Interval
@@ -11,6 +12,7 @@ from jetspec.core.state import Attempt, Candidate, Run, State
 from jetspec.report.document import AttemptRecord, Note, RunRecord, Side, Trying, VerificationStatus
 
 MOST_TEXT = 700
+MOST_NAME = 255
 MOST_CONFIG = 1500
 MOST_ENTRIES = 32
 
@@ -21,11 +23,11 @@ def format_time(unix: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix))
 
 
-def shorten(text: str) -> str:
+def shorten(text: str, most: int = MOST_TEXT) -> str:
     """Text from files and logs has no limit of its own, and the status has."""
     data = _CONTROLS.sub(" ", text).encode(errors="replace")
     # JSON spends two bytes on each of these.
-    most = MOST_TEXT - min(MOST_TEXT // 2, data.count(b'"') + data.count(b"\\"))
+    most -= min(most // 2, data.count(b'"') + data.count(b"\\"))
     return data[:most].decode(errors="ignore") + ("..." if len(data) > most else "")
 
 
@@ -36,12 +38,16 @@ def build_note(finding: Finding) -> Note:
 
 def bound_config(config: dict[str, Any] | None) -> dict[str, Any] | None:
     """A long one is cut down to its main keys."""
-    # Each line is indented further in the status than here.
-    if config is None or len(json.dumps(config, default=str, indent=8)) <= MOST_CONFIG:
-        return config
+    if config is None:
+        return None
+    # Indented widely, since it sits deep in the status. JSON may hold what UTF-8 cannot.
+    text = json.dumps(config, default=str, indent=8, ensure_ascii=False)
+    with suppress(UnicodeEncodeError):
+        if len(text.encode()) <= MOST_CONFIG:
+            return config
     main = {key: config.get(key) for key in ("method", "model", "num_speculative_tokens")}
     return {
-        key: shorten(value) if isinstance(value, str) else value
+        key: shorten(value, MOST_NAME) if isinstance(value, str) else value
         for key, value in main.items()
         if isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64)
     }

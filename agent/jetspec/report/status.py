@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from jetspec.core.loop import Decision
 from jetspec.core.observation import Observation
-from jetspec.core.position import find_running, is_home, is_serving
+from jetspec.core.position import find_running, is_serving
 from jetspec.core.reasons import Finding, Reason
-from jetspec.core.standing import Standing, find_explanation, list_warnings
+from jetspec.core.standing import Standing, find_explanation, find_proof, list_warnings
 from jetspec.core.state import State
 from jetspec.report.document import (
     Condition,
@@ -19,6 +19,7 @@ from jetspec.report.document import (
     Status,
 )
 from jetspec.report.records import (
+    MOST_NAME,
     bound_config,
     build_note,
     build_trying,
@@ -62,8 +63,8 @@ def build_status(
         conditions=_build_conditions(state, obs, standing, before),
         device=DeviceStatus(
             board=device.board,
-            l4t=device.l4t and shorten(device.l4t),
-            power_mode=device.power_mode and shorten(device.power_mode),
+            l4t=device.l4t and shorten(device.l4t, MOST_NAME),
+            power_mode=device.power_mode and shorten(device.power_mode, MOST_NAME),
             memory_available_gib=None if available is None else round(available, 2),
         ),
         service=_build_service(state, obs),
@@ -92,9 +93,11 @@ def _build_service(state: State, obs: Observation) -> ServiceStatus:
         speculative = {"num_speculative_tokens": facts.depth} if facts.speculating else None
     model = identity.model if identity else obs.deployment.model
     return ServiceStatus(
-        unit=shorten(state.unit),
-        model=model and shorten(model),
-        vllm_version=shorten(identity.version) if identity and identity.version else None,
+        unit=shorten(state.unit, MOST_NAME),
+        model=model and shorten(model, MOST_NAME),
+        vllm_version=shorten(identity.version, MOST_NAME)
+        if identity and identity.version
+        else None,
         gpu_memory_utilization=(facts and facts.share) or (running and running.share) or None,
         speculative_config=bound_config(speculative),
         kv_cache_tokens=facts.kv_cache_tokens if facts else None,
@@ -123,7 +126,7 @@ def _build_conditions(
         return Condition(status=status, reason=reason, since=since)
 
     reason, serving = standing.finding.reason.value, is_serving(state, obs)
-    proof = state.kept.proof if state.kept and is_home(state, obs) else None
+    proof = find_proof(state, obs)
     fresh = proof is not None and proof.power_mode == obs.device.power_mode
     proven = "Unverified" if proof is None else proof.finding.reason.value
     return Conditions(

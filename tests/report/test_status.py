@@ -1,0 +1,166 @@
+"""status.json and the Prometheus text are contracts: both are pinned, and bounded."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from jetspec.core.catalogue import Catalogue
+from jetspec.core.desired import Desired
+from jetspec.core.facts import Device, ServerFacts
+from jetspec.core.inputs import hash_context
+from jetspec.core.loop import Decision
+from jetspec.core.measurement import Acceptance, Interval, KindGain, RunSummary, Verification
+from jetspec.core.observation import Observation, UnitView
+from jetspec.core.reasons import Finding, Reason
+from jetspec.core.standing import Standing
+from jetspec.core.state import (
+    Attempt,
+    Candidate,
+    Health,
+    Identity,
+    Kept,
+    Live,
+    Run,
+    Running,
+    State,
+    Trial,
+)
+from jetspec.core.tuning import Tuning
+from jetspec.daemon.publisher import Publisher
+from jetspec.host.locations import Locations
+from tests.harness.agent import validate_status
+
+PINNED = Path(__file__).parent
+NOW = 1798171200
+EAGLE = {"method": "eagle3", "model": "org/head", "num_speculative_tokens": 3}
+PASSED = Finding(Reason.PASSED, "eagle3 with 3 tokens is kept.")
+SETTLED = Standing("settled", 0, PASSED)
+RESULT = Verification(
+    "pass",
+    PASSED,
+    baseline=(RunSummary(1, 25, 40, 90, 120, 40, 44, 5170), RunSummary(8, 150, 50, 1, 2, 3, 4, 5)),
+    candidate=(RunSummary(1, 38, 26, 95, 130, 70, 80, 3400), RunSummary(8, 156, 48, 1, 2, 3, 4, 5)),
+    throughput_gain=0.520004,
+    tpot_drop=0.35,
+    load_throughput_gain=0.04,
+    acceptance=Acceptance(100, 300, 189, (80, 62, 47), 289, 12),
+    throughput_gain_interval=Interval(0.49, 0.55),
+    tpot_drop_interval=Interval(0.33, 0.37),
+    load_throughput_gain_interval=Interval(-0.01, 0.09),
+    gain_per_kind=(KindGain("chat", 0.41), KindGain("code", 0.63)),
+    agreement=0.75,
+)
+OBSERVATION = Observation(
+    now=500,
+    now_unix=NOW + 0.25,
+    minute_of_day=240,
+    boot="boot",
+    agent="agent",
+    desired=Desired(),
+    unit=UnitView("vllm.service", "up", "one"),
+    catalogue=Catalogue(),
+    device=Device("thor", "38.2.0", "MAXN", 122, 21.404),
+)
+
+
+def make_state(config=EAGLE, result=RESULT, model="org/model", version="0.32.0"):
+    tuning, identity = Tuning(config, 0.8), Identity(model, version)
+    proof = Attempt(
+        Candidate(tuning, "speculate"),
+        PASSED,
+        hash_context(State(identity=identity), OBSERVATION),
+        verification=result,
+        kv_cache_tokens_before=200000,
+        kv_cache_tokens_after=180000,
+        power_mode="MAXN",
+        at_unix=NOW - 3600,
+    )
+    facts = ServerFacts(model, model, share=0.8, kv_cache_tokens=180000, speculating=True)
+    return State(
+        unit="vllm.service",
+        generation=7,
+        identity=identity,
+        running=Running("one", tuning),
+        kept=Kept(tuning, Tuning(), "goal", proof),
+        run=Run(3, "key", NOW - 4000, restarts=1),
+        restarts_total=4,
+        outage_seconds_total=612.34,
+        live=Live(Health("one", 10, 490, True, facts)),
+    )
+
+
+@pytest.fixture
+def publish(tmp_path):
+    """Each call is a new agent's, which has only the last file to go by."""
+    locations = Locations(tmp_path, tmp_path, tmp_path, tmp_path)
+
+    def publish(state, obs=OBSERVATION, standing=SETTLED, step=None, notices=()):
+        Publisher(locations).publish(Decision(state), obs, standing, "ab" * 32, step, notices)
+        return validate_status(json.loads(locations.status.read_text()))
+
+    return publish
+
+
+def test_the_status_and_the_metrics_are_as_pinned(publish, tmp_path):
+    notice = Finding(Reason.STATE_REBUILT, "The state was rebuilt.")
+    assert publish(make_state(), notices=[notice]) == json.loads((PINNED / "kept.json").read_text())
+    assert (tmp_path / "jetspec.prom").read_text() == (PINNED / "kept.prom").read_text()
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o644}
+
+
+def test_metrics_of_a_verdict_are_absent_until_there_is_one(publish, tmp_path):
+    assert publish(State(unit="vllm.service"))["verification"] is None
+    metrics = (tmp_path / "jetspec.prom").read_text()
+    assert "jetspec_serving 0.0" in metrics and "ratio" not in metrics
+
+
+def test_a_condition_keeps_its_time_until_it_changes(publish):
+    first = publish(make_state())["conditions"]
+    device = replace(OBSERVATION.device, power_mode="MODE_15W")
+    later = publish(make_state(), replace(OBSERVATION, now_unix=NOW + 60, device=device))
+    assert later["conditions"]["Serving"] == first["Serving"]
+    assert later["conditions"]["Verified"] == {
+        "status": False,
+        "reason": "StaleVerdict",
+        "since": later["updated_at"],
+    }
+
+
+@pytest.mark.parametrize("left", ["{", "[]", '{"schema_version": 1, "conditions": 5}'])
+def test_a_damaged_status_is_written_over(publish, tmp_path, left):
+    (tmp_path / "status.json").write_text(left)
+    assert publish(make_state())["reason"] == "Passed"
+
+
+def nest(depth):
+    return [nest(depth - 1)] if depth else 1
+
+
+@pytest.mark.parametrize("letter", ["x", '"', "\\", "\x01", "種", "𠮷", "\udcff"], ids=ascii)
+def test_the_longest_inputs_keep_it_under_32_kib(publish, tmp_path, letter):
+    text = letter * 50_000
+    findings = [Finding(reason, text, text) for reason in Reason]
+    result = replace(
+        RESULT,
+        baseline=RESULT.baseline * 2,
+        candidate=RESULT.candidate * 2,
+        acceptance=Acceptance(7, 7000, 1000, (1,) * 1000, 1000, 12),
+        gain_per_kind=tuple(KindGain(f"{n}{'𠮷' * 23}", 1 / 3) for n in range(64)),
+    )
+    obs = replace(OBSERVATION, config_error=findings[0], device=Device("thor", text, text))
+    for config in (
+        {"method": text, "model": text, "num_speculative_tokens": 3},
+        {**EAGLE, "num_speculative_tokens": [1] * 9999},
+        {**EAGLE, "list": [1] * 450},
+        {**EAGLE, "deep": nest(200)},
+        {**EAGLE, "note": "x" * 1300},
+        {**EAGLE, "note": letter},
+    ):
+        state = make_state(config, result, model=text, version=text)
+        state = replace(state, unit="u" * 255, trial=Trial(state.kept.proof.candidate, "agent", 0))
+        standing = Standing("measuring", 0, findings[1])
+        status = publish(state, obs, standing, (text, 1, 2), findings)
+        assert (tmp_path / "status.json").stat().st_size < 32 << 10
+        assert status["service"]["speculative_config"]["method"]
