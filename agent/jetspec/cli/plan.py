@@ -1,23 +1,21 @@
 """`jetspec plan`: what the file would do to the unit. It changes nothing, and fetches nothing."""
 
 import argparse
-import difflib
+import errno
 import json
-from contextlib import suppress
+import os
 from dataclasses import asdict, replace
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from jetspec.cli.plan_view import show_plan
 from jetspec.cli.views import Document, make_console
-from jetspec.command.redact import describe_command
+from jetspec.command.redact import describe_command, redact
 from jetspec.command.rewrite import retune_command
 from jetspec.core.effects import CheckModels
 from jetspec.core.forecast import Forecast, forecast_run
 from jetspec.core.gates import check_window
+from jetspec.core.guards import Check, starting_depth
 from jetspec.core.observation import Done, Observation, Probed
-from jetspec.core.reasons import Reason, Refusal
+from jetspec.core.reasons import Finding, Reason, Refusal
 from jetspec.core.standing import describe_missing
 from jetspec.core.state import Candidate, State
 from jetspec.core.tracking import track_world
@@ -31,12 +29,13 @@ from jetspec.host.locations import Locations
 from jetspec.host.models import check_model
 from jetspec.host.service import Sighting
 from jetspec.host.store import Corrupt, TooNew
-from jetspec.host.survey import Survey
+from jetspec.host.survey import Orphaned, Survey
 from jetspec.report.records import build_note
 from jetspec.server.probe import probe_server
 
 PROBE_SECONDS = 10.0
-_STYLES = {"ok": "green", "warn": "yellow", "refuse": "red", "+": "green", "-": "red"}
+
+_UNMEASURED = Check("bottleneck", "ok", None, "Judged once the baseline has been measured.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,123 +44,159 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    state, obs, sighting = _look(args.locations)
+    state, warnings = _load_state(args.locations)
+    obs, sighting = _look(args.locations)
+    state = track_world(state, obs)
     forecast = forecast_run(state, obs)
     if isinstance(forecast, CheckModels):
         reports = tuple(check_model(model, sighting.launch) for model in forecast.models)
         state = track_world(state, replace(obs, done=Done(forecast, reports=reports)))
         forecast = forecast_run(state, obs)
     assert isinstance(forecast, Forecast)
-    plan = _build_plan(state, obs, sighting, forecast)
+    plan = _build_plan(state, obs, sighting, forecast, warnings)
     if args.json:
         print(json.dumps(plan, indent=2))
     else:
-        _show_plan(make_console(), plan)
+        show_plan(make_console(), plan)
     return int(forecast.outcome is not None and not forecast.outcome.as_asked)
 
 
-def _look(locations: Locations) -> tuple[State, Observation, Sighting]:
+def _load_state(locations: Locations) -> tuple[State, list[Finding]]:
+    try:
+        return open_store(locations).load() or State(), []
+    except (Corrupt, TooNew, OSError):
+        message = (
+            f"The state in {locations.state_dir} could not be read, so this plan knows no "
+            "earlier verdict or baseline."
+        )
+        hint = None if locations.user or os.geteuid() == 0 else "Run it as root."
+        return State(), [Finding(Reason.STORAGE_FAILED, message, hint)]
+
+
+def _look(locations: Locations) -> tuple[Observation, Sighting]:
     desired = read_desired(locations.config)
-    state = State()
-    with suppress(Corrupt, TooNew, PermissionError):
-        state = open_store(locations).load() or state
-    sighting = Survey(locations, desired.service.unit, read_only=True).look(desired.service.inject)
+    unit = desired.service.unit
+    survey = Survey(locations, unit, read_only=True)
+    try:
+        sighting = survey.look(desired.service.inject)
+    except Orphaned:
+        _check_rights(survey)
+        message = f"systemd still has a drop-in of jetspec's loaded for {unit} that is gone."
+        raise Refusal(Reason.NOT_APPLIED, message, "Run `systemctl daemon-reload`.") from None
+    _check_rights(survey)
     if sighting.view.state == "missing":
-        missing = describe_missing(desired.service.unit)
+        missing = describe_missing(unit)
         raise Refusal(missing.reason, missing.message, missing.hint)
     obs, endpoint = Observer(locations).observe(sighting, read_wish(desired), read_key(desired))
     probe = probe_server(endpoint, generate=False, timeout=PROBE_SECONDS)
     # Asking for a generation would disturb a benchmark, so an answer has to do for "serving".
     probe = replace(probe, state="serving") if probe.state == "healthy" else probe
-    obs = replace(obs, probed=Probed(obs.unit.invocation, probe))
-    return track_world(state, obs), obs, sighting
+    return replace(obs, probed=Probed(obs.unit.invocation, probe)), sighting
 
 
-def _build_plan(state: State, obs: Observation, sighting: Sighting, forecast: Forecast) -> Document:
+def _check_rights(survey: Survey) -> None:
+    """With one of the unit's files out of reach, the plan would be for another command."""
+    paths = [survey.properties.get("FragmentPath"), *survey.properties.get("DropInPaths", ())]
+    for path in filter(None, (*paths, *(survey.source.texts if survey.source else ()))):
+        try:
+            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        except (OSError, ValueError) as error:
+            if getattr(error, "errno", None) == errno.EACCES:
+                raise
+
+
+def _build_plan(
+    state: State, obs: Observation, sighting: Sighting, forecast: Forecast, warnings: list[Finding]
+) -> Document:
+    secrets = sighting.launch.secrets
+
     def describe(tuning: Tuning) -> list[str]:
         command = sighting.command
         if tuning != obs.deployment.own and not obs.unmanageable:
             command = retune_command(command, obs.desired.service.inject, read_text, tuning)
-        return describe_command(command, sighting.launch.secrets)
+        return describe_command(command, secrets)
 
+    def note(finding: Finding) -> Document:
+        hint = finding.hint and redact(finding.hint, secrets)
+        return build_note(
+            Finding(finding.reason, redact(finding.message, secrets), hint)
+        ).model_dump()
+
+    idle = {"container": obs.deployment.runtime != "container", "download": obs.unmanageable}
+    checks = [*_check_unit(obs, sighting), *(c for c in forecast.checks if not idle.get(c.rule))]
+    if forecast.options and all(check.rule != _UNMEASURED.rule for check in checks):
+        checks.append(_UNMEASURED)
     return {
         "device": asdict(obs.device),
         "unit": obs.unit.name,
+        "enabled": obs.desired.speculation.enabled,
         "rules": [
-            {
-                "rule": check.rule,
-                "result": check.result,
-                "reason": check.finding and check.finding.reason.value,
-                "message": check.detail,
-                "hint": check.finding and check.finding.hint,
-            }
-            for check in forecast.checks
+            {"rule": check.rule, "result": check.result}
+            | (note(check.finding) if check.finding else {"reason": None, "hint": None})
+            | {"message": redact(check.detail, secrets)}
+            for check in checks
         ],
         "candidates": [
             {
                 "method": option.method,
                 "model": option.model,
                 "num_speculative_tokens": option.fixed_depth or "auto",
-                "download": option.needs_fetch,
-                "refusal": option.refusal and build_note(option.refusal).model_dump(),
-                "warnings": [build_note(warning).model_dump() for warning in option.warnings],
+                "starts_at": option.fixed_depth or starting_depth(obs.device),
+                "download": option.needs_fetch and obs.deployment.can_fetch,
+                "refusal": option.refusal and note(option.refusal),
+                "warnings": [*map(note, option.warnings)],
             }
             for option in forecast.options
         ],
         "command": {"before": describe(forecast.before), "after": describe(forecast.after)},
-        "outcome": forecast.outcome and build_note(forecast.outcome.finding).model_dump(),
+        "outcome": forecast.outcome and note(forecast.outcome.finding),
         "restarts": {
             "if_kept": forecast.restarts_if_kept,
             "if_rejected": forecast.restarts_if_rejected,
             "at_most": forecast.restarts_at_most,
         },
-        "waits_for": _list_holds(state, obs, forecast),
+        "waits_for": [*map(note, _list_holds(state, obs, forecast))],
+        "warnings": [*map(note, warnings)],
     }
 
 
-def _list_holds(state: State, obs: Observation, forecast: Forecast) -> list[str]:
+def _check_unit(obs: Observation, sighting: Sighting) -> list[Check]:
+    """What can be said of the command itself."""
+    launch, service = sighting.launch, obs.desired.service
+    if obs.unmanageable:
+        checks = [Check("command", "refuse", obs.unmanageable, obs.unmanageable.message)]
+    elif service.inject == "environment" and not launch.takes_variables:
+        finding = Finding(
+            Reason.NOT_APPLIED,
+            "No JETSPEC_ variable was found in what the unit runs, so a trial may change nothing.",
+            "End vLLM's command line with an unquoted ${JETSPEC_VLLM_ARGS:-}.",
+        )
+        checks = [Check("command", "warn", finding, finding.message)]
+    else:
+        checks = [Check("command", "ok", None, "jetspec can change this unit's settings.")]
+    if not (launch.url_known or service.url):
+        message = f"The unit does not show where vLLM listens; {launch.url} is a guess."
+        finding = Finding(Reason.NOT_SERVING, message, "Set service.url.")
+        checks.append(Check("address", "warn", finding, message))
+    return checks
+
+
+def _list_holds(state: State, obs: Observation, forecast: Forecast) -> list[Finding]:
+    unit, holds = obs.unit.name, []
+    if obs.desired.paused:
+        holds.append(Finding(Reason.PAUSED, "Nothing is changed for now.", "Set paused = false."))
+    if obs.release is not None:
+        holds.append(Finding(Reason.RELEASED, f"{unit} is released.", "Run `jetspec retry`."))
+    if obs.unit.edited:
+        message = f"{unit} has an edit that vLLM has not taken up, and that may change this plan."
+        hint = f"Run `systemctl daemon-reload` and `systemctl restart {unit}`, then plan again."
+        holds.append(Finding(Reason.UNIT_EDITED, message, hint))
+    if state.trial:
+        message = f"{state.trial.candidate.tuning.describe()} is on trial now."
+        holds.append(Finding(Reason.MEASURING, message, "See `jetspec status`."))
+    elif not state.live.health.answering:
+        message = "vLLM does not answer, and no trial begins until it does."
+        hint = f"See `systemctl status {unit}`, and check service.url."
+        holds.append(Finding(Reason.NOT_SERVING, message, hint))
     closed = check_window(state, obs, Candidate(forecast.after, "speculate"))
-    holds = {
-        Reason.PAUSED: obs.desired.paused,
-        Reason.RELEASED: obs.release is not None,
-        Reason.UNIT_EDITED: obs.unit.edited,
-        Reason.NOT_SERVING: not state.live.health.answering,
-        Reason.OUTSIDE_WINDOW: closed is not None,
-    }
-    return [reason.value for reason, held in holds.items() if held and not forecast.outcome]
-
-
-def _show_plan(console: Console, plan: Document) -> None:
-    device = plan["device"]
-    about = (device["board"], device["l4t"] and f"L4T {device['l4t']}", device["power_mode"])
-    console.print(f"Board: {', '.join(filter(None, about))}\nUnit: {plan['unit']}\n\nRules")
-    rules = Table.grid(padding=(0, 2), pad_edge=True)
-    for rule in plan["rules"]:
-        said = f"{rule['message']} {rule['hint'] or ''}".strip()
-        rules.add_row(Text(rule["result"], _STYLES[rule["result"]]), rule["rule"], said)
-    console.print(rules)
-    if plan["candidates"]:
-        console.print("\nCandidates, in order")
-    for option in plan["candidates"]:
-        name = " ".join(filter(None, (option["method"], option["model"])))
-        if refusal := option["refusal"]:
-            console.print(f"  skip  {name}: {refusal['message']}", style="dim")
-            continue
-        fetch = "; downloaded first" if option["download"] else ""
-        console.print(f"  try   {name}, depth {option['num_speculative_tokens']}{fetch}")
-        for warning in option["warnings"]:
-            console.print(f"        {warning['message']}", style="yellow")
-    console.print("\nCommand")
-    for line in difflib.ndiff(plan["command"]["before"], plan["command"]["after"]):
-        if not line.startswith("?"):
-            console.print(line, style=_STYLES.get(line[0]), soft_wrap=True)
-    if outcome := plan["outcome"]:
-        console.print(f"\n{outcome['reason']}: {outcome['message']} {outcome['hint'] or ''}")
-        console.print("Restarts: none.")
-        return
-    console.print(
-        "\nRestarts: {if_kept} if the first candidate is kept, {if_rejected} if it is put back, "
-        "{at_most} at most.".format(**plan["restarts"])
-    )
-    if plan["waits_for"]:
-        console.print(f"The run would wait: {', '.join(plan['waits_for'])}.")
+    return [*holds, closed] if closed and not forecast.outcome else holds
