@@ -20,7 +20,7 @@ import tomli_w
 
 from jetspec.core.desired import Verify
 from jetspec.host.history import MOST_RECORDS
-from tests.harness.agent import CONFIG, SHIPPED, ensure_libraries, install_simulator
+from tests.harness.agent import CONFIG, ensure_libraries, install_simulator, install_source
 from tests.harness.box import Box
 from tests.harness.tiers import REPO
 from tests.systemd.rig import NGRAM, Rig, render_unit
@@ -68,17 +68,15 @@ class Row:
 def open_rig():
     """Copied and compiled, as the package does it: compiling at each start costs megabytes."""
     with Box() as box:
-        ignore = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(ensure_libraries(), box.path(LIBRARY), ignore=ignore)
+        install_source(box)
+        install_simulator(box)
+        box.boot().run("umount", "--recursive", LIBRARY)
+        copy = {"ignore": shutil.ignore_patterns("__pycache__"), "dirs_exist_ok": True}
+        shutil.copytree(ensure_libraries(), box.path(LIBRARY), **copy)
+        shutil.copytree(REPO / "agent/jetspec", box.path(f"{LIBRARY}/jetspec"), **copy)
         for compiled in box.path(f"{LIBRARY}/tomli").glob("*.so"):
             compiled.unlink()  # The package has the pure form.
-        source = (REPO / "agent/jetspec", box.path(f"{LIBRARY}/jetspec"))
-        shutil.copytree(*source, ignore=ignore, dirs_exist_ok=True)
-        for target, name in SHIPPED.items():
-            content = (REPO / name).read_bytes()
-            box.write(target, content, 0o755 if content.startswith(b"#!") else 0o644)
-        install_simulator(box)
-        box.boot().run("python3", "-m", "compileall", "-q", LIBRARY)
+        box.run("python3", "-m", "compileall", "-q", LIBRARY)
         # As on a board once vLLM has let go of its memory, so that no start waits for it.
         yield Rig(box, available_gib=56)
 

@@ -16,7 +16,7 @@ USAGE_ERROR = 3
 COMMANDS = {
     "run": "run the daemon",
     "status": "show what runs, and why",
-    "wait": "wait until the inputs as they are now are settled; exit with the health",
+    "wait": "wait until the latest edit is settled; exit with the health",
     "plan": "show what the file would do, and change nothing",
     "validate": "check the desired-state file and the files that it names",
     "check": "report the status as a Nagios plugin",
