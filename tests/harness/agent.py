@@ -24,6 +24,13 @@ SHIPPED = {
     "/usr/lib/systemd/user-generators/jetspec-generator": "systemd/jetspec-generator",
     CONFIG: "etc/jetspec.toml",
 }
+# The sandbox mounts a fresh /proc, which has the host's boot id and not the container's.
+OWN_BOOT_ID = {
+    "boot-id.service": "[Service]\nType=oneshot\nRemainAfterExit=yes\n"
+    "ExecStart=cp /proc/sys/kernel/random/boot_id /run/boot-id\n",
+    "jetspec.service.d/boot-id.conf": "[Unit]\nRequires=boot-id.service\nAfter=boot-id.service\n"
+    "[Service]\nBindReadOnlyPaths=/run/boot-id:/proc/sys/kernel/random/boot_id\n",
+}
 SIMULATOR = """\
 #!/bin/sh
 PYTHONPATH={library} exec /usr/bin/python3 -B -m jetspec.demo.simulator "$@"
@@ -55,6 +62,10 @@ def install_source(box):
     for target, source in SHIPPED.items():
         content = (REPO / source).read_bytes()
         box.write(target, content, mode=0o755 if content.startswith(b"#!") else 0o644)
+    for name, text in OWN_BOOT_ID.items():
+        box.write(f"/usr/lib/systemd/system/{name}", text)
+    # Before each start jetspec flushes the disks, which here would be all of the host's.
+    box.write("/usr/local/bin/sync", "#!/bin/sh\n", mode=0o755)
 
 
 def install_simulator(box):
