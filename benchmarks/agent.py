@@ -121,7 +121,7 @@ def read_journal(box, *matches):
 
 def measure_idle(rig):
     box = rig.box
-    # A draft is looked up over HTTPS, which loads the certificates. No hub answers in the box.
+    # The draft is looked up over HTTPS, as on a device, though no hub answers in the box.
     hub = f"Environment=HF_ENDPOINT=https://127.0.0.1:9 SSL_CERT_FILE={LIBRARY}/certifi/cacert.pem"
     expect(rig.start(render_unit(service=hub), **ask(speculation=EAGLE3)), "Passed")
     resident = [read_resident_mib(box)]

@@ -1,7 +1,9 @@
 """Ask a model hub about one repository, as the service would."""
 
 import json
+import os
 import ssl
+import subprocess
 import sys
 import time
 import urllib.request
@@ -59,19 +61,45 @@ class Hub:
         return weights + ([INDEX] if weights and index else []), total
 
     def _get(self, path: str, shape: type[_Shape]) -> _Shape:
+        secure = self.endpoint.lower().startswith("https:")
+        answer = self._ask_apart(path) if secure else self.ask(path)
+        if not isinstance(answer, shape):
+            raise HubError("unknown", "the hub's answer was not the JSON expected")
+        return answer
+
+    def _ask_apart(self, path: str) -> Any:
+        """In a process of its own: TLS and its certificates would stay in the daemon's memory."""
+        request = {"hub": vars(self) | {"proxies": dict(self.proxies)}, "path": path}
         try:
-            answer = json.loads(self._follow(httpx.URL(f"{self.endpoint.rstrip('/')}/{path}")))
+            done = subprocess.run(
+                [sys.executable, "-m", __name__],
+                input=json.dumps(request).encode(),
+                capture_output=True,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                cwd="/",
+                timeout=max(0.1, self.deadline - time.monotonic()),
+            )
+        except subprocess.TimeoutExpired:
+            raise HubError("unknown", "the hub did not answer in time") from None
+        if done.returncode:
+            raise HubError("unknown", f"the request to the hub ended with status {done.returncode}")
+        reply = json.loads(done.stdout)
+        if "error" in reply:
+            raise HubError(*reply["error"])
+        return reply["answer"]
+
+    def ask(self, path: str) -> Any:
+        """None for an answer that is not JSON."""
+        try:
+            return json.loads(self._follow(httpx.URL(f"{self.endpoint.rstrip('/')}/{path}")))
         except httpx.TimeoutException:
             raise HubError("unknown", "the hub did not answer in time") from None
         except (json.JSONDecodeError, UnicodeDecodeError):
-            answer = None
+            return None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError) as error:
             cause = "an untrusted certificate" if "CERTIFICATE" in str(error) else None
             detail = f"the hub could not be reached ({cause or type(error).__name__})"
             raise HubError("unknown", detail) from None
-        if not isinstance(answer, shape):
-            raise HubError("unknown", "the hub's answer was not the JSON expected")
-        return answer
 
     def _follow(self, first: httpx.URL) -> bytes:
         url = first
@@ -121,3 +149,16 @@ class Hub:
         if code in ("RepoNotFound", "RevisionNotFound") or status in (401, 404):
             return HubError("absent", "the hub has no such repository, or it is private")
         return HubError("unknown", f"the hub answered HTTP {status}")
+
+
+def _answer_parent() -> None:
+    request = json.load(sys.stdin)
+    try:
+        reply = {"answer": Hub(**request["hub"]).ask(request["path"])}
+    except HubError as error:
+        reply = {"error": [error.state, str(error)]}
+    print(json.dumps(reply))
+
+
+if __name__ == "__main__":
+    _answer_parent()
