@@ -20,6 +20,7 @@ FULL = Finding(Reason.STORAGE_FAILED, "The disk is full.", "Free some.")
 LOST = Finding(Reason.CRASHED, "the connection was lost", "Read the log.")
 MEASURE_SECONDS = 120
 AS_ASKED = {Reason.OBSERVING, Reason.APPLIED, Reason.PASSED, Reason.MARGINAL}
+STARTS = {Reason.STARTING, Reason.NOT_SERVING}
 DOWN = {Reason.NOT_SERVING, Reason.UNIT_STOPPED, Reason.REVERT_FAILED}
 
 
@@ -107,9 +108,8 @@ class Driver:
         for _ in range(turns):
             self.turn()
             resting = self.standing.phase in ("settled", "paused", "waiting")
-            calm = (
-                calm + 1 if resting and self.standing.finding.reason is not Reason.STARTING else 0
-            )
+            starting = self.standing.phase == "waiting" and self.standing.finding.reason in STARTS
+            calm = calm + 1 if resting and not starting else 0
             if calm == 3:
                 return self.standing
         raise AssertionError(f"never at rest: {self.standing}")

@@ -84,6 +84,17 @@ def test_planned_work_never_looks_unhealthy(fate):
     assert driver.standing.finding.reason is Reason.PASSED
 
 
+def test_a_file_saved_while_a_crashed_server_starts_again_is_not_settled_early():
+    driver = Driver()
+    settle(driver)
+    driver.world.crash()
+    assert settle(driver) is Reason.NOT_SERVING
+    driver.world.start()
+    driver.edit(speculation=EAGLE)
+    driver.run_until(lambda: driver.standing.phase == "settled")
+    assert driver.standing.finding.reason is Reason.PASSED
+
+
 def test_a_killed_agent_redoes_its_trial_once():
     driver = Driver(speculation=EAGLE)
     run_to_trial(driver)

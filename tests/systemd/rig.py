@@ -38,7 +38,8 @@ def render_config(**tables):
 class Rig:
     def __init__(self, box, board="orin-agx", **board_options):
         self.box = box
-        make_sysroot(box.path(SYSROOT), board, **board_options)
+        # With less than its share free, each start would wait for memory.
+        make_sysroot(box.path(SYSROOT), board, **{"available_gib": 60, **board_options})
         self.set_profile()
 
     def start(self, unit=None, profile=None, **tables):

@@ -11,6 +11,7 @@ from jetspec.core.planner import check_baseline, check_service, find_options, is
 from jetspec.core.position import find_good, find_running, is_home, is_serving
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.state import NEVER, Attempt, State
+from jetspec.core.watch import CRASH_LOOP
 
 Phase = Literal["settled", "waiting", "measuring", "restarting", "reverting", "paused", "stopped"]
 
@@ -121,11 +122,15 @@ def _describe_outage(decision: Decision, obs: Observation) -> Standing | None:
     if unit.state == "up" and health.probed_at == NEVER and failure is None:
         return Standing("measuring", 0, Finding(Reason.PREPARING, "Looking at the server."))
     young = health.ready_at is None and unit.uptime <= obs.desired.service.start_timeout
-    if failure is None and (unit.state == "stopping" or (unit.state != "dead" and young)):
+    starting = unit.state == "stopping" or (unit.state != "dead" and young)
+    if starting and failure is None:
         return Standing("waiting", 1, Finding(Reason.STARTING, f"{unit.name} is starting."))
     cause = failure.finding.message.rstrip(".") if failure else "it does not answer"
     hint = f"See `journalctl -u {unit.name}`, and check service.url."
-    return Standing(phase, 2, Finding(Reason.NOT_SERVING, f"vLLM is down: {cause}.", hint))
+    down = Finding(Reason.NOT_SERVING, f"vLLM is down: {cause}.", hint)
+    # After a crash it is down until it serves, but a start may yet let a run go on.
+    hopeful = starting and len(state.live.deaths) < CRASH_LOOP
+    return Standing("waiting" if hopeful else phase, 2, down)
 
 
 def _describe_hands_off(state: State, obs: Observation) -> Standing | None:
