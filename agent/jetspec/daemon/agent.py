@@ -16,6 +16,7 @@ from jetspec.core.standing import Standing, describe_standing
 from jetspec.core.state import Live
 from jetspec.core.tracking import note_clean_stop
 from jetspec.daemon.logs import log
+from jetspec.daemon.lookout import Lookout
 from jetspec.daemon.memory import Memory, explain_storage
 from jetspec.daemon.observer import NO_WISH, Observer
 from jetspec.daemon.prober import Prober
@@ -39,12 +40,13 @@ class Agent:
         self._memory, self._wishes = Memory(locations), Wishes(locations)
         self._observer, self._publisher = Observer(locations), Publisher(locations)
         self._prober, self._worker = Prober(wake), Worker(wake)
+        self._lookout, self._requests, self._wake_seen = Lookout(service), Requests(locations), ""
         self._state = self._memory.load()
         self._last: tuple[Decision, Observation] | None = None
         self._blocker: Finding | None = None
         self._blocked_until = 0.0
 
-    def run_cycle(self, reread: bool) -> tuple[Status, float]:
+    def run_cycle(self, reread: bool, woken: bool = True) -> tuple[Status, float]:
         """Returns the status, and how long to sleep if nothing happens."""
         began, wishes = time.time(), self._wishes
         wishes.refresh(time.monotonic(), at_once=reread)
@@ -52,7 +54,10 @@ class Agent:
         # The unit that we have disturbed is put right before another is taken on.
         stay = self._state.unit and (self._state.displaced or wishes.wish is None)
         unit = self._state.unit if stay else wish.desired.service.unit
-        sighting = self._service.observe(unit, wish.desired.service.inject)
+        # `jetspec wait` takes this cycle's status as fresh, even before the watcher has told us.
+        wake = self._requests.read_wake()
+        woken, self._wake_seen = woken or wake != self._wake_seen, wake
+        sighting = self._lookout.look(unit, wish.desired.service.inject, woken)
         obs, endpoint = self._observer.observe(sighting, wishes.wish, wishes.api_key)
         obs = replace(
             obs,
@@ -74,12 +79,13 @@ class Agent:
         if decision.look:
             self._prober.look(decision.look, endpoint)
         status = self._publish(decision, obs, describe_standing(decision, obs))
+        self._lookout.note(status)
         if decision.effect:
             return status, 0.0 if self._apply(decision.effect, obs) else AFTER_ERROR_SECONDS
         return status, find_pause(decision.state, obs, working=decision.work is not None)
 
     def list_paths(self) -> list[Path]:
-        requests = Requests(self._locations).list_paths()
+        requests = self._requests.list_paths()
         return [*self._wishes.list_paths(), *requests, *self._service.list_paths()]
 
     def stop(self) -> None:

@@ -30,7 +30,7 @@ class Daemon:
         # A pipe, not an Event, whose lock a signal handler must not take.
         self._alarm, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._notifier = sdnotify.SystemdNotifier()
-        self._reread, self._stopping = True, False
+        self._reread, self._woken, self._stopping = True, True, False
 
     def run(self, on_status: Callable[[Status], None] | None = None) -> None:
         """Until SIGTERM, SIGINT or `stop`."""
@@ -72,7 +72,7 @@ class Daemon:
         watchdog: if all of them fail, systemd ends the agent, and with it any trial."""
         reread, self._reread = self._reread, False
         try:
-            status, pause = agent.run_cycle(reread)
+            status, pause = agent.run_cycle(reread, self._woken)
             watcher.follow(agent.list_paths())
         except SystemdError as error:
             log.error(str(error))
@@ -86,7 +86,9 @@ class Daemon:
         return pause
 
     def _sleep(self, seconds: float) -> None:
-        if select.select([self._alarm], [], [], min(seconds, self._longest_sleep))[0]:
+        timeout = min(seconds, self._longest_sleep)
+        self._woken = bool(select.select([self._alarm], [], [], timeout)[0])
+        if self._woken:
             os.read(self._alarm, 4096)
 
     def _notify(self, *lines: str) -> None:
