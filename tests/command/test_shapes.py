@@ -61,7 +61,8 @@ def test_the_fingerprint_follows_the_files_beside_the_unit(shape):
 
     assert take(shape.files) == take({**shape.files, "/etc/unrelated": "x"})
     for path, text in shape.files.items():
-        assert take(shape.files) != take({**shape.files, path: text + "\n"})
+        assert take(shape.files) == take({**shape.files, path: text + "\n\n# a remark\n"})
+        assert take(shape.files) != take({**shape.files, path: text.replace("\n", " \n") + " "})
 
 
 @each(REFUSED)

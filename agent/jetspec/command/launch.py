@@ -85,7 +85,8 @@ def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch
         hidden = inject == "environment"
         survey = survey_hidden(unit, context, reader) if hidden else survey_unit(unit, reader)
         lines = [(line.path, line.argv, sorted(line.flags)) for line in unit.lines]
-        fingerprint = digest(lines, dict(context.environment), context.directory, reader.texts)
+        files = {path: text and _drop_comments(text) for path, text in reader.texts.items()}
+        fingerprint = digest(lines, dict(context.environment), context.directory, files)
         for tuning in _REHEARSALS:
             format_directives(unit, retune_command(unit, inject, reader, tuning))
         endpoint = _find_endpoint(unit, context, survey, reader)
@@ -202,6 +203,11 @@ def _find_cache(launch: Launch) -> str:
     hub = (variables.get("HF_HOME") or f"{cache}/huggingface") + "/hub"
     named = variables.get("HF_HUB_CACHE") or variables.get("HUGGINGFACE_HUB_CACHE")
     return launch.download_dir or named or hub
+
+
+def _drop_comments(text: str) -> list[str]:
+    """They change no meaning, so they must cost no restart."""
+    return [line for line in text.split("\n") if line.strip()[:1] not in ("", "#", ";")]
 
 
 def _drop_unknown(environment: Mapping[str, str]) -> dict[str, str]:
