@@ -47,7 +47,7 @@ def test_the_restarts_and_the_command_are_as_foretold(box):
 
 
 def test_with_no_agent_no_wish_no_server_or_no_rights(box):
-    rig = Rig(box, "thor", power_mode="MODE_30W")
+    rig = Rig(box, "thor", power_mode="MODE_30W", available_gib=120)
     missing = rig.jetspec("plan")
     assert (missing.returncode, "vllm.service" in missing.stderr) == (1, True)
 

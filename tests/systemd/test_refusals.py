@@ -36,7 +36,7 @@ def test_a_refusal_costs_no_restart_and_a_late_draft_is_picked_up(box):
     make_sysroot(box.path(SYSROOT), "orin-agx", available_gib=1.9)
     check_refused(rig, "LowMemory", speculation=NGRAM)
     check_refused(rig, "HighConcurrency", speculation=NGRAM, workload={"concurrency": 8})
-    make_sysroot(box.path(SYSROOT), "orin-agx")
+    make_sysroot(box.path(SYSROOT), "orin-agx", available_gib=60)
     check_refused(rig, "NoDraft", speculation={"enabled": True, "method": "eagle3"})
     rig.set_profile(prefill_ms=100, step_ms=1)
     check_refused(rig, "PrefillBound", speculation=NGRAM, workload={"output_tokens": 8})
@@ -55,7 +55,7 @@ def test_a_refusal_costs_no_restart_and_a_late_draft_is_picked_up(box):
 
 
 def test_the_wrong_image_is_refused_and_a_stray_container_is_removed_on_the_way_back(box):
-    rig = Rig(box, "thor")
+    rig = Rig(box, "thor", available_gib=120)
     install_docker(box)
     run = f"{DOCKER} run --rm --name llm --network host {ORIN} {COMMAND.rpartition('bin/')[2]}"
     rig.start(render_unit(run, "TimeoutStopSec=3"))

@@ -90,9 +90,15 @@ class Dropins:
             return None
 
     def mark_proven(self) -> None:
+        self._restamp(" trial ", " kept ")
+
+    def mark_unproven(self, invocation: str) -> None:
+        self._restamp(f"{invocation} kept ", f"{invocation} trial ")
+
+    def _restamp(self, old: str, new: str) -> None:
         unfinished = self.stamp.with_name("stamp.tmp")
         unfinished.unlink(missing_ok=True)
-        unfinished.symlink_to(str(self.stamp.readlink()).replace(" trial ", " kept "))
+        unfinished.symlink_to(str(self.stamp.readlink()).replace(old, new))
         unfinished.replace(self.stamp)
 
     def render(

@@ -1,6 +1,7 @@
 """One look at a systemd unit, its files and our drop-ins. It changes nothing of the unit's."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -39,7 +40,7 @@ class Survey:
         self._edits = Edits(locations.runtime_dir / f"files-{unit}", read_only)
         self._search_path: list[str] = []
         self._watched: list[str] = []
-        self._masked = ""
+        self._read_only = read_only
         self._checked: tuple[object, bool] = (None, False)
 
     def look(self, inject: Inject) -> Sighting:
@@ -97,15 +98,19 @@ class Survey:
     def _unmask(self, view: UnitView, source: Source, kept: Record | None) -> UnitView:
         """The generator cannot see an edit of an environment file or a --config file, so a start
         that takes one up still has our drop-in. That is a command nobody has proven."""
-        if view.kept and kept and not view.edited and source.is_masked_by(kept):
-            view = replace(view, kept=replace(view.kept, stale=True))
-            age = time.monotonic() - self.properties["ExecMainStartTimestampMonotonic"] / 1e6
-            # A process that died before the edit is not ours to start with it.
-            if view.state == "up" or not changed_within(list(source.texts), age):
-                self._masked = view.invocation
-        if view.stamp and view.invocation == self._masked:
-            return replace(view, stamp=replace(view.stamp, kind="trial"))
-        return view
+        if not (view.kept and kept and not view.edited and source.is_masked_by(kept)):
+            return view
+        view = replace(view, kept=replace(view.kept, stale=True))
+        if view.stamp != kept.stamp or kept.kept.tuning == source.launch.deployment.own:
+            return view
+        age = time.monotonic() - self.properties["ExecMainStartTimestampMonotonic"] / 1e6
+        # A process that died before the edit is not ours to start with it.
+        if view.state != "up" and changed_within(list(source.texts), age):
+            return view
+        if not self._read_only:
+            with suppress(OSError):
+                self.dropins.mark_unproven(view.invocation)
+        return replace(view, stamp=Stamp("trial", kept.stamp.token))
 
     def _read_source(
         self,
