@@ -8,11 +8,12 @@ from typing import Any
 from jetspec.host.systemd import run_program
 
 _PROCESS_EXITED = "98e322203f7a4ed290d09fe03c09fe15"
+_RESTART_SCHEDULED = "5eb03494b6584870a536b337290809b3"
 _ENDED_BY_ITSELF = {
     _PROCESS_EXITED,
     "7ad2d189f7e94e70a38c781354912448",  # Deactivated successfully.
     "d9b373ed55a64feb8242e02dbe79a49c",  # Failed with result.
-    "5eb03494b6584870a536b337290809b3",  # Scheduled restart job.
+    _RESTART_SCHEDULED,
 }
 _MOST_LINES = 3000
 
@@ -62,6 +63,8 @@ def find_last_invocation(events: list[Event]) -> str:
 
 def find_exit(events: list[Event], invocation: str) -> Exit | None:
     own = [event for event in events if event["invocation"] == invocation]
+    if _was_stopped_while_starting(own):
+        return Exit(asked=True)
     for event in own:
         if event.get("JOB_TYPE") in ("stop", "restart"):
             return Exit(asked=True)
@@ -77,6 +80,20 @@ def find_exit(events: list[Event], invocation: str) -> Exit | None:
     if exits[0].get("EXIT_CODE") == "exited":
         return Exit(False, number, None, out_of_memory)
     return Exit(False, None, number, out_of_memory)
+
+
+def _was_stopped_while_starting(own: list[Event]) -> bool:
+    """systemd does not announce such a stop, so the end comes first and reads like a death."""
+    starting = False
+    for event in own:
+        if event.get("JOB_TYPE") in ("stop", "restart"):
+            return starting
+        if event.get("JOB_RESULT") in ("done", "failed"):
+            return False
+        if event.get("MESSAGE_ID") == _RESTART_SCHEDULED:
+            return False
+        starting = starting or event.get("JOB_TYPE") == "start"
+    return False
 
 
 def _read_number(text: str) -> int | None:
