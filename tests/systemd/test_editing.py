@@ -39,8 +39,18 @@ def wait_edited(rig):
     return status
 
 
-def test_an_edit_and_restart_in_one_breath_run_what_was_written(box):
-    rig = start_kept(box)
+def test_an_edit_in_a_trial_or_with_a_restart_in_one_breath_runs_as_written(box):
+    rig = Rig(box)
+    rig.start(profile={"faults": [{"kind": "never_ready", "starts": [2]}]})
+    rig.write_config(speculation=NGRAM)
+    wait_until(lambda: rig.count_restarts() == 1)
+    # In the middle of a trial, going back comes first, and takes the edit with it.
+    box.write(UNIT, serve("example/first"))
+    wait_until(lambda: rig.count_restarts() >= 2)
+    assert rig.list_starts()[2][-3:] == ["example/first", "--gpu-memory-utilization", "0.8"]
+    check_running(rig, rig.wait(), "Passed", 3, "ngram")
+    assert not box.exists(TRIAL)
+
     for agent_down, model in ((False, "example/second"), (True, "example/third")):
         before = rig.count_restarts()
         if agent_down:
@@ -58,7 +68,7 @@ def test_an_edit_and_restart_in_one_breath_run_what_was_written(box):
         assert box.read(UNIT) == serve(model) and model in box.read(KEPT)
 
 
-def test_an_edit_with_no_restart_is_never_deployed(box):
+def test_no_edit_is_deployed_and_status_says_what_runs_without_our_drop_in(box):
     rig = start_kept(box)
     proof = rig.read_status()["verification"]
 
@@ -93,18 +103,29 @@ def test_an_edit_with_no_restart_is_never_deployed(box):
     rig.systemctl("restart", "vllm")
     wait_until(lambda: rig.count_restarts() == 3)
     check_running(rig, wait_edited(rig), "UnitEdited", 3, "ngram")
-
-
-def test_an_edit_in_the_middle_of_a_trial_goes_out_with_the_way_back(box):
-    rig = Rig(box)
-    rig.start(profile={"faults": [{"kind": "never_ready", "starts": [2]}]})
-    rig.write_config(speculation=NGRAM)
-    wait_until(lambda: rig.count_restarts() == 1)
-    box.write(UNIT, serve("example/second"))
-    wait_until(lambda: rig.count_restarts() >= 2)
-    assert rig.list_starts()[2][-3:] == ["example/second", "--gpu-memory-utilization", "0.8"]
+    box.run("rm", "/etc/systemd/system/vllm.service.d/override.conf")
     check_running(rig, rig.wait(), "Passed", 3, "ngram")
-    assert not box.exists(TRIAL)
+
+    box.run("rm", KEPT)
+    check_running(rig, rig.wait(), "NotApplied", 3, "ngram")
+    rig.systemctl("restart", "vllm")
+    check_running(rig, rig.wait(), "NotApplied", 4, None)
+
+    rig.jetspec("retry")
+    check_running(rig, rig.wait(), "Passed", 5, "ngram")
+    rig.systemctl("stop", "jetspec")
+    box.sh("systemctl revert vllm && systemctl restart vllm && systemctl start jetspec")
+    check_running(rig, rig.wait(), "NotApplied", 6, None)
+
+    rig.jetspec("retry")
+    check_running(rig, rig.wait(), "Passed", 7, "ngram")
+    later = "/etc/systemd/system/vllm.service.d/zzz.conf"
+    theirs = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
+    text = f"[Service]\nExecStart=\nExecStart={COMMAND} --speculative-config '{theirs}'\n"
+    box.sh(f"cat >{later} && {BREATH}", input=text)
+    status = rig.wait()
+    check_running(rig, status, "UnitNotManageable", 8, "mtp")
+    assert later in status["message"] and not box.exists(KEPT)
 
 
 def test_a_changed_environment_or_config_file_is_an_edit_too(box):
@@ -136,27 +157,3 @@ def test_a_changed_environment_or_config_file_is_an_edit_too(box):
     box.write(VARIABLES, "# a remark\nSHARE=0.6\n")
     box.write(YAML, "model: example/second\n\n# a remark\n")
     check_running(rig, rig.wait(), status["reason"], before, None)
-
-
-def test_status_says_what_runs_when_the_drop_in_is_removed_or_overridden(box):
-    rig = start_kept(box)
-    box.run("rm", KEPT)
-    check_running(rig, rig.wait(), "NotApplied", 1, "ngram")
-    rig.systemctl("restart", "vllm")
-    check_running(rig, rig.wait(), "NotApplied", 2, None)
-
-    rig.jetspec("retry")
-    check_running(rig, rig.wait(), "Passed", 3, "ngram")
-    rig.systemctl("stop", "jetspec")
-    box.sh("systemctl revert vllm && systemctl restart vllm && systemctl start jetspec")
-    check_running(rig, rig.wait(), "NotApplied", 4, None)
-
-    rig.jetspec("retry")
-    check_running(rig, rig.wait(), "Passed", 5, "ngram")
-    later = "/etc/systemd/system/vllm.service.d/zzz.conf"
-    theirs = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
-    text = f"[Service]\nExecStart=\nExecStart={COMMAND} --speculative-config '{theirs}'\n"
-    box.sh(f"cat >{later} && {BREATH}", input=text)
-    status = rig.wait()
-    check_running(rig, status, "UnitNotManageable", 6, "mtp")
-    assert later in status["message"] and not box.exists(KEPT)

@@ -34,20 +34,8 @@ def check_foretold(rig, reason, count, restarts, **tables):
     return plan
 
 
-def test_the_restarts_and_the_command_are_as_foretold(box):
-    rig = Rig(box)
-    rig.start(render_unit(f"{COMMAND} --speculative-config '{OWN}'"))
-    # The unit's own speculation has to make way for a baseline, once.
-    check_foretold(rig, "NoGain", "if_rejected", 3, speculation=SLOW)
-    check_foretold(rig, "Passed", "if_kept", 1, speculation=NGRAM)
-    remembered = check_foretold(rig, "NoGain", "at_most", 0, speculation=SLOW)
-    assert remembered["outcome"]["reason"] == "NoGain"
-    check_foretold(rig, "Applied", "if_kept", 1, speculation={"enabled": False})
-    check_foretold(rig, "Applied", "if_kept", 1, memory={"gpu_memory_utilization": 0.7})
-
-
-def test_with_no_agent_no_wish_no_server_or_no_rights(box):
-    rig = Rig(box, "thor", power_mode="MODE_30W", available_gib=120)
+def check_with_no_agent_no_wish_and_no_server(rig):
+    box = rig.box
     missing = rig.jetspec("plan")
     assert (missing.returncode, "vllm.service" in missing.stderr) == (1, True)
 
@@ -69,10 +57,12 @@ def test_with_no_agent_no_wish_no_server_or_no_rights(box):
     assert blind["rules"][0]["reason"] == "NotApplied"
     assert box.sh(listing).stdout == files and box.show("vllm", "ActiveState") == "inactive"
 
-    assert rig.start(speculation=NGRAM)["reason"] == "Passed"
-    public = ask_plan(rig, user="nobody", speculation=NGRAM)
+
+def check_with_no_rights_or_a_lost_drop_in(rig, **tables):
+    box = rig.box
+    public = ask_plan(rig, user="nobody", **tables)
     assert list_reasons(public["warnings"]) == ["StorageFailed"]
-    assert public["command"] == ask_plan(rig, speculation=NGRAM)["command"]
+    assert public["command"] == ask_plan(rig, **tables)["command"]
     box.run("chmod", "600", KEPT)
     private = rig.jetspec("plan", user="nobody")
     assert (private.returncode, private.stdout, KEPT in private.stderr) == (1, "", True)
@@ -81,3 +71,17 @@ def test_with_no_agent_no_wish_no_server_or_no_rights(box):
     box.run("rm", KEPT)
     orphaned = rig.jetspec("plan", "--config", CONFIG)
     assert orphaned.returncode == 1 and "daemon-reload" in orphaned.stderr
+
+
+def test_the_restarts_and_the_command_are_as_foretold(box):
+    rig = Rig(box, "thor", power_mode="MODE_30W", available_gib=120)
+    check_with_no_agent_no_wish_and_no_server(rig)
+    rig.start(render_unit(f"{COMMAND} --speculative-config '{OWN}'"))
+    # The unit's own speculation has to make way for a baseline, once.
+    check_foretold(rig, "NoGain", "if_rejected", 3, speculation=SLOW)
+    check_foretold(rig, "Passed", "if_kept", 1, speculation=NGRAM)
+    remembered = check_foretold(rig, "NoGain", "at_most", 0, speculation=SLOW)
+    assert remembered["outcome"]["reason"] == "NoGain"
+    check_foretold(rig, "Applied", "if_kept", 1, speculation={"enabled": False})
+    check_foretold(rig, "Applied", "if_kept", 1, memory={"gpu_memory_utilization": 0.7})
+    check_with_no_rights_or_a_lost_drop_in(rig, memory={"gpu_memory_utilization": 0.7})
