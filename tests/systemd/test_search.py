@@ -21,6 +21,8 @@ SIZE = 24 << 20
 DEEP = {"acceptance": 0.99, "cost": 0.0, "drafting": 1.0}
 UNIT = f"""[Service]
 User=llm
+Group=users
+SupplementaryGroups=staff
 EnvironmentFile=/etc/vllm.env
 Environment=JETSPEC_SIM_PROFILE=/srv/sim/profile.json HF_ENDPOINT=http://127.0.0.1:8080
 ExecStart=/opt/venv/bin/vllm serve {TARGET} --gpu-memory-utilization 0.8 --api-key {KEY}
@@ -42,7 +44,7 @@ LIBRARY = "/opt/venv/lib"
 
 def install_service(box):
     """A virtualenv with the hub's own library, a user to run it, and a hub that holds back."""
-    box.sh("useradd -m llm; chown llm /srv/sim")
+    box.sh("useradd -m llm; chown llm /srv/sim; chown root:staff /home/llm; chmod 770 /home/llm")
     box.write("/opt/venv/pyvenv.cfg", "")
     box.write("/opt/venv/bin/vllm", '#!/bin/sh\nexec /usr/local/bin/vllm "$@"\n', mode=0o755)
     python = f'#!/bin/sh\nPYTHONPATH={LIBRARY} exec /usr/bin/python3 "$@"\n'
@@ -93,10 +95,8 @@ def test_a_head_is_found_downloaded_ahead_and_searched_with_no_secret_shown(make
     status = rig.wait()
     assert status["reason"] == "Passed", status["message"]
     (weights,) = box.path(CACHE).glob("snapshots/*/model.safetensors")
-    assert (weights.stat().st_size, weights.stat().st_uid) == (
-        SIZE,
-        int(box.sh("id -u llm").stdout),
-    )
+    owner = box.run("stat", "-Lc%s %U:%G", CACHE / weights.relative_to(box.path(CACHE))).stdout
+    assert owner.strip() == f"{SIZE} llm:users"
     assert not box.exists("/run/jetspec/fetch.env")
 
     tried = list_tried(rig)

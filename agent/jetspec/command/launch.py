@@ -61,6 +61,9 @@ class Launch:
     user: str = ""
     """The unit's User=: who should run `python`."""
 
+    rights: tuple[str, ...] = ()
+    """The unit's directives for its groups and umask, which `python` should run with too."""
+
     download_dir: str | None = None
     python: tuple[str, ...] | None = field(default=None, repr=False)
     """Runs the service's own interpreter; `-c CODE` can follow."""

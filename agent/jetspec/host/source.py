@@ -83,12 +83,20 @@ def read_source(
     if unmanageable and record and record.inject != asked:
         inject = record.inject
         launch, _ = study_command(command, inject, read)
+    launch = replace(launch, rights=_list_rights(properties))
     if any(properties.get(name) for name in ("DynamicUser", "RootDirectory", "RootImage")):
         # Only the unit's own processes see its cache where it says that it is.
         launch = replace(launch, deployment=replace(launch.deployment, can_fetch=False))
     logs = find_logs(properties["Id"], files.values(), command, launch)
     unmanageable = unmanageable or _check_unit(properties, files)
     return Source(command, files, asked, inject, texts, launch, unmanageable, logs)
+
+
+def _list_rights(properties: Properties) -> tuple[str, ...]:
+    """A shared cache, or the engine's socket, may be open only to a group that the unit names."""
+    groups = [f"SupplementaryGroups={name}" for name in properties["SupplementaryGroups"]]
+    groups += [f"Group={properties['Group']}"] if properties["Group"] else []
+    return (*groups, f"UMask={properties['UMask']:04o}")
 
 
 def _check_unit(properties: Properties, files: dict[str, str]) -> Finding | None:

@@ -9,7 +9,7 @@ from jetspec.command.directives import escape_literal
 from jetspec.command.launch import Launch
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
-from jetspec.host.systemd import Properties, Systemd, SystemdError
+from jetspec.host.systemd import Systemd, SystemdError
 
 UNIT = "jetspec-fetch.service"
 
@@ -31,11 +31,7 @@ class _Transient(subprocess.Popen[bytes]):
 
 
 def spawn_transient(
-    locations: Locations,
-    launch: Launch,
-    argv: Sequence[str],
-    environment: Mapping[str, str],
-    service: Properties | None = None,
+    locations: Locations, launch: Launch, argv: Sequence[str], environment: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
     systemd = Systemd(locations.user)
     stop_transient(systemd)
@@ -46,7 +42,7 @@ def spawn_transient(
     properties = [f"EnvironmentFile={variables}", "Nice=10", "TimeoutStopSec=10"]
     properties.append(f"WorkingDirectory=-{launch.working_directory or '/'}")
     properties += [f"User={launch.user}"] if launch.user else []
-    properties += _list_rights(service) if service else []
+    properties += launch.rights
     command = ["systemd-run", systemd.scope, "--quiet", "--pipe", "--wait", "--collect"]
     command += [f"--unit={UNIT}", "--description=Download a draft model for jetspec"]
     command += [f"--property={each}" for each in properties]
@@ -63,13 +59,6 @@ def spawn_transient(
 def stop_transient(systemd: Systemd) -> None:
     with suppress(SystemdError):
         systemd.control("stop", UNIT)
-
-
-def _list_rights(service: Properties) -> list[str]:
-    """A shared cache, or the engine's socket, may be open only to a group that the unit names."""
-    groups = [f"SupplementaryGroups={name}" for name in service["SupplementaryGroups"]]
-    groups += [f"Group={service['Group']}"] if service["Group"] else []
-    return [*groups, f"UMask={service['UMask']:04o}"]
 
 
 def _escape(value: str) -> str:
