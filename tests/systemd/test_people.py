@@ -96,10 +96,10 @@ def test_a_stopped_unit_stays_stopped(box):
 def test_edits_cost_no_needless_restart(box):
     scene = Scene(box)
     scene.keep()
-    scene.hold_trial(service={"drain_timeout": 0})
+    scene.hold_trial()
     # Straight from one candidate to the next, with no way back in between.
     second = scene.make_candidate(3)
-    status = scene.apply(speculation=second, service={"drain_timeout": 0})
+    status = scene.apply(speculation=second)
     assert (status["reason"], scene.take_restarts()) == ("Passed", 2)
     assert read_lookup(scene) == second["extra"]["prompt_lookup_max"]
 
@@ -116,6 +116,11 @@ def test_edits_cost_no_needless_restart(box):
     scene.systemctl("restart", "vllm")
     scene.set_profile()
     assert (scene.wait()["reason"], scene.take_restarts()) == ("Passed", 2)
+
+    # With no time to drain, an idle server is still not taken for a busy one.
+    scene.hold_trial(service={"drain_timeout": 0})
+    status = scene.settle(speculation=scene.make_candidate(3), service={"drain_timeout": 0})
+    assert (status["reason"], scene.take_restarts()) == ("Passed", 2)
 
 
 def test_abort_retry_and_history(box):
