@@ -306,12 +306,13 @@ def test_a_new_image_at_the_trials_start_brings_a_new_baseline():
     assert list_restarts(driver) == [("eagle3", 5, 0.75), OWN, ("eagle3", 5, 0.75)]
 
 
-def test_an_edit_mid_trial_goes_straight_to_the_next_candidate():
+@pytest.mark.parametrize("drain_timeout", [0, 120])
+def test_an_edit_mid_trial_goes_straight_to_the_next_candidate(drain_timeout):
     driver = Driver(speculation=EAGLE)
     run_to_trial(driver)
     driver.edit(speculation=EAGLE, service={"trial_timeout": "1h"})
     run_to_trial(driver)
-    driver.edit(speculation=NGRAM)
+    driver.edit(speculation=NGRAM, service={"drain_timeout": drain_timeout})
     assert settle(driver) is Reason.PASSED
     assert list_restarts(driver) == [("eagle3", 5, 0.75), ("ngram", 5, 0.8)]
 

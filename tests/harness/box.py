@@ -41,10 +41,17 @@ def wait_until(probe, timeout=60, what="the condition", interval=0.1):
     return value
 
 
-def _remove_abandoned_boxes():
+def _find_boxes_folder():
+    """In memory where there is room: a root on disk takes ten times as long to copy."""
+    memory = Path("/dev/shm")
+    usable = memory.is_dir() and not os.statvfs(memory).f_flag & os.ST_NOEXEC
+    return memory if usable and shutil.disk_usage(memory).free > 4 << 30 else find_cache()
+
+
+def _remove_abandoned_boxes(parent):
     """A box that was switched off when its test was killed had no keeper to remove it."""
-    for folder in find_cache().glob("box-*-*"):
-        if not Path("/proc", folder.name.split("-")[1]).exists():
+    for folder in parent.glob("jetspec-box-*-*"):
+        if not Path("/proc", folder.name.split("-")[2]).exists():
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -53,8 +60,9 @@ class Box:
 
     def __init__(self):
         image = ensure_image()
-        _remove_abandoned_boxes()
-        self.folder = Path(tempfile.mkdtemp(prefix=f"box-{os.getpid()}-", dir=find_cache()))
+        parent = _find_boxes_folder()
+        _remove_abandoned_boxes(parent)
+        self.folder = Path(tempfile.mkdtemp(prefix=f"jetspec-box-{os.getpid()}-", dir=parent))
         self.root = self.folder / "root"
         self.init_pid = None
         self._keeper = None
@@ -83,7 +91,7 @@ class Box:
     def boot(self):
         assert self._keeper is None, "the box is already running"
         log = self.folder / "boot.log"
-        name = "jetspec-" + self.folder.name.replace("_", "0")
+        name = self.folder.name.replace("_", "0")
         keeper = Path(__file__).with_name("keeper.py")
         command = ["unshare", "--mount", "--propagation=private", sys.executable, "-I", keeper]
         with log.open("w") as errors:

@@ -51,6 +51,12 @@ def is_drained(state: State, obs: Observation) -> bool:
     return fresh and not (health.facts and health.facts.in_flight)
 
 
+def is_busy(state: State, obs: Observation) -> bool:
+    """It has had its time to drain, and has been looked at since."""
+    since = state.live.drain_since
+    return since is not None and state.live.health.probed_at >= since and is_drain_over(state, obs)
+
+
 def is_drain_over(state: State, obs: Observation) -> bool:
     since = state.live.drain_since
     return since is not None and obs.now - since >= obs.desired.service.drain_timeout

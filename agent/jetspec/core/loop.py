@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 
 from jetspec.core.converger import converge
 from jetspec.core.effects import CheckModels, Effect, Fetch, Look, Measure, Work
-from jetspec.core.gates import begin_drain, check_window, is_drain_over, is_drained
+from jetspec.core.gates import begin_drain, check_window, is_busy, is_drained
 from jetspec.core.ledger import close_run, enter_attempt, list_attempts
 from jetspec.core.observation import Observation
 from jetspec.core.planner import end_early, is_cut_short, plan_step
@@ -119,7 +119,7 @@ def _gate(state: State, obs: Observation, candidate: Candidate) -> Decision:
     state = begin_drain(state, obs)
     if is_drained(state, obs):
         return Decision(begin_trial(state, obs, candidate))
-    if not is_drain_over(state, obs):
+    if not is_busy(state, obs):
         return Decision(state, hold=away)
     busy = Finding(
         Reason.BUSY,

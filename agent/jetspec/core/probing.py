@@ -1,7 +1,7 @@
 """How often to look at the server, and how hard."""
 
 from jetspec.core.effects import Look
-from jetspec.core.gates import is_drain_over
+from jetspec.core.gates import is_busy
 from jetspec.core.observation import Observation
 from jetspec.core.state import State
 
@@ -23,7 +23,7 @@ def find_probe_interval(state: State, obs: Observation) -> float:
         ours = state.displaced and not state.stranded
         return EAGER_SECONDS if ours or obs.unit.uptime < 60 else min(interval, IMPATIENT_SECONDS)
     if state.live.drain_since is not None:
-        return BUSY_SECONDS if is_drain_over(state, obs) else EAGER_SECONDS
+        return BUSY_SECONDS if is_busy(state, obs) else EAGER_SECONDS
     return interval if health.answering else min(interval, 4 * IMPATIENT_SECONDS)
 
 
