@@ -10,7 +10,8 @@ from typing import Any
 
 UNUSED: dict[str, tuple[str, ...]] = {
     # The async halves of structlog, pydantic-settings, watchfiles and httpcore.
-    "asyncio": (),
+    # From Python 3.12 a log record asks for the current task, and does without on any error.
+    "asyncio": ("current_task",),
     "anyio": (),
     # watchfiles' reloader, which brings multiprocessing.
     "watchfiles.run": ("arun_process", "run_process"),
@@ -34,7 +35,7 @@ UNUSED: dict[str, tuple[str, ...]] = {
     "lzma": (),
     "idna": (),
 }
-"""Each module, with the names that are taken from it and never called."""
+"""Each module, with the names that are taken from it and never needed."""
 
 
 class _StandIn(ModuleType):
