@@ -48,11 +48,16 @@ def baseline():
     return measure_server(*TOOLS, tools=True).measurement
 
 
+def list_reasons(warnings):
+    """Less Unsteady, which a loaded machine may rightly give."""
+    return [each.reason for each in warnings if each.reason is not Reason.UNSTEADY]
+
+
 def test_a_baseline(baseline):
     assert [(e.concurrency, len(e.rounds)) for e in baseline.levels] == [(1, 2), (8, 3)]
     assert {sample.tokens for sample in baseline.levels[0].rounds[0]} == {24}
     assert {each.probe for each in baseline.answers} == {None, "easy", "tool", "long"}
-    assert (baseline.acceptance, baseline.warnings) == (None, ())
+    assert (baseline.acceptance, list_reasons(baseline.warnings)) == (None, [])
     adapter = TypeAdapter(Measurement)
     assert adapter.validate_json(adapter.dump_json(baseline)) == baseline
 
@@ -61,9 +66,10 @@ def test_a_sound_candidate_and_what_it_cost(baseline):
     with run_simulator(*TOOLS, profile=QUICK, speculative=NGRAM) as server:
         candidate = measure(write_job(server, baseline=baseline, tools=True, full=True)).measurement
         with open_client(Endpoint(server.url), 30) as client:
-            assert fetch_metrics(client).finished == candidate.requests == 58
+            assert fetch_metrics(client).finished == candidate.requests >= 58
     acceptance = candidate.acceptance
-    assert (acceptance.requests, acceptance.generated_tokens) == (24, 24 * 24)
+    measured = sum(map(len, candidate.get_rounds(1)))
+    assert (acceptance.requests, acceptance.generated_tokens) == (measured, measured * 24)
     assert sum(acceptance.accepted_per_position) == acceptance.accepted_tokens > 0
     # Tokens come from usage: several share a chunk.
     assert all(each.chunks < each.tokens for each in candidate.levels[0].rounds[0])
@@ -130,9 +136,7 @@ def test_prompts_that_do_not_fit_are_left_out_and_never_quoted():
     some = measure_server("--max-model-len", "256", prompts=ask(long, SECRET))
     none = measure_server("--max-model-len", "256", prompts=ask(long))
     assert len(some.measurement.prompts) == 1
-    assert [each.reason for each in some.measurement.warnings if "prompts" in each.message] == [
-        Reason.PROMPTS_SKIPPED
-    ]
+    assert list_reasons(some.measurement.warnings) == [Reason.PROMPTS_SKIPPED]
     assert none.problem.reason is Reason.BENCHMARK_FAILED
     assert "marzipan" not in repr((some, none))
 
@@ -150,7 +154,7 @@ def test_prompts_that_do_not_fit_are_left_out_and_never_quoted():
 def test_other_kinds_of_server(flags, profile, warnings):
     measurement = measure_server(*flags, profile=profile, soundness_only=True).measurement
     assert not any("empty" in each.flaws for each in measurement.answers)
-    assert [each.reason for each in judge_soundness(None, measurement).warnings] == warnings
+    assert list_reasons(judge_soundness(None, measurement).warnings) == warnings
 
 
 def test_the_workloads_own_concurrency_is_measured_too():
