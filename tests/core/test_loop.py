@@ -95,6 +95,16 @@ def test_a_file_saved_while_a_crashed_server_starts_again_is_not_settled_early()
     assert driver.standing.finding.reason is Reason.PASSED
 
 
+def test_undoing_an_edit_mid_trial_goes_back_to_the_kept_command_with_no_new_search():
+    driver = Driver(World({HEAD: "deeper"}), speculation=EAGLE, service={"max_restarts": 2})
+    settle(driver)
+    driver.edit(speculation=NGRAM)
+    run_to_trial(driver, starts=2)
+    driver.edit(speculation=EAGLE)
+    assert settle(driver) is Reason.PASSED
+    assert list_restarts(driver)[1:] == [("ngram", 5, 0.8), ("eagle3", 5, 0.75)]
+
+
 def test_a_killed_agent_redoes_its_trial_once():
     driver = Driver(speculation=EAGLE)
     run_to_trial(driver)

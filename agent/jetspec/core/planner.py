@@ -161,7 +161,7 @@ def _plan_share_after_rejection(
 
 def _plan_speculation(state: State, obs: Observation, attempts: list[Attempt]) -> Step:
     kept = state.kept
-    if not attempts and kept and kept.goal == hash_goal(state, obs) and is_home(state, obs):
+    if not attempts and kept and kept.goal == hash_goal(state, obs) and _is_in_force(state, obs):
         proof = kept.proof or Attempt(
             Candidate(kept.tuning, "speculate"), Finding(Reason.PASSED, "it was proven earlier")
         )
@@ -233,8 +233,7 @@ def _conclude(
     state: State, obs: Observation, attempts: list[Attempt], refusals: list[Finding]
 ) -> Step:
     winner = find_winner(attempts, obs)
-    in_force = is_home(state, obs) or state.displaced
-    if winner and winner.candidate.tuning == find_good(state, obs) and in_force:
+    if winner and winner.candidate.tuning == find_good(state, obs) and _is_in_force(state, obs):
         return explain_kept(winner)
     if winner:
         # Only a verdict from this run puts a command in force.
@@ -261,6 +260,11 @@ def _rule_out_ngram(state: State, obs: Observation, candidate: Candidate) -> Fin
         "Name a draft in speculation.model, or your real prompts in workload.prompts; "
         "`jetspec plan` shows why each draft was passed over.",
     )
+
+
+def _is_in_force(state: State, obs: Observation) -> bool:
+    """The last good command runs, or will as soon as no trial is wanted."""
+    return is_home(state, obs) or state.displaced
 
 
 def _can_afford(state: State, obs: Observation, candidate: Candidate, then: int = 0) -> bool:
