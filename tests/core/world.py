@@ -43,6 +43,7 @@ class Process:
     started_at: float
     version: str
     died_at: float | None = None
+    final: bool = False
 
 
 class World:
@@ -85,10 +86,15 @@ class World:
     def crash(self, failure=CRASH):
         if self.is_up():
             self.process.died_at = self.now
+            self.process.final = bool(self.loaded) and self.loaded[1].kind == "trial"
             self.ending = Ending(self.process.invocation, False, failure)
 
     def is_up(self):
         return not self.stopped and self.process is not None and self.process.died_at is None
+
+    def is_retrying(self):
+        """The trial's drop-in turns Restart= off; a death that it covered stays final."""
+        return self.restarts_itself and not self.process.final
 
     def advance(self, seconds):
         self.now += seconds
@@ -96,7 +102,7 @@ class World:
         if self.is_up():
             if process.fate in START_FAILURES and self.now - process.started_at >= 30:
                 self.crash(START_FAILURES[process.fate])
-        elif self.restarts_itself and not self.stopped:
+        elif self.is_retrying() and not self.stopped:
             self.start() if self.now - process.died_at >= RESTART_SECONDS else None
 
     def reload(self):
@@ -129,7 +135,7 @@ class World:
             self.find_state(),
             process.invocation,
             self.now - process.started_at,
-            self.restarts_itself,
+            self.is_retrying(),
             process.stamp,
             self.ending,
             str(self.files),

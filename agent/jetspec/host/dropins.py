@@ -116,6 +116,8 @@ class Dropins:
             *(f"# watch: {path}" for path in watched),
             "[Service]",
             stamping,
+            # A trial that dies is over: systemd must not race us to start it again.
+            *(["Restart=no"] if record.kind == "trial" else []),
             *directives,
         ]
         return "\n".join(lines) + "\n"
