@@ -140,13 +140,15 @@ def test_a_log_file_is_read_from_where_this_start_began(box, unit):
     scene.ask(speculation=NGRAM)
     scene.wait_for(phase="settled", reason="Passed")
     good = scene.read_process()
+    scene.take_restarts()
     for kind, reason, quoted in [
         ("vocabulary", "DraftUnavailable", "same vocabulary size"),
         ("unknown_flag", "ConfigRejected", "unrecognized arguments"),
         ("crash_on_decode", "Crashed", "illegal memory access"),
     ]:
         status = reject(scene, good, on_trial(kind))
-        assert (status["reason"], status["run"]["restarts"]) == (reason, 2), status["message"]
+        seen = (status["reason"], status["run"]["restarts"], scene.take_restarts())
+        assert seen == (reason, 2, 2), status["message"]
         assert quoted in status["message"]
 
 
