@@ -105,6 +105,26 @@ def test_undoing_an_edit_mid_trial_goes_back_to_the_kept_command_with_no_new_sea
     assert list_restarts(driver)[1:] == [("ngram", 5, 0.8), ("eagle3", 5, 0.75)]
 
 
+def test_a_remembered_pass_that_now_fails_is_reported_by_its_failure():
+    driver = Driver(speculation=EAGLE)
+    settle(driver)
+    driver.edit(speculation=NGRAM)
+    settle(driver)
+    driver.world.fates[HEAD] = "crashes"
+    driver.edit(speculation=EAGLE)
+    assert settle(driver) is Reason.CRASHED
+
+
+def test_an_edit_as_a_kept_command_falls_back_does_not_try_it_again():
+    driver = Driver(speculation=EAGLE)
+    settle(driver)
+    driver.world.process.fate = "hangs"
+    driver.run_until(lambda: driver.state.blamed)
+    driver.edit(speculation=EAGLE, verify={"on_marginal": "keep"})
+    assert (settle(driver), list_restarts(driver)[1:]) == (Reason.HUNG, [OWN])
+    assert all(attempt.recalled for attempt in driver.state.run.attempts)
+
+
 def test_a_killed_agent_redoes_its_trial_once():
     driver = Driver(speculation=EAGLE)
     run_to_trial(driver)

@@ -41,9 +41,14 @@ def read_gain(attempt: Attempt) -> float:
     return (attempt.verification and attempt.verification.throughput_gain) or 0.0
 
 
-def find_winner(attempts: Iterable[Attempt], obs: Observation) -> Attempt | None:
+def list_latest(attempts: Iterable[Attempt]) -> list[Attempt]:
+    """The last word on each speculating command: a real trial overrules a remembered one."""
     latest = {a.candidate.tuning.token: a for a in attempts if a.candidate.purpose == "speculate"}
-    passing = [a for a in latest.values() if is_acceptable(a, obs)]
+    return list(latest.values())
+
+
+def find_winner(attempts: Iterable[Attempt], obs: Observation) -> Attempt | None:
+    passing = [a for a in list_latest(attempts) if is_acceptable(a, obs)]
     return max(
         passing, key=lambda a: (a.finding.reason is Reason.PASSED, read_gain(a)), default=None
     )

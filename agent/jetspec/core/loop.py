@@ -87,8 +87,9 @@ def _can_plan(state: State, obs: Observation) -> bool:
     if is_cut_short(list_attempts(state, obs)) or obs.unmanageable:
         return True
     if is_away(state, obs):
-        switching_off = obs.desired.speculation.enabled is False
-        return obs.unit.state in ("up", "dead") and not switching_off and state.identity is not None
+        # The off switch, and the way out of a kept command that failed, come before any plan.
+        leaving = obs.desired.speculation.enabled is False or state.blamed is not None
+        return obs.unit.state in ("up", "dead") and not leaving and state.identity is not None
     return is_serving(state, obs) and not state.displaced
 
 

@@ -31,6 +31,7 @@ from jetspec.core.ledger import (
     find_winner,
     is_acceptable,
     list_attempts,
+    list_latest,
     read_gain,
     recall_attempt,
 )
@@ -240,7 +241,7 @@ def _conclude(
         step = _prepare(state, obs, winner.candidate) if winner.recalled else None
         return step or end_early(state, obs, _refuse_restarts(obs))
     if attempts:
-        measured = [a for a in attempts if a.verification]
+        measured = [a for a in list_latest(attempts) if a.verification]
         return explain_rejected(max(measured, key=read_gain) if measured else attempts[-1])
     return Outcome(refusals[0], False, provisional=True)
 
