@@ -11,6 +11,7 @@ from jetspec.core.position import is_home, is_returning, keep_plain, update_live
 from jetspec.core.probing import MOST_MISSES
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.state import Attempt, Candidate, Kept, Outcome, State
+from jetspec.core.trial import RETRY_HINT
 
 CRASH_LOOP = 3
 MOST_BOOTS_LOST = 2
@@ -105,7 +106,7 @@ def _diagnose_silence(state: State, obs: Observation) -> Failure | None:
 
 def _fall_back(state: State, obs: Observation, kept: Kept, failure: Failure) -> State:
     assert kept.fallback is not None
-    cause = failure.finding
+    cause = replace(failure.finding, hint=failure.finding.hint or RETRY_HINT)
     purpose = kept.proof.candidate.purpose if kept.proof else None
     blamed = Attempt(
         Candidate(kept.tuning, purpose or ("speculate" if kept.tuning.speculative else "apply")),
@@ -118,7 +119,7 @@ def _fall_back(state: State, obs: Observation, kept: Kept, failure: Failure) -> 
         cause.reason,
         f"{kept.tuning.describe()} failed after it was kept, and gave way to "
         f"{kept.fallback.describe()}: {cause.message.rstrip('.')}.",
-        cause.hint or "Run `jetspec retry` to try it again.",
+        cause.hint,
     )
     state = replace(
         state,
