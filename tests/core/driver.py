@@ -108,7 +108,9 @@ class Driver:
         for _ in range(turns):
             self.turn()
             resting = self.standing.phase in ("settled", "paused", "waiting")
-            starting = self.standing.phase == "waiting" and self.standing.finding.reason in STARTS
+            # Busy must pass too, once the traffic has: it is looked at every few seconds.
+            passing = STARTS if self.world.busy else {*STARTS, Reason.BUSY}
+            starting = self.standing.phase == "waiting" and self.standing.finding.reason in passing
             calm = calm + 1 if resting and not starting else 0
             if calm == 3:
                 return self.standing
