@@ -2,7 +2,7 @@
 
     python -m benchmarks.real [loop] [failures] [sweep]
 
-As root, with nothing else running. Each part takes a quarter of an hour or so on two cores.
+As root, with nothing else running. A part takes 10 to 20 minutes on two cores.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from tests.harness.vllm_env import LARGE_MODEL, SMALL_MODEL
 from tests.vllm.device import EDITING, QUESTIONS, UNIT, RealDevice
 
 NGRAM = {"enabled": True, "method": "ngram"}
-DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
+DEPTHS = range(1, 17)
 
 
 def try_edit(device, title, expected, **tables):

@@ -125,6 +125,16 @@ def test_an_edit_as_a_kept_command_falls_back_does_not_try_it_again():
     assert all(attempt.recalled for attempt in driver.state.run.attempts)
 
 
+@pytest.mark.parametrize(("speculation", "warned"), [(EAGLE, True), ({"enabled": True}, False)])
+def test_a_cache_out_of_reach_is_a_warning_only_if_there_is_a_draft(speculation, warned):
+    driver = Driver(speculation=speculation)
+    settle(driver)
+    obs = driver.observe()
+    obs = replace(obs, deployment=replace(obs.deployment, can_fetch=False))
+    reasons = [warning.reason for warning in list_warnings(driver.state, obs)]
+    assert (Reason.DRAFT_NOT_FETCHED in reasons) == warned
+
+
 def test_a_killed_agent_redoes_its_trial_once():
     driver = Driver(speculation=EAGLE)
     run_to_trial(driver)

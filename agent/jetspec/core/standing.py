@@ -77,7 +77,11 @@ def list_warnings(state: State, obs: Observation) -> list[Finding]:
         warnings += [check.finding for check in checks if check.result == "warn" and check.finding]
         options = find_options(state, obs)
         if isinstance(options, list):
-            warnings += next((o.warnings for o in options if o.refusal is None), ())
+            usable = [option for option in options if option.refusal is None]
+            warnings += usable[0].warnings if usable else ()
+            if not any(option.model for option in usable):
+                # With no draft to download, it is no matter that one could not be.
+                warnings = [w for w in warnings if w.reason is not Reason.DRAFT_NOT_FETCHED]
         warnings += [problem for problem in state.live.fetched.values() if problem]
     if obs.blocker:
         warnings.append(obs.blocker)
