@@ -12,7 +12,7 @@ from jetspec.core.reasons import Finding, Reason
 from jetspec.core.standing import describe_standing
 from jetspec.core.state import Live, State
 from jetspec.desired.catalogue import read_catalogue
-from tests.core.world import World
+from tests.core.world import WORKLOADS, World
 
 CATALOGUE = read_catalogue()
 THOR = Device("thor", "38.2.0", "MAXN", 128.0, 20.0)
@@ -32,13 +32,15 @@ class Driver:
     def __init__(self, world=None, **tables):
         self.world = world or World()
         self.device, self.minute = THOR, 0.0
+        self.epoch = 1e9
         self.saved = State()
         self.agents = self.saves = self.effects = 0
         self.retry, self.abort, self.release = "", "", None
         self.disk_full = False
         self.kill_at = None
         """(the number of the effect, "unsaved" or "before" or "after")"""
-        self.reports = {}
+        self.reports, self.measured = {}, []
+        self.free_gib = lambda tuning: 20.0
         self.restarts = Counter()
         self.proven, self.ended, self.budgets = set(), set(), {}
         self.standing = self.decision = None
@@ -49,6 +51,7 @@ class Driver:
 
     def edit(self, **tables):
         self.desired = Desired.model_validate(tables)
+        self.world.workload = WORKLOADS[self.desired.workload.output_tokens]
         self.saves += 1
         if self.desired.speculation.enabled is False:
             # The off switch is durable at once, by design.
@@ -75,7 +78,7 @@ class Driver:
 
     # The loop.
 
-    def turn(self):
+    def turn(self, most_seconds=61):
         obs = self.observe()
         decision = decide(self.state, obs)
         self._die("unsaved", decision)
@@ -100,7 +103,7 @@ class Driver:
         self._check_standing()
         hurried = decision.effect or (self.probed and self.probed.probe.state != "down")
         drains = decision.state.live.drain_since is not None
-        self.world.advance(0.5 if hurried or (drains and not self.world.busy) else 61)
+        self.world.advance(0.5 if hurried or (drains and not self.world.busy) else most_seconds)
 
     def settle(self, turns=400):
         """Until it has been at rest for a few turns; returns the standing."""
@@ -133,7 +136,7 @@ class Driver:
         done = self._finish_work()
         return Observation(
             now=world.now,
-            now_unix=1e9 + world.now,
+            now_unix=self.epoch + world.now,
             minute_of_day=(self.minute + world.now / 60) % 1440,
             boot=str(world.boot),
             agent=str(self.agents),
@@ -141,7 +144,7 @@ class Driver:
             unit=world.view(),
             catalogue=CATALOGUE,
             config_digest=str(self.saves),
-            device=self.device,
+            device=replace(self.device, memory_available_gib=self.free_gib(world.process.tuning)),
             deployment=world.describe(),
             blocker=FULL if self.disk_full or world.read_only else None,
             retry=self.retry,
@@ -177,7 +180,8 @@ class Driver:
         measurement = self.world.measure()
         if measurement is None:
             return Done(work, LOST)
-        alone, loaded = (run.throughput_tok_s / 20 / run.concurrency for run in measurement.runs)
+        self.measured.append(process.tuning)
+        alone, loaded = self.world.find_speeds(process.tuning, process.fate)
         needed = 1.1 if self.desired.verify.on_marginal == "keep" else 1.3
         if work.soundness_only or (alone >= needed and loaded >= 1):
             self.proven.add(_name(process.tuning))

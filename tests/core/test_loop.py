@@ -12,26 +12,8 @@ from jetspec.core.reasons import Reason
 from jetspec.core.standing import list_warnings
 from jetspec.core.tuning import Tuning
 from tests.core.driver import Driver, Killed
+from tests.core.scenario import EAGLE, HEAD, NGRAM, OWN, list_restarts, run_to_trial, settle
 from tests.core.world import World
-
-HEAD = "example/head"
-EAGLE = {"enabled": True, "method": "eagle3", "model": HEAD}
-NGRAM = {"enabled": True, "method": "ngram"}
-OWN = (None, None, 0.8)
-
-
-def list_restarts(driver):
-    return [(t.method, t.depth, t.share) for t in driver.world.starts[1:]]
-
-
-def settle(driver):
-    return driver.settle().finding.reason
-
-
-def run_to_trial(driver, starts=1):
-    driver.run_until(
-        lambda: len(driver.world.starts) > starts and driver.standing.phase == "measuring"
-    )
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,19 @@ CRASH = Failure(Finding(Reason.CRASHED, "crashed", "Read the log."), line="Runti
 SPEEDS = {
     "plain": (1.0, 1.0),
     "fast": (1.6, 1.1),
+    "faster": (4.2, 1.5),
     "marginal": (1.2, 1.0),
     "slow": (0.8, 0.8),
     "overloaded": (1.6, 0.6),
 }
+# By workload.output_tokens. Speculation loses on the second; the third is nearly all prefill.
+WORKLOADS = {128: "usual", 64: "hard to draft", 8: "prefill", 256: "usual"}
 FATES = (*SPEEDS, *START_FAILURES, "deeper", "crashes", "hangs", "never_ready", "ignored")
+
+
+def count_accepted(depth):
+    accepted = tuple(round(1000 * 0.92**n) for n in range(1, depth + 1))
+    return Acceptance(1000, 1000 * depth, sum(accepted), accepted, 1000 + sum(accepted), 12)
 
 
 @dataclass
@@ -52,6 +60,9 @@ class World:
         self.fates, self.own = fates or {}, own or Tuning(None, 0.8)
         self.restarts_itself = restarts_itself
         self.now, self.boot, self.version = 0.0, 0, "0.32.0"
+        self.model = "example/model"
+        self.speed, self.workload = 1.0, "usual"
+        """The machine's speed, and one of WORKLOADS."""
         self.files = self.loaded_files = 0
         self.kept = self.override = None
         self.loaded = None
@@ -114,6 +125,18 @@ class World:
         if self.override and self.override[2] == self.files:
             self.loaded = self.override[:2]
 
+    def edit_unit(self, restart):
+        self.files += 1
+        if restart:
+            self.reload()
+            self.start()
+
+    def upgrade(self, version):
+        """The operator's restart pulls a new vLLM. Returns the count of starts with that one."""
+        self.version = version
+        self.start()
+        return len(self.starts)
+
     def reboot(self):
         self.boot += 1
         self.override, self.prepared, self.process, self.ending = None, False, None, None
@@ -148,7 +171,7 @@ class World:
         )
 
     def describe(self):
-        return Deployment(f"command-{self.files}", self.own, "example/model")
+        return Deployment(f"command-{self.files}", self.own, self.model)
 
     def probe(self, generate):
         process = self.process
@@ -158,7 +181,7 @@ class World:
         tuning = process.tuning
         facts = ServerFacts(
             "local",
-            "example/model",
+            self.model,
             process.version,
             share=tuning.share or DEFAULT_SHARE,
             speculating=tuning.speculative is not None and process.fate != "ignored",
@@ -169,26 +192,33 @@ class World:
             return Probe("healthy", facts)
         return Probe("stuck" if process.fate == "hangs" else "serving", facts)
 
+    def find_speeds(self, tuning, fate=None):
+        """The true speed-up of a command on this workload, at concurrency 1 and at 8."""
+        fate = fate or self.find_fate(tuning)
+        if tuning.speculative and self.workload != "usual":
+            return (1.02, 1.0) if self.workload == "prefill" else SPEEDS["slow"]
+        alone, loaded = SPEEDS.get(fate, SPEEDS["plain"])
+        if fate == "overloaded" and "num_speculative_tokens_per_batch_size" in tuning.speculative:
+            loaded = 1.0
+        if fate == "deeper":
+            alone = count_accepted(tuning.depth).generated_tokens / 1000 / (1 + 0.08 * tuning.depth)
+        return alone, loaded
+
     def measure(self):
         """A measurement, or None if the server dies of it."""
         tuning, fate = self.process.tuning, self.process.fate
         if fate == "crashes":
             self.crash()
             return None
-        alone, loaded = SPEEDS.get(fate, SPEEDS["plain"])
-        if fate == "overloaded" and "num_speculative_tokens_per_batch_size" in tuning.speculative:
-            loaded = 1.0
-        acceptance = None
-        if fate == "deeper":
-            accepted = tuple(round(1000 * 0.92**n) for n in range(1, tuning.depth + 1))
-            tokens = 1000 + sum(accepted)
-            acceptance = Acceptance(1000, 1000 * tuning.depth, sum(accepted), accepted, tokens, 12)
-            alone = tokens / 1000 / (1 + 0.08 * tuning.depth)
+        alone, loaded = (self.speed * each for each in self.find_speeds(tuning, fate))
+        searched = fate == "deeper" and self.workload == "usual"
+        ttft = 90 / self.speed
         runs = tuple(
-            RunSummary(level, 20 * level * speed, 50 / speed, 90, 99, 50, 60, 6500 / speed)
+            RunSummary(level, 20 * level * speed, 50 / speed, ttft, ttft, 50, 60, 6500 / speed)
             for level, speed in ((1, alone), (8, loaded))
         )
-        return Measurement(runs, 120, acceptance, prefill_fraction=0.02)
+        fraction = 0.9 if self.workload == "prefill" else 0.002
+        return Measurement(runs, 120, count_accepted(tuning.depth) if searched else None, fraction)
 
     # What the adapters would do.
 

@@ -40,6 +40,7 @@ class Reason(str, Enum):
     INTERRUPTED = "Interrupted"
     ABORTED = "Aborted"
     TRIAL_TIMEOUT = "TrialTimeout"
+    INCONCLUSIVE = "Inconclusive"
 
     # vLLM is down.
     NOT_SERVING = "NotServing"
