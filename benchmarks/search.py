@@ -59,7 +59,7 @@ def measure_point(device: Device, depth: int) -> DepthPoint:
 
 def search(device: Device) -> list[DepthPoint]:
     points = [measure_point(device, device.start)]
-    while choice := choose_depth(points, VERIFY, TRIALS - len(points)):
+    while len(points) < TRIALS and (choice := choose_depth(points, VERIFY)):
         points.append(measure_point(device, choice.depth))
     return points
 

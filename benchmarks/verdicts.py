@@ -1,94 +1,22 @@
-"""How often the verdict is wrong, and how many requests it takes, on simulated timings.
+"""How often the verdict is wrong, and what it costs, on simulated timings.
 
-Seeded noise stands in for the server; the sampling, the stopping rule and the verdict are the
-product's own. Run it as `python -m benchmarks.verdicts`.
+    python -m benchmarks.verdicts [steady] [drift]
+
+Seeded noise stands in for the server. `steady` judges one pair of measurements; `drift` takes whole
+runs through the real planner, on a machine whose speed is drawn anew for each start.
 """
 
 import argparse
 import random
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from statistics import mean
 
-from jetspec.bench.sampling import Plan, Sampler, Taken
-from jetspec.bench.summary import summarize
-from jetspec.core.desired import Verify, Workload
-from jetspec.core.measurement import Level, Measurement, Sample
+from benchmarks.drift import Machine, run_once
+from benchmarks.timings import NOISE, VERIFY, Case, make_devices, take_measurement
+from jetspec.core.machine import Side
 from jetspec.core.reasons import Reason
 from jetspec.core.verdict import judge_speculation
-
-VERIFY = Verify()
-NOISE = 0.05
-TTFT, TPOT = 0.1, 0.04
-UNTIMED = VERIFY.load_concurrency + 2
-"""Each side also sends a warm-up wave, a long prompt and a tool call."""
-
-
-@dataclass(frozen=True)
-class Case:
-    gain: float
-    load_gain: float = 0.04
-    drift: float = 0.0
-    """The standard deviation of the change of speed from one start to the next."""
-
-    prompts: int = 12
-
-
-@dataclass
-class Device:
-    """A server whose prompts differ in length and in how much speculation helps them."""
-
-    chance: random.Random
-    lengths: list[int]
-    tpots: list[float]
-    load_speed: float = 1.0
-    speed: float = 1.0
-    noise: float = NOISE
-    requests: int = UNTIMED
-
-    def take(self, concurrency):
-        if concurrency == 1:
-            samples = [
-                self._time(tokens, tpot, self._draw())
-                for tokens, tpot in zip(self.lengths, self.tpots, strict=True)
-            ]
-        else:
-            # The requests of a wave share one draw.
-            scale = 1.5 * self._draw() / self.load_speed
-            lengths = [self.lengths[n % len(self.lengths)] for n in range(concurrency)]
-            samples = [self._time(tokens, TPOT, scale) for tokens in lengths]
-        self.requests += len(samples)
-        return Taken(tuple(samples))
-
-    def is_late(self):
-        return False
-
-    def _draw(self):
-        return self.chance.lognormvariate(0, self.noise) / self.speed
-
-    def _time(self, tokens, tpot, scale):
-        return Sample(tokens, TTFT * scale, (TTFT + tpot * (tokens - 1)) * scale, tokens)
-
-
-def make_devices(case, chance):
-    # A third of the answers end before the limit.
-    lengths = [min(128, chance.randint(32, 320)) for _ in range(case.prompts)]
-    shape = [chance.lognormvariate(0, 0.15) for _ in lengths]
-    waiting = TTFT * len(lengths)
-    decoding = (waiting + TPOT * sum(n - 1 for n in lengths)) / (1 + case.gain) - waiting
-    scale = decoding / sum(each * (n - 1) for each, n in zip(shape, lengths, strict=True))
-    speed = chance.lognormvariate(0, case.drift)
-    return (
-        Device(chance, lengths, [TPOT] * len(lengths)),
-        Device(chance, lengths, [scale * each for each in shape], 1 + case.load_gain, speed),
-    )
-
-
-def take_measurement(source, baseline=None, **options):
-    sampler = Sampler(source, Plan(Workload(), VERIFY, baseline, **options))
-    sampler.run()
-    levels = tuple(Level(level, sampler.get_rounds(level)) for level in sampler.kept)
-    runs = tuple(summarize(level.concurrency, level.rounds, []) for level in levels)
-    return Measurement(runs, levels=levels, warnings=tuple(sampler.warnings))
 
 
 def run_case(case, runs):
@@ -97,7 +25,8 @@ def run_case(case, runs):
     for seed in range(runs):
         before, after = make_devices(case, random.Random(f"{case} {seed}"))
         baseline = take_measurement(before)
-        verification = judge_speculation(baseline, take_measurement(after, baseline), VERIFY)
+        sides = Side((baseline,)), Side((take_measurement(after, baseline),), "eagle3")
+        verification = judge_speculation(*sides, VERIFY)
         results.append((verification, before.requests + after.requests))
     return results
 
@@ -106,7 +35,7 @@ def find_share(results, holds):
     return 100 * sum(holds(verification) for verification, _ in results) / len(results)
 
 
-def list_rows(runs):
+def list_steady_rows(runs):
     """What was measured, its value, its unit, and the least and most that the target allows."""
     threshold = VERIFY.min_throughput_gain
     near = [Case(threshold + 0.05), Case(threshold - 0.05)]
@@ -142,18 +71,66 @@ def count_requests(results):
     return sum(requests for _, requests in results) / len(results)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2000, help="seeded runs a row")
-    runs = parser.parse_args().runs
-    print(f"Simulated timings, {runs} seeded runs a row, {NOISE:.0%} noise a request or wave")
+def list_drift_rows(runs):
+    drifting, steady = Machine(drift=0.4, straying=0.1), Machine()
+    loose, whole = replace(drifting, straying=0.2), {"method": "draft_model", "prefill_cost": 0.35}
+    cases = [
+        # The label, the machine, and the most that may be wrong.
+        ("-5%, 1.4 tokens a step", replace(drifting, gain=-0.05), 1),
+        ("-5%, 2.4 tokens a step", replace(drifting, gain=-0.05, step_cost=2.5), 1),
+        ("-20%, 2.0 tokens a step", replace(drifting, gain=-0.2, step_cost=2.5), 1),
+        ("10% slower than what ran", replace(drifting, gain=0.8, incumbent=1.0), 1),
+        ("+60%", replace(drifting, gain=0.6), 5),
+        ("-5%, a whole draft model", replace(drifting, gain=-0.05, step_cost=2.5, **whole), None),
+        ("+60%, a whole draft model", replace(drifting, gain=0.6, **whole), None),
+        ("-5%, prefill strays by 20%", replace(loose, gain=-0.05, step_cost=2.5), None),
+        ("+60%, prefill strays by 20%", replace(loose, gain=0.6), None),
+    ]
+    for label, machine, most in cases:
+        results = [run_once(machine, seed) for seed in range(runs)]
+        faster = machine.gain > (machine.incumbent or 0)
+        wrong = 100 * mean(result.kept != faster for result in results)
+        yield f"drifting, true {label}: {'lost' if faster else 'kept'}", wrong, "%", None, most
+        yield "  mean restarts", mean(result.restarts for result in results), "", None, None
+    # One restart if kept and two if not, and the requests of one pair of measurements.
+    for label, machine, restarts in (
+        ("+52%", replace(steady, gain=0.52), 1.01),
+        ("-10%", replace(steady, gain=-0.1), 2.01),
+        ("-10%, a whole draft model", replace(steady, gain=-0.1, step_cost=2.5, **whole), 2.01),
+    ):
+        results = [run_once(machine, seed) for seed in range(runs)]
+        yield (
+            f"steady, true {label}: restarts",
+            mean(r.restarts for r in results),
+            "",
+            None,
+            restarts,
+        )
+        yield "  mean requests", mean(result.requests for result in results), "", None, 100
+
+
+def print_rows(rows):
+    """Returns whether a target was missed."""
     missed = False
-    for label, value, unit, least, most in list_rows(runs):
+    for label, value, unit, least, most in rows:
         target = f">= {least}{unit}" if least else f"<= {most}{unit}" if most else ""
         miss = (least is not None and value < least) or (most is not None and value > most)
         missed |= miss
-        print(f"{label:48} {value:7.2f}{unit:1}  {target:8} {'MISSED' * miss}".rstrip(), flush=True)
-    return int(missed)
+        print(f"{label:56} {value:7.2f}{unit:1}  {target:8} {'MISSED' * miss}".rstrip(), flush=True)
+    return missed
+
+
+def main():
+    parts = {"steady": list_steady_rows, "drift": list_drift_rows}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--runs", type=int, default=2000, help="seeded runs a row")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no part named {unknown.pop()}")
+    print(f"Simulated timings, {args.runs} seeded runs a row, {NOISE:.0%} noise a request or wave")
+    missed = [print_rows(parts[name](args.runs)) for name in args.parts or parts]
+    return int(any(missed))
 
 
 if __name__ == "__main__":

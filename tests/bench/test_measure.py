@@ -12,10 +12,11 @@ from pydantic import TypeAdapter
 from jetspec.bench.job import MeasureJob, MeasureResult
 from jetspec.bench.measure import measure
 from jetspec.core.desired import Prompt, Verify, Workload
+from jetspec.core.machine import Side
 from jetspec.core.measurement import Measurement
 from jetspec.core.reasons import Reason
 from jetspec.core.soundness import find_bad_output
-from jetspec.core.verdict import judge_soundness, judge_speculation
+from jetspec.core.verdict import judge_as_measured, judge_soundness, judge_speculation
 from jetspec.server.client import Endpoint, open_client
 from jetspec.server.metrics import fetch_metrics
 from jetspec.server.probe import probe_server
@@ -73,7 +74,7 @@ def test_a_sound_candidate_and_what_it_cost(baseline):
     assert sum(acceptance.accepted_per_position) == acceptance.accepted_tokens > 0
     # Tokens come from usage: several share a chunk.
     assert all(each.chunks < each.tokens for each in candidate.levels[0].rounds[0])
-    result = judge_speculation(baseline, candidate, Verify())
+    result = judge_speculation(Side((baseline,)), Side((candidate,), "ngram"), Verify())
     assert result.finding.reason is not Reason.BAD_OUTPUT
     assert (result.agreement, len(result.gain_per_kind)) == (1, 6)
 
@@ -87,7 +88,7 @@ def test_a_sound_candidate_and_what_it_cost(baseline):
 def test_broken_answers(baseline, fault):
     profile = {"faults": [fault]}
     result = measure_server(*TOOLS, profile=profile, baseline=baseline, tools=True)
-    verification = judge_speculation(baseline, result.measurement, Verify())
+    verification = judge_as_measured(baseline, result.measurement, Verify())
     assert verification.finding.reason is Reason.BAD_OUTPUT
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from benchmarks import verdicts
-from benchmarks.verdicts import Case, make_devices, take_measurement
+from benchmarks.timings import Case, make_devices, take_measurement
 from jetspec.bench.prompts import rank_prompts
 from jetspec.bench.sampling import Taken
 from jetspec.core.desired import Prompt

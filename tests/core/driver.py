@@ -1,10 +1,9 @@
-"""The shell's part in virtual time. It runs the real core, and checks the promises at each step."""
+"""The shell's part in virtual time. It runs the real core, and shows each step to the oracle."""
 
-from collections import Counter
 from dataclasses import replace
 
 from jetspec.core.desired import Desired
-from jetspec.core.effects import CheckModels, Fetch, Restart, SetKept, SetOverride
+from jetspec.core.effects import CheckModels, Fetch
 from jetspec.core.facts import Device, ModelReport
 from jetspec.core.loop import decide
 from jetspec.core.observation import Done, Observation, Probed
@@ -12,6 +11,7 @@ from jetspec.core.reasons import Finding, Reason
 from jetspec.core.standing import describe_standing
 from jetspec.core.state import Live, State
 from jetspec.desired.catalogue import read_catalogue
+from tests.core.oracle import Oracle
 from tests.core.world import WORKLOADS, World
 
 CATALOGUE = read_catalogue()
@@ -19,9 +19,7 @@ THOR = Device("thor", "38.2.0", "MAXN", 128.0, 20.0)
 FULL = Finding(Reason.STORAGE_FAILED, "The disk is full.", "Free some.")
 LOST = Finding(Reason.CRASHED, "the connection was lost", "Read the log.")
 MEASURE_SECONDS = 120
-AS_ASKED = {Reason.OBSERVING, Reason.APPLIED, Reason.PASSED, Reason.MARGINAL}
 STARTS = {Reason.STARTING, Reason.NOT_SERVING}
-DOWN = {Reason.NOT_SERVING, Reason.UNIT_STOPPED, Reason.REVERT_FAILED}
 
 
 class Killed(Exception):
@@ -41,8 +39,7 @@ class Driver:
         """(the number of the effect, "unsaved" or "before" or "after")"""
         self.reports, self.measured = {}, []
         self.free_gib = lambda tuning: 20.0
-        self.restarts = Counter()
-        self.proven, self.ended, self.budgets = set(), set(), {}
+        self.oracle = Oracle(self.world)
         self.standing = self.decision = None
         self.edit(**tables)
         self.start_agent()
@@ -53,12 +50,11 @@ class Driver:
         self.desired = Desired.model_validate(tables)
         self.world.workload = WORKLOADS[self.desired.workload.output_tokens]
         self.saves += 1
-        if self.desired.speculation.enabled is False:
-            # The off switch is durable at once, by design.
-            self.proven.add((None, self.desired.memory.gpu_memory_utilization))
+        self.oracle.note_edit(self.desired)
 
     def ask_retry(self):
         self.retry, self.release = f"retry-{self.world.now}", None
+        self.oracle.note_input()
 
     def start_agent(self):
         self.agents += 1
@@ -68,12 +64,13 @@ class Driver:
     def kill_agent(self, recover=True):
         if recover:
             self.world.recover()
-            self.check_in_force()
+            self.oracle.check_in_force()
         self.start_agent()
 
     def cut_power(self):
         self.world.reboot()
-        self.check_in_force()
+        self.oracle.note_disturbance()
+        self.oracle.check_in_force()
         self.start_agent()
 
     # The loop.
@@ -82,17 +79,15 @@ class Driver:
         obs = self.observe()
         decision = decide(self.state, obs)
         self._die("unsaved", decision)
-        self._check_decision(decision, obs)
+        self.oracle.check_decision(self.state, decision, obs)
         self.state, self.decision = decision.state, decision
-        if run := self.state.run:
-            self.budgets.setdefault(run.id, self.desired.service.max_restarts)
-            if run.outcome and not run.outcome.provisional and not self.state.displaced:
-                self.ended.add(run.id)
         if not self.disk_full:
             self.saved = decision.state
         self._die("before", decision)
         if decision.effect:
-            self._apply(decision.effect)
+            self.oracle.note_effect(decision, obs)
+            self.world.apply(decision.effect)
+            self.oracle.check_durable()
         self._die("after", decision)
         self.effects += decision.effect is not None
         if not self.work or self.work[0] != decision.work:
@@ -100,7 +95,7 @@ class Driver:
         if look := decision.look:
             self.probed = Probed(look.invocation, self.world.probe(look.generate))
         self.standing = describe_standing(decision, obs)
-        self._check_standing()
+        self.oracle.check_standing(self.standing, decision, obs)
         hurried = decision.effect or (self.probed and self.probed.probe.state != "down")
         drains = decision.state.live.drain_since is not None
         self.world.advance(0.5 if hurried or (drains and not self.world.busy) else most_seconds)
@@ -166,7 +161,7 @@ class Driver:
             done = Done(work)
         elif not world.is_up() or world.process.invocation != work.invocation:
             done = Done(work, LOST)
-        elif world.busy or world.now - since < MEASURE_SECONDS:
+        elif (world.busy and world.process.fate != "hangs") or world.now - since < MEASURE_SECONDS:
             return None
         else:
             done = self._measure(work)
@@ -177,73 +172,9 @@ class Driver:
         process = self.world.process
         if process.fate == "hangs":
             return Done(work, Finding(Reason.HUNG, "no token", "Read the log."))
-        measurement = self.world.measure()
+        measurement = self.world.measure(work)
         if measurement is None:
             return Done(work, LOST)
         self.measured.append(process.tuning)
-        alone, loaded = self.world.find_speeds(process.tuning, process.fate)
-        needed = 1.1 if self.desired.verify.on_marginal == "keep" else 1.3
-        if work.soundness_only or (alone >= needed and loaded >= 1):
-            self.proven.add(_name(process.tuning))
+        self.oracle.note_measurement(work)
         return Done(work, measurement=measurement)
-
-    def _apply(self, effect):
-        if isinstance(effect, Restart):
-            self._count_restart()
-        self.world.apply(effect)
-        if self.world.kept:
-            assert self._is_allowed(self.world.kept[0].tuning), "an unproven command is durable"
-
-    # The promises.
-
-    def _count_restart(self):
-        """2: no run exceeds its restarts. What happens to a settled device is not the run's."""
-        run = self.state.run
-        if run and run.id not in self.ended and not self.state.blamed and self.release is None:
-            self.restarts[run.id] += 1
-            assert self.restarts[run.id] <= self.budgets[run.id]
-
-    def check_in_force(self):
-        """1: with no trial under way, what runs and what would start next are both proven."""
-        world = self.world
-        assert not world.is_up() or self._is_allowed(world.process.tuning)
-        assert not world.loaded or self._is_allowed(world.loaded[0])
-
-    def _is_allowed(self, tuning):
-        own = self.world.own
-        return tuning == own or _name(tuning) in {*self.proven, (None, own.share)}
-
-    def _check_decision(self, decision, obs):
-        effect, state, before = decision.effect, decision.state, self.state
-        if isinstance(effect, Restart):
-            # 3: a stopped unit stays stopped, and only going back may take up the operator's edit.
-            assert not self.world.stopped
-            assert not (obs.unit.edited and state.trial)
-            if state.trial:
-                # 2: there is always a restart left for going back.
-                assert state.run.restarts < obs.desired.service.max_restarts
-                assert not obs.blocker and not obs.desired.paused and obs.release is None
-        writes = isinstance(effect, SetKept | SetOverride) and next(iter(vars(effect).values()))
-        assert not (writes and obs.unit.edited), "a drop-in would mask the operator's edit"
-        if state.trial and not before.trial and state.trial.candidate.purpose == "speculate":
-            # 2: no candidate is tried again on the same inputs, unless it passed or may yet.
-            tuning = state.trial.candidate.tuning
-            same = [a for a in state.run.attempts if a.candidate.tuning == tuning]
-            assert len([a for a in same if not a.recalled and a.context == same[-1].context]) <= 1
-
-    def _check_standing(self):
-        standing = self.standing
-        if standing.phase != "settled":
-            return
-        self.check_in_force()
-        if standing.finding.reason is Reason.PASSED:
-            assert self.world.process.tuning == self.state.kept.tuning
-        # 4: a stable reason, a sentence, and a hint where the operator can act.
-        finding = standing.finding
-        assert finding.message.endswith(".")
-        assert (standing.health == 2) == (finding.reason in DOWN)
-        assert finding.reason in AS_ASKED if standing.health == 0 else finding.hint
-
-
-def _name(tuning):
-    return (tuning.token if tuning.speculative else None, tuning.share)

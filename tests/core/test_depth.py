@@ -53,7 +53,7 @@ def test_two_trials_tell_the_fixed_cost_from_the_rest():
 
 def test_high_acceptance_jumps_far():
     point = measure(3, 0.92, 0.05)
-    choice = choose_depth([point], VERIFY, 4)
+    choice = choose_depth([point], VERIFY)
     assert choice.depth >= 8
     assert choice.predicted_gain > point.verification.throughput_gain
 
@@ -61,12 +61,12 @@ def test_high_acceptance_jumps_far():
 def test_it_goes_no_higher_at_low_acceptance_though_that_would_pay():
     point = measure(3, 0.75, 0.01)
     assert predict_gain([point], 8) > point.verification.throughput_gain + 0.3
-    assert choose_depth([point], VERIFY, 4) is None
+    assert choose_depth([point], VERIFY) is None
 
 
 def test_cutting_a_wasted_tail_turns_marginal_into_a_pass():
     point = measure(5, 0.6, 0.2)
-    choice = choose_depth([point], VERIFY, 4)
+    choice = choose_depth([point], VERIFY)
     assert point.verification.verdict == "marginal"
     assert choice.depth == 2
     assert measure(2, 0.6, 0.2).verification.verdict == "pass"
@@ -75,26 +75,26 @@ def test_cutting_a_wasted_tail_turns_marginal_into_a_pass():
 def test_under_two_percent_is_not_worth_a_restart():
     point = measure(5, 0.72, 0.12)
     assert predict_gain([point], 4) > point.verification.throughput_gain
-    assert choose_depth([point], VERIFY, 4) is None
+    assert choose_depth([point], VERIFY) is None
 
 
 def test_it_stops_when_no_depth_could_be_kept():
     point = measure(5, 0.6, 0.35)
-    assert choose_depth([point], VERIFY, 4) is None
-    assert choose_depth([point], Verify(on_marginal="keep"), 4).depth == 1
+    assert choose_depth([point], VERIFY) is None
+    assert choose_depth([point], Verify(on_marginal="keep")).depth == 1
 
 
 def test_tpot_must_be_able_to_pass_too():
-    assert choose_depth([measure(5, 0.6, 0.2)], Verify(min_tpot_drop=0.5), 4) is None
+    assert choose_depth([measure(5, 0.6, 0.2)], Verify(min_tpot_drop=0.5)) is None
 
 
-def test_a_failed_depth_bars_those_above_it():
-    assert choose_depth([measure(3, 0.92, 0.05)], VERIFY, 4, excluded={7}).depth == 6
+def test_the_next_trial_goes_half_way_to_a_depth_that_failed():
+    assert choose_depth([measure(3, 0.92, 0.05)], VERIFY, excluded={7}).depth == 5
 
 
 def test_a_load_regression_leads_only_lower():
-    assert choose_depth([fail(measure(3, 0.92, 0.05), Reason.LOAD_REGRESSION)], VERIFY, 4) is None
-    assert choose_depth([fail(measure(5, 0.6, 0.2), Reason.LOAD_REGRESSION)], VERIFY, 4).depth == 2
+    assert choose_depth([fail(measure(3, 0.92, 0.05), Reason.LOAD_REGRESSION)], VERIFY) is None
+    assert choose_depth([fail(measure(5, 0.6, 0.2), Reason.LOAD_REGRESSION)], VERIFY).depth == 2
 
 
 @pytest.mark.parametrize(
@@ -108,13 +108,13 @@ def test_a_load_regression_leads_only_lower():
     ],
 )
 def test_nothing_to_go_on_stops(points):
-    assert choose_depth(points, VERIFY, 4) is None
+    assert choose_depth(points, VERIFY) is None
 
 
 def test_missing_positions_and_tpot_are_made_good():
     point = measure(5, 0.6, 0.2)
     counts = replace(point.verification.acceptance, accepted_per_position=())
-    assert choose_depth([change(point, acceptance=counts, tpot_drop=None)], VERIFY, 4).depth == 2
+    assert choose_depth([change(point, acceptance=counts, tpot_drop=None)], VERIFY).depth == 2
 
 
 @st.composite
@@ -127,14 +127,11 @@ def any_point(draw):
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
-@given(
-    st.lists(any_point(), max_size=4), st.integers(0, 2), st.sets(st.integers(1, 16), max_size=3)
-)
-def test_the_rules_hold_even_for_counters_that_make_no_sense(points, restarts_left, excluded):
-    choice = choose_depth(points, VERIFY, restarts_left, excluded)
+@given(st.lists(any_point(), max_size=4), st.sets(st.integers(1, 16), max_size=3))
+def test_the_rules_hold_even_for_counters_that_make_no_sense(points, excluded):
+    choice = choose_depth(points, VERIFY, excluded)
     if choice is None:
         return
-    assert restarts_left > 0
     assert 1 <= choice.depth <= MAX_DEPTH
     assert choice.depth not in excluded | {point.depth for point in points}
     assert any(p.depth > choice.depth or p.verification.acceptance.rate > 0.6 for p in points)

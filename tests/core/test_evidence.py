@@ -52,7 +52,7 @@ def test_that_removal_waits_for_the_window():
     settle(driver)
     driver.edit(speculation=EAGLE, service=NOON)
     assert (settle(driver), list_restarts(driver)) == (Reason.OUTSIDE_WINDOW, [TRIAL])
-    driver.run_until(lambda: driver.standing.phase == "settled", turns=800)
+    driver.minute = 12 * 60
     assert (settle(driver), list_restarts(driver)) == (Reason.MARGINAL, [TRIAL, OWN])
 
 
@@ -190,7 +190,7 @@ def speed_up_at(driver, speeds):
         ("faster", [0.6, 1.4], Reason.PASSED, [TRIAL]),
         # The way back shows that the machine varies, so the candidate gets a second trial.
         ("fast", [1.3, 0.7, 1.0], Reason.PASSED, [TRIAL, OWN, TRIAL]),
-        ("marginal", [1.0, 1.2, 0.8, 1.1], Reason.INCONCLUSIVE, [TRIAL, OWN] * 2),
+        ("marginal", [1.0, 1.2, 0.8, 1.1], Reason.INCONCLUSIVE, [TRIAL, OWN] * 3),
     ],
 )
 def test_a_change_in_the_machines_speed_is_not_the_candidates(fate, speeds, reason, restarts):

@@ -7,7 +7,7 @@ from jetspec.core.desired import Desired
 from jetspec.core.facts import Deployment, Device, ServerFacts
 from jetspec.core.measurement import Measurement
 from jetspec.core.reasons import Reason
-from jetspec.core.runtimes import ORIN_IMAGE, UPSTREAM_IMAGE
+from jetspec.core.runtimes import ORIN_IMAGE, UPSTREAM_IMAGE, has_batch_limit
 
 DEVICES = {
     "thor": Device("thor", "38.2.0", "MAXN"),
@@ -203,4 +203,4 @@ def test_no_means_to_download_matters_only_for_a_draft_on_the_hub(asked, result)
 
 def test_batch_limit():
     versions = ["0.20.2", "0.31.9", "0.32.0+cpu", "1.0", None, "dev"]
-    assert [v for v in versions if guards.has_batch_limit(v)] == ["0.32.0+cpu", "1.0"]
+    assert [v for v in versions if has_batch_limit(v)] == ["0.32.0+cpu", "1.0"]

@@ -1,4 +1,4 @@
-"""Random edits, failures, kills and reboots, against the real core. The driver holds the promises.
+"""Random edits, failures, kills and reboots, against the real core. The oracle holds the promises.
 
 JETSPEC_HISTORIES sets how many are run, and JETSPEC_HISTORIES_SEED which.
 """
@@ -12,14 +12,16 @@ from hypothesis import strategies as st
 from jetspec.core.reasons import Reason
 from jetspec.core.tuning import Tuning
 from tests.core.driver import Driver, Killed
-from tests.core.world import FATES, World
+from tests.core.world import FATES, SPEEDS, WORKLOADS, World
 
 HISTORIES = int(os.environ.get("JETSPEC_HISTORIES", "150"))
 SEED = int(os.environ.get("JETSPEC_HISTORIES_SEED", "1"))
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+WINDOW_OPENS = 60
+PUBLISHED_HEAD = "AngelSlim/Qwen3-1.7B_eagle3"
 
 speculation = st.sampled_from(
     [
+        {"enabled": True},
         {"enabled": True, "method": "ngram"},
         {"enabled": True, "method": "eagle3", "model": ["example/a", "example/b"]},
         {"enabled": True, "method": "eagle3", "model": "example/b", "num_speculative_tokens": 4},
@@ -28,38 +30,72 @@ speculation = st.sampled_from(
         {},
     ]
 )
-files = st.fixed_dictionaries(
-    {
-        "speculation": speculation,
-        "memory": st.sampled_from([{}, {}, {"gpu_memory_utilization": 0.7}]),
-        "service": st.sampled_from([{}, {}, {"max_restarts": 2}, {"max_restarts": 3}]),
-        "verify": st.sampled_from([{}, {}, {"on_marginal": "keep"}]),
-        "paused": st.sampled_from([False] * 7 + [True]),
-    }
+service = st.sampled_from(
+    [{}, {}, {}, {"max_restarts": 2}, {"max_restarts": 3}, {"restart_window": "01:00-05:00"}]
 )
-fate = st.sampled_from(("fast", "fast", "deeper", *FATES[1:]))
-worlds = st.builds(
-    World,
-    st.fixed_dictionaries(
-        {
-            "ngram": fate,
-            "example/a": fate,
-            "example/b": fate,
-            0.7: st.sampled_from(["plain", "plain", "too_low", "crashes"]),
-        }
-    ),
-    st.sampled_from(
-        [Tuning(None, 0.8), Tuning(None, None), Tuning({**NGRAM, "method": "mtp"}, 0.8)]
-    ),
-    st.booleans(),
+tables = {
+    "speculation": speculation,
+    "memory": st.sampled_from([{}, {}, {"gpu_memory_utilization": 0.7}]),
+    "service": service,
+    "verify": st.sampled_from([{}, {}, {"on_marginal": "keep"}, {"min_throughput_gain": 0.7}]),
+    "workload": st.sampled_from([{}, {}, {}, *({"output_tokens": n} for n in WORKLOADS)]),
+    "paused": st.sampled_from([False] * 7 + [True]),
+}
+files = st.fixed_dictionaries(tables)
+# Most edits change one table, and leave what the others have brought about.
+edits = st.one_of(files, *(st.fixed_dictionaries({name: each}) for name, each in tables.items()))
+fate = st.sampled_from(("fast", "faster", "deeper", "marginal", "fast", *FATES[1:]))
+own_commands = st.sampled_from(
+    [
+        Tuning(None, 0.8),
+        Tuning(None, None),
+        Tuning({"method": "mtp", "num_speculative_tokens": 2}, 0.8),
+        Tuning({"method": "eagle3", "model": "example/a", "num_speculative_tokens": 2}, 0.8),
+    ]
 )
 
 
-def edit_unit(driver, restart):
-    driver.world.files += 1
-    if restart:
-        driver.world.reload()
-        driver.world.start()
+@st.composite
+def draw_world(draw):
+    fates = {name: draw(fate) for name in ("ngram", "example/a", "example/b", PUBLISHED_HEAD)}
+    fates[0.7] = draw(st.sampled_from(["plain", "plain", "too_low", "crashes"]))
+    own = draw(own_commands)
+    if own.speculative:
+        # It serves, at some speed; and it may have a flag that needs speculation.
+        fates[own.model or own.method] = draw(st.sampled_from([*SPEEDS, "deeper"]))
+        fates[own.share] = draw(st.sampled_from(["plain"] * 5 + ["rejected"]))
+    world = World(fates, own, restarts_itself=draw(st.booleans()))
+    world.model = draw(st.sampled_from([world.model, "Qwen/Qwen3-1.7B"]))
+    return world
+
+
+def damage_dropin(driver):
+    """Only a new agent is at a loss, since one that runs remembers the unit's own command."""
+    world = driver.world
+    if world.kept and world.loaded and not world.override and not world.read_only:
+        world.damaged = True
+        driver.start_agent()
+
+
+def edit_environment(driver):
+    world = driver.world
+    if not world.override and not world.is_edited() and not world.dirty:
+        world.edit_environment(0.78)
+
+
+def change_speed(driver, speed):
+    driver.world.speed = speed
+
+
+def jump_clock(driver, hours):
+    driver.epoch += hours * 3600
+    driver.minute += hours * 60
+
+
+def pass_weeks(driver):
+    """At rest only: a turn of the loop cannot be weeks long."""
+    if driver.state.is_resting:
+        driver.world.advance(3 * 7 * 86400 + 7200)
 
 
 def delete_dropin(driver):
@@ -85,8 +121,20 @@ def hang(driver):
         driver.world.process.fate = "hangs"
 
 
-EVENTS = {
+# None of these is an input or a failure.
+HARMLESS = {
     "nothing": lambda d: None,
+    "weeks pass": pass_weeks,
+    "the clock jumps ahead": lambda d: jump_clock(d, 24 * 400 + 2),
+    "the clock jumps back": lambda d: jump_clock(d, -24 * 30),
+    "the machine slows": lambda d: change_speed(d, 0.7),
+    "the machine speeds up": lambda d: change_speed(d, 1.3),
+}
+EVENTS = {
+    **HARMLESS,
+    "damage the drop-in": damage_dropin,
+    "edit the environment and restart": edit_environment,
+    "upgrade and restart": lambda d: d.world.upgrade(f"0.34.{len(d.world.starts)}"),
     "kill": lambda d: d.kill_agent(),
     "kill with no recover": lambda d: d.kill_agent(recover=False),
     "kill before a save": lambda d: kill_at_effect(d, "unsaved"),
@@ -97,8 +145,8 @@ EVENTS = {
     "hang": hang,
     "stop": lambda d: d.world.stop(),
     "restart": lambda d: d.world.start(),
-    "edit the unit": lambda d: edit_unit(d, restart=False),
-    "edit the unit and restart": lambda d: edit_unit(d, restart=True),
+    "edit the unit": lambda d: d.world.edit_unit(restart=False),
+    "edit the unit and restart": lambda d: d.world.edit_unit(restart=True),
     "delete the drop-in": delete_dropin,
     "upgrade": lambda d: setattr(d.world, "version", f"0.33.{len(d.world.starts)}"),
     "traffic": lambda d: toggle(d.world, "busy"),
@@ -112,10 +160,12 @@ EVENTS = {
 }
 steps = st.lists(
     st.tuples(
-        st.sampled_from([12, *range(40)]), st.one_of(*[st.sampled_from(list(EVENTS))] * 2, files)
+        # None: until it has settled.
+        st.one_of(st.sampled_from([12, *range(40)]), st.none()),
+        st.booleans().flatmap(lambda edit: edits if edit else st.sampled_from(list(EVENTS))),
     ),
     min_size=2,
-    max_size=7,
+    max_size=8,
 )
 
 
@@ -131,25 +181,38 @@ def survive(driver, act):
 @settings(
     max_examples=HISTORIES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-@given(worlds, files, steps)
-def test_the_promises_hold_through_any_history(world, first, steps):
-    driver = Driver(world, **first)
+@given(draw_world(), files, steps)
+def test_the_promises_hold_through_any_history(world, file, steps):
+    driver = Driver(world, **file)
     for turns, step in steps:
-        for _ in range(turns):
+        for turn in range(150 if turns is None else turns):
             survive(driver, driver.turn)
-        driver.edit(**step) if isinstance(step, dict) else EVENTS[step](driver)
+            if turns is None and turn > 2 and driver.standing.phase in ("settled", "paused"):
+                break
+        if isinstance(step, dict):
+            file = {**file, **step}
+            driver.edit(**file)
+            continue
+        EVENTS[step](driver)
+        if step not in HARMLESS:
+            driver.oracle.note_disturbance()
 
     # Left in peace, it comes to rest on a proven command...
     driver.kill_at, driver.disk_full, world.read_only, world.busy = None, False, False, False
-    standing = driver.settle()
+    for _ in range(8):
+        standing = driver.settle()
+        if standing.finding.reason is not Reason.OUTSIDE_WINDOW:
+            break
+        driver.minute = WINDOW_OPENS - world.now / 60
     event(standing.finding.reason.value)
-    driver.check_in_force()
+    driver.oracle.check_in_force()
     assert standing.phase != "waiting" or standing.finding.reason is Reason.UNIT_EDITED
     if standing.health == 2 or world.process.fate == "hangs":
         return
-    # ...where neither a remark in the file nor a restart of the agent costs anything.
+    # ...where no remark in the file, restart of the agent or length of time costs anything.
     starts = len(world.starts)
     driver.saves += 1
     driver.kill_agent()
+    pass_weeks(driver)
     assert driver.settle().finding.reason is standing.finding.reason
     assert len(world.starts) == starts

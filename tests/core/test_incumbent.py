@@ -50,7 +50,7 @@ def test_what_runs_is_measured_before_any_restart():
 
 def test_a_pass_is_not_kept_in_place_of_a_faster_command_that_fails_under_load():
     driver = run_auto({"dflash": "overloaded", "eagle3": "fast"}, service={"max_restarts": 3})
-    assert settle(driver) is Reason.LOAD_REGRESSION
+    assert settle(driver) is Reason.NO_GAIN
     assert (driver.world.process.tuning, driver.world.kept) == (DFLASH, None)
 
 

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from jetspec.core.candidates import BATCH_LIMIT
+from jetspec.core.drafts import BATCH_LIMIT
 from jetspec.core.effects import Fetch
 from jetspec.core.facts import Device
 from jetspec.core.reasons import Reason
@@ -51,7 +51,7 @@ def test_a_kill_at_each_effect_leaves_nothing_unproven(fate, ending, moment):
         else:
             break
         reason = settle(driver)
-        driver.check_in_force()
+        driver.oracle.check_in_force()
         world = driver.world
         assert world.is_up() and world.override is None
         assert (world.process.tuning.speculative is not None) == (reason is Reason.PASSED)
@@ -101,10 +101,10 @@ def test_an_edit_as_a_kept_command_falls_back_does_not_try_it_again():
     driver = Driver(speculation=EAGLE)
     settle(driver)
     driver.world.process.fate = "hangs"
-    driver.run_until(lambda: driver.state.blamed)
+    driver.run_until(lambda: driver.state.ledger[-1].while_kept)
     driver.edit(speculation=EAGLE, verify={"on_marginal": "keep"})
     assert (settle(driver), list_restarts(driver)[1:]) == (Reason.HUNG, [OWN])
-    assert all(attempt.recalled for attempt in driver.state.run.attempts)
+    assert all(verdict.recalled for verdict in driver.state.run.verdicts)
 
 
 @pytest.mark.parametrize(("speculation", "warned"), [(EAGLE, True), ({"enabled": True}, False)])
@@ -221,13 +221,13 @@ def test_a_share_under_kept_speculation_is_judged_against_the_stored_baseline():
     assert list_restarts(driver)[1:] == [("eagle3", 5, 0.65)]
 
 
-def test_a_baseline_older_than_a_week_is_run_as_a_trial():
+def test_a_baseline_is_not_measured_again_for_its_age_alone():
     driver = Driver(speculation=EAGLE)
     settle(driver)
-    driver.world.advance(8 * 86400)
+    driver.world.advance(80 * 86400)
     driver.edit(speculation=NGRAM)
     assert settle(driver) is Reason.PASSED
-    assert list_restarts(driver)[1:] == [OWN, ("ngram", 5, 0.8)]
+    assert list_restarts(driver)[1:] == [("ngram", 5, 0.8)]
 
 
 def test_going_back_is_to_the_earlier_kept_command():
@@ -268,7 +268,7 @@ def test_a_search_goes_from_trial_to_trial_and_keeps_the_best():
     assert settle(driver) is Reason.PASSED
     depths = [depth for _, depth, _ in list_restarts(driver)]
     assert depths[0] == 5 and None not in depths and depths[-1] > 5
-    assert driver.state.run.attempts[1].candidate.predicted_gain > 0
+    assert driver.state.run.verdicts[1].candidate.predicted_gain > 0
 
 
 @pytest.mark.parametrize("cut", ["abort", "failure", "window", "power"])
@@ -289,7 +289,7 @@ def test_a_search_cut_short_leaves_the_best_proven_command(cut):
         driver.cut_power()
     assert settle(driver) is Reason.PASSED
     assert driver.world.process.tuning.depth == driver.world.kept[0].tuning.depth == 5
-    assert len(list_restarts(driver)) == (1 if cut == "window" else 3)
+    assert len(list_restarts(driver)) == {"window": 1, "failure": 6}.get(cut, 3)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from jetspec.bench.summary import summarize
 from jetspec.core.desired import Verify
 from jetspec.core.measurement import Answer, Level, Measurement, Sample, Verification
 from jetspec.core.reasons import Reason
-from jetspec.core.verdict import judge_soundness, judge_speculation
+from jetspec.core.verdict import judge_as_measured, judge_soundness
 
 VERIFY = Verify()
 
@@ -38,7 +38,7 @@ def measure(speed=1.0, loads=None, jitter=0.001, **request):
 
 
 def judge(candidate, baseline=None):
-    return judge_speculation(baseline or measure(), candidate, VERIFY)
+    return judge_as_measured(baseline or measure(), candidate, VERIFY)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,9 @@ class World:
         """The machine's speed, and one of WORKLOADS."""
         self.files = self.loaded_files = 0
         self.kept = self.override = None
-        self.loaded = None
+        self.loaded = self.kept_own = None
+        self.damaged = False
+        """The kept drop-in has lost its record, and systemd still has it loaded."""
         self.prepared = self.dirty = self.stopped = self.busy = self.read_only = False
         self.process = self.ending = None
         self.starts = []
@@ -119,6 +121,7 @@ class World:
     def reload(self):
         """The generator's part too: a drop-in made from other files is shadowed."""
         self.loaded_files, self.dirty, self.loaded = self.files, False, None
+        self.damaged = self.damaged and self.kept is not None
         if self.kept and self.kept[1] == self.files:
             tuning = self.kept[0].tuning
             self.loaded = (tuning, Stamp("kept", tuning.token))
@@ -130,6 +133,10 @@ class World:
         if restart:
             self.reload()
             self.start()
+
+    def edit_environment(self, share):
+        self.own = replace(self.own, share=share)
+        self.start()
 
     def upgrade(self, version):
         """The operator's restart pulls a new vLLM. Returns the count of starts with that one."""
@@ -152,26 +159,32 @@ class World:
         return (self.process.files if self.is_up() else self.loaded_files) != self.files
 
     def view(self):
-        process = self.process
+        process, stamp = self.process, self.process.stamp
+        # An environment file has changed the unit's own command, which no generator can see.
+        masked = bool(self.kept) and self.kept_own != self.own and not self.is_edited()
+        outdated = masked and stamp == Stamp("kept", self.kept[0].tuning.token)
+        stale = bool(self.kept) and (self.kept[1] != self.files or masked or self.damaged)
         return UnitView(
             "vllm.service",
             self.find_state(),
             process.invocation,
             self.now - process.started_at,
             self.is_retrying(),
-            process.stamp,
+            replace(stamp, kind="trial") if outdated else stamp,
+            outdated,
             self.ending,
             str(self.files),
             self.is_edited(),
-            KeptFile(self.kept[0], self.kept[1] != self.files) if self.kept else None,
+            KeptFile(self.kept[0], stale) if self.kept else None,
             self.override[1] if self.override else None,
             self.prepared,
             self.dirty,
             self.read_only,
+            self.damaged,
         )
 
     def describe(self):
-        return Deployment(f"command-{self.files}", self.own, self.model)
+        return Deployment(f"command-{self.files}-{self.own.share}", self.own, self.model)
 
     def probe(self, generate):
         process = self.process
@@ -204,7 +217,7 @@ class World:
             alone = count_accepted(tuning.depth).generated_tokens / 1000 / (1 + 0.08 * tuning.depth)
         return alone, loaded
 
-    def measure(self):
+    def measure(self, work):
         """A measurement, or None if the server dies of it."""
         tuning, fate = self.process.tuning, self.process.fate
         if fate == "crashes":
@@ -225,11 +238,11 @@ class World:
     def apply(self, effect):
         match effect:
             case SetKept(kept):
-                self.kept = (kept, self.files) if kept else None
+                self.kept, self.kept_own = (kept, self.files) if kept else None, self.own
             case SetOverride(tuning, kind):
                 self.override = (tuning, Stamp(kind, tuning.token), self.files) if tuning else None
-            case Restamp():
-                self.process.stamp = replace(self.process.stamp, kind="kept")
+            case Restamp(kind):
+                self.process.stamp = replace(self.process.stamp, kind=kind)
             case Tidy():
                 self.prepared = False
             case Reload():
@@ -250,4 +263,4 @@ class World:
         if needs_restart(self.find_state(), self.process.stamp, kept, had_trial):
             self.start()
         elif self.process.stamp and self.is_up():
-            self.apply(Restamp())
+            self.apply(Restamp("kept"))

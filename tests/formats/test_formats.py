@@ -6,14 +6,13 @@ command kept and another on trial. Never edit one: when the format changes, add 
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
 
 from jetspec.cli.main import main
-from jetspec.core.state import State
-from jetspec.daemon.memory import Memory
+from jetspec.daemon.memory import Memory, open_store
 from jetspec.daemon.wishes import Wish
 from jetspec.host.dropins import read_record
 from jetspec.host.history import read_records
@@ -45,10 +44,45 @@ def test_the_current_format_is_pinned():
 
 
 @each_format
-@pytest.mark.parametrize(("name", "kind"), [("state.json", State), ("desired.json", Wish)])
-def test_nothing_is_lost_by_loading_and_saving(folder, name, kind, tmp_path):
-    Store(tmp_path / name, kind).save(Store(folder / name, kind).load())
-    assert list_losses(read_data(folder / name), read_data(tmp_path / name)) == []
+def test_the_last_valid_file_is_loaded_whole(folder, tmp_path):
+    Store(tmp_path / "saved", Wish).save(Store(folder / "desired.json", Wish).load())
+    assert list_losses(read_data(folder / "desired.json"), read_data(tmp_path / "saved")) == []
+
+
+def load_and_save(folder, tmp_path):
+    shutil.copy(folder / "state.json", tmp_path)
+    store = open_store(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
+    store.save(store.load())
+    return read_data(folder / "state.json"), read_data(store.path)
+
+
+def test_a_state_of_format_2_is_loaded_whole(tmp_path):
+    assert list_losses(*load_and_save(FORMATS[1], tmp_path)) == []
+
+
+def test_a_state_of_format_1_has_all_its_facts_in_the_ledger(tmp_path):
+    def omit(record, *keys):
+        return {key: value for key, value in record.items() if key not in keys}
+
+    def list_lost(attempt, verdict):
+        assert verdict["conditions"] == {"format_1": attempt["context"]}
+        return list_losses(omit(attempt, "context", "timeouts"), verdict)
+
+    old, new = load_and_save(FORMATS[0], tmp_path)
+    reshaped = ("kept", "baseline", "remembered", "run", "trial", "move", "steady")
+    assert list_losses(omit(old, *reshaped, "displaced", "stranded", "blamed"), new) == []
+    assert list_losses({**old["trial"], "intent": old["move"]}, new["activity"]) == []
+    assert list_losses(omit(old["run"], "key", "identity", "attempts"), new["run"]) == []
+    assert list_lost(old["kept"]["proof"], new["kept"]["proof"]) == []
+    baseline, *entries = new["ledger"]
+    assert list_losses(omit(old["baseline"], "fingerprint"), baseline) == []
+    assert len(entries) == len(old["remembered"]) > 1
+    for attempt in old["remembered"]:
+        [entry] = [each for each in entries if each["at_unix"] == attempt["at_unix"]]
+        if attempt["verification"]:
+            assert list_lost(attempt, entry["verdict"]) == []
+        else:
+            assert (entry["problem"], entry["failure"]) == (attempt["finding"], attempt["failure"])
 
 
 @each_format
@@ -57,15 +91,16 @@ def test_the_agent_takes_up_the_state_and_the_drop_in_agrees(folder, tmp_path):
     memory = Memory(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
     state = memory.load()
     assert (memory.notices, memory.too_new) == ([], None)
-    assert state.trial and state.baseline and state.kept.proof.verification.verdict == "pass"
+    assert state.trial and state.ledger and state.kept.proof.verification.verdict == "pass"
 
     record = read_record(folder / "kept.conf")
-    assert (record.kept.tuning, record.kept.fallback) == (state.kept.tuning, state.kept.fallback)
+    assert record.kept == replace(state.kept, proof=None, written=False)
+    assert record.kept.fallbacks and record.kept.conditions
     # The token in the drop-in's own script is how a running process is known to be this command.
     text = (folder / "kept.conf").read_text()
     assert f"kept {record.stamp.token}" in text
     written = json.loads(text.split("# record: ")[1].splitlines()[0])
-    assert list_losses(written, {"version": written["version"], **asdict(record)}) == []
+    assert list_losses(written, {**written, **asdict(record), "kept": written["kept"]}) == []
 
 
 @each_format

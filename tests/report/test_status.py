@@ -7,17 +7,23 @@ from pathlib import Path
 import pytest
 
 from jetspec.core.catalogue import Catalogue
+from jetspec.core.conditions import RUN, Change
 from jetspec.core.desired import Desired
 from jetspec.core.facts import Device, ServerFacts
-from jetspec.core.inputs import hash_context
+from jetspec.core.ledger import Candidate, Verdict
 from jetspec.core.loop import Decision
-from jetspec.core.measurement import Acceptance, Interval, KindGain, RunSummary, Verification
+from jetspec.core.measurement import (
+    Acceptance,
+    IncumbentGain,
+    Interval,
+    KindGain,
+    RunSummary,
+    Verification,
+)
 from jetspec.core.observation import Observation, UnitView
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.standing import Standing
 from jetspec.core.state import (
-    Attempt,
-    Candidate,
     Health,
     Identity,
     Kept,
@@ -51,6 +57,7 @@ RESULT = Verification(
     load_throughput_gain_interval=Interval(-0.01, 0.09),
     gain_per_kind=(KindGain("chat", 0.41), KindGain("code", 0.63)),
     agreement=0.75,
+    throughput_gain_ceiling=1.8,
 )
 OBSERVATION = Observation(
     now=500,
@@ -67,10 +74,10 @@ OBSERVATION = Observation(
 
 def make_state(config=EAGLE, result=RESULT, model="org/model", version="0.32.0"):
     tuning, identity = Tuning(config, 0.8), Identity(model, version)
-    proof = Attempt(
+    proof = Verdict(
         Candidate(tuning, "speculate"),
         PASSED,
-        hash_context(State(identity=identity), OBSERVATION),
+        {"model": model, "vllm_version": version},
         verification=result,
         kv_cache_tokens_before=200000,
         kv_cache_tokens_after=180000,
@@ -83,8 +90,10 @@ def make_state(config=EAGLE, result=RESULT, model="org/model", version="0.32.0")
         generation=7,
         identity=identity,
         running=Running("one", tuning),
-        kept=Kept(tuning, Tuning(), "goal", proof),
-        run=Run(3, "key", NOW - 4000, restarts=1),
+        kept=Kept(tuning, (Tuning(),), {}, proof),
+        run=Run(
+            3, {}, NOW - 4000, changes=(Change("speculation.enabled", None, True),), restarts=1
+        ),
         restarts_total=4,
         outage_seconds_total=612.34,
         live=Live(Health("one", 10, 490, True, facts)),
@@ -158,8 +167,11 @@ def test_the_longest_inputs_keep_it_under_32_kib(publish, tmp_path, letter):
         {**EAGLE, "note": "x" * 1300},
         {**EAGLE, "note": letter},
     ):
+        result = replace(result, incumbent=IncumbentGain(Tuning(config), 1 / 3, 1 / 3))
         state = make_state(config, result, model=text, version=text)
-        state = replace(state, unit="u" * 255, trial=Trial(state.kept.proof.candidate, "agent", 0))
+        run = replace(state.run, changes=tuple(Change(name, text, text) for name in RUN))
+        trial = Trial(state.kept.proof.candidate, "agent", 0)
+        state = replace(state, unit="u" * 255, run=run, activity=trial)
         standing = Standing("measuring", 0, findings[1])
         status = publish(state, obs, standing, (text, 1, 2), findings)
         assert (tmp_path / "status.json").stat().st_size < 32 << 10

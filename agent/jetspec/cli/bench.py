@@ -19,13 +19,14 @@ from jetspec.cli.views import make_console
 from jetspec.command.launch import Launch
 from jetspec.core.desired import Desired
 from jetspec.core.facts import ServerFacts
+from jetspec.core.machine import Side
 from jetspec.core.measurement import Measurement
 from jetspec.core.reasons import Finding, Reason, Refusal
-from jetspec.core.verdict import judge_speculation
+from jetspec.core.verdict import judge_as_measured, judge_speculation
 from jetspec.desired.file import read_api_key, read_desired
 from jetspec.desired.prompts import read_prompts
 from jetspec.host.locations import Locations
-from jetspec.host.survey import Orphaned, Survey
+from jetspec.host.survey import Survey
 from jetspec.host.systemd import SystemdError
 from jetspec.server.client import Endpoint
 from jetspec.server.probe import probe_server
@@ -109,9 +110,9 @@ def _override(table: Table, **changes: Any) -> Table:
 def _read_launch(locations: Locations, desired: Desired) -> Launch:
     """What the unit says of its server, where there is a systemd and such a unit."""
     try:
-        survey = Survey(locations, desired.service.unit, read_only=True)
+        survey = Survey(locations, desired.service.unit)
         return survey.look(desired.service.inject).launch
-    except (SystemdError, Orphaned, OSError):
+    except (SystemdError, OSError):
         return Launch()
 
 
@@ -177,7 +178,11 @@ def _write_document(
     )
     if old is None:
         return document
-    verification = judge_speculation(old.baseline, measurement, job.verify)
+    if job.baseline and old.speculating is False and facts.speculating:
+        sides = Side((job.baseline,)), Side((measurement,), "any method")
+        verification = judge_speculation(*sides, job.verify)
+    else:
+        verification = judge_as_measured(old.baseline, measurement, job.verify)
     warnings = list(verification.warnings)
     if old.model not in (None, facts.model):
         message = f"The baseline is of another model, {old.model}."

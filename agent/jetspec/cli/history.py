@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from jetspec.cli.views import Document, describe_tuning, format_gain, make_console
+from jetspec.cli.views import Document, describe_changes, describe_tuning, format_gain, make_console
 from jetspec.core.reasons import Reason, Refusal
 from jetspec.host.history import read_records
 
@@ -55,8 +55,12 @@ def _show_run(console: Console, record: Document) -> None:
         f"Run {record['id']} of {record['unit']} ({record['model']}), started "
         f"{record['started_at']}; restarts: {record['restarts']}"
     )
+    if changes := describe_changes(record):
+        console.print(f"It began as {changes}.")
     if outcome:
         console.print(f"{outcome['reason']}: {outcome['message']}")
+    if measurements := record.get("measurements"):
+        console.print(_tabulate(measurements))
     for number, attempt in enumerate(record["attempts"], 1):
         result = attempt["verification"] or {}
         source = " (remembered from an earlier run)" if attempt["recalled"] else ""
@@ -71,3 +75,15 @@ def _show_run(console: Console, record: Document) -> None:
         for position, rate in enumerate(result.get("acceptance_per_position", ()), 1):
             bar = (block * round(rate * _BAR_WIDTH)).ljust(_BAR_WIDTH)
             console.print(f"   token {position:>2} {bar} {rate:.2f}")
+
+
+def _tabulate(measurements: list[Document]) -> Table:
+    headings = ("measured", "command", "tok/s", "TTFT ms", "tokens a step")
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    for each in measurements:
+        alone, tokens = each["runs"][0], each["tokens_per_step"]
+        figures = (f"{alone[key]:.1f}" for key in ("throughput_tok_s", "ttft_ms_p50"))
+        table.add_row(
+            each["role"], describe_tuning(each), *figures, f"{tokens:.2f}" if tokens else "-"
+        )
+    return table

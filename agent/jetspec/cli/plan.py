@@ -12,12 +12,11 @@ from jetspec.command.redact import describe_command, redact
 from jetspec.command.rewrite import retune_command
 from jetspec.core.effects import CheckModels
 from jetspec.core.forecast import Forecast, forecast_run
-from jetspec.core.gates import check_window
-from jetspec.core.guards import Check, starting_depth
+from jetspec.core.guards import Check
 from jetspec.core.observation import Done, Observation, Probed
 from jetspec.core.reasons import Finding, Reason, Refusal
 from jetspec.core.standing import describe_missing
-from jetspec.core.state import Candidate, State
+from jetspec.core.state import State
 from jetspec.core.tracking import track_world
 from jetspec.core.tuning import Tuning
 from jetspec.daemon.memory import open_store
@@ -29,7 +28,7 @@ from jetspec.host.locations import Locations
 from jetspec.host.models import check_model
 from jetspec.host.service import Sighting
 from jetspec.host.store import Corrupt, TooNew
-from jetspec.host.survey import Orphaned, Survey
+from jetspec.host.survey import Survey
 from jetspec.report.records import build_note
 from jetspec.server.probe import probe_server
 
@@ -76,14 +75,12 @@ def _load_state(locations: Locations) -> tuple[State, list[Finding]]:
 def _look(locations: Locations) -> tuple[Observation, Sighting]:
     desired = read_desired(locations.config)
     unit = desired.service.unit
-    survey = Survey(locations, unit, read_only=True)
-    try:
-        sighting = survey.look(desired.service.inject)
-    except Orphaned:
-        _check_rights(survey)
-        message = f"systemd still has a drop-in of jetspec's loaded for {unit} that is gone."
-        raise Refusal(Reason.NOT_APPLIED, message, "Run `systemctl daemon-reload`.") from None
+    survey = Survey(locations, unit)
+    sighting = survey.look(desired.service.inject)
     _check_rights(survey)
+    if sighting.view.orphaned:
+        message = f"systemd still has a drop-in of jetspec's loaded for {unit} that is gone."
+        raise Refusal(Reason.NOT_APPLIED, message, "Run `systemctl daemon-reload`.")
     if sighting.view.state == "missing":
         missing = describe_missing(unit)
         raise Refusal(missing.reason, missing.message, missing.hint)
@@ -141,12 +138,12 @@ def _build_plan(
                 "method": option.method,
                 "model": option.model,
                 "num_speculative_tokens": option.fixed_depth or "auto",
-                "starts_at": option.fixed_depth or starting_depth(obs.device),
+                "starts_at": depth or option.fixed_depth,
                 "download": option.needs_fetch and obs.deployment.can_fetch,
                 "refusal": option.refusal and note(option.refusal),
                 "warnings": [*map(note, option.warnings)],
             }
-            for option in forecast.options
+            for option, depth in forecast.options
         ],
         "command": {"before": describe(forecast.before), "after": describe(forecast.after)},
         "outcome": forecast.outcome and note(forecast.outcome.finding),
@@ -198,5 +195,4 @@ def _list_holds(state: State, obs: Observation, forecast: Forecast) -> list[Find
         message = "vLLM does not answer, and no trial begins until it does."
         hint = f"See `systemctl status {unit}`, and check service.url."
         holds.append(Finding(Reason.NOT_SERVING, message, hint))
-    closed = check_window(state, obs, Candidate(forecast.after, "speculate"))
-    return [*holds, closed] if closed and not forecast.outcome else holds
+    return [*holds, forecast.closed_window] if forecast.closed_window else holds

@@ -27,7 +27,7 @@ def show_plan(console: Console, plan: Document) -> None:
     console.print()
     if outcome := plan["outcome"]:
         _show_note(console, outcome, "bold")
-        console.print("Restarts: none.", style="bold")
+        console.print(f"Restarts: {plan['restarts']['at_most'] or 'none'}.", style="bold")
     else:
         console.print(_describe_restarts(plan), style="bold")
     for note in (*plan["waits_for"], *plan["warnings"]):

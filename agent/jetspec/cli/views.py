@@ -1,5 +1,6 @@
 """The status and its figures, for a person to read."""
 
+import json
 from typing import Any
 
 from rich import box
@@ -12,6 +13,13 @@ from jetspec.core.tuning import Tuning
 Document = dict[str, Any]
 
 _COLOURS = ("green", "yellow", "red")
+_CHANGES = {
+    "retry": "`jetspec retry` was run",
+    "command": "the unit's command changed",
+    "unit_files": "the unit's files changed",
+    "endpoint": "the server's address or key changed",
+    "manageable": "whether the unit can be managed changed",
+}
 _FIGURES = {"throughput_tok_s": "tok/s", "tpot_ms_p50": "TPOT p50 ms", "ttft_ms_p50": "TTFT p50 ms"}
 
 
@@ -31,6 +39,21 @@ def describe_tuning(part: Document) -> str:
 
 def format_gain(gain: float | None) -> str:
     return "-" if gain is None else f"{gain:+.0%}"
+
+
+def describe_changes(run: Document) -> str:
+    """Why a run began; empty for a first run, and for one that an earlier release recorded."""
+    return "; ".join(map(_describe_change, run.get("changes", ())))
+
+
+def _describe_change(change: Document) -> str:
+    name, values = change["name"], (change["before"], change["after"])
+    if name in _CHANGES:
+        return _CHANGES[name]
+    if values == (None, None):
+        return f"{name} changed"
+    before, after = ("unset" if each is None else json.dumps(each) for each in values)
+    return f"{name} changed from {before} to {after}"
 
 
 def show_headline(console: Console, status: Document) -> None:
@@ -66,7 +89,10 @@ def show_status(console: Console, status: Document) -> None:
             guess = "" if gain is None else f", predicted {format_gain(gain)}"
             facts.add_row("on trial", describe_tuning(trial) + guess)
     if run := status["run"]:
-        facts.add_row("run", f"{run['id']}: {run['restarts']} of {run['max_restarts']} restarts")
+        used = run["restarts"] + run.get("inherited_restarts", 0)
+        facts.add_row("run", f"{run['id']}: {used} of {run['max_restarts']} restarts")
+        if changes := describe_changes(run):
+            facts.add_row("began as", changes)
     for warning in status["warnings"]:
         text = f"{warning['reason']}: {warning['message']} {warning['hint'] or ''}"
         facts.add_row(Text("warning", "yellow"), text.strip())
@@ -86,7 +112,9 @@ def show_verification(console: Console, result: Document) -> None:
         for key, name in _FIGURES.items():
             old = before.get(run["concurrency"], {}).get(key)
             label = f"{name}, concurrency {run['concurrency']}"
-            change = format_gain(run[key] / old - 1 if old else None)
+            # On a machine whose speed changed, the plain ratio is not this command's doing.
+            steady = result.get("machine_change") is None
+            change = format_gain(run[key] / old - 1 if old and steady else None)
             table.add_row(label, f"{old:.1f}" if old else "-", f"{run[key]:.1f}", change)
     old, new = (result[side]["kv_cache_tokens"] for side in ("baseline", "candidate"))
     if old and new:
@@ -94,6 +122,12 @@ def show_verification(console: Console, result: Document) -> None:
     if result["acceptance_rate"] is not None:
         table.add_row("acceptance", "", f"{result['acceptance_rate']:.2f}", "")
     console.print(table)
+    if incumbent := result.get("incumbent"):
+        name = Tuning(incumbent["speculative_config"]).describe()
+        console.print(
+            f"Against {name}, which ran before at {incumbent['throughput_tok_s']:.1f} tok/s: "
+            f"{format_gain(incumbent['throughput_gain'])}."
+        )
     if len(kinds := result["gain_per_kind"]) > 1:
         console.print("By kind: " + ", ".join(f"{k} {format_gain(v)}" for k, v in kinds.items()))
     if result["close"]:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist
 
-from jetspec.core.measurement import Round, Sample
+from jetspec.core.measurement import Measurement, Round, Sample
 from jetspec.core.statistics import (
     Ratio,
     Variance,
@@ -34,6 +34,43 @@ UNREPEATED_PENALTY = 2.0
 LEAST_DRIFT = 0.05
 DRIFT_CONFIDENCE = 0.999
 TICK = 1e-6
+
+
+def pair_rounds(
+    before: Measurement, after: Measurement, concurrency: int
+) -> tuple[Rounds, Rounds] | None:
+    """None where a side has only summaries, or other prompts."""
+    one, other = before.get_rounds(concurrency), after.get_rounds(concurrency)
+    return (one, other) if one and other and before.prompts == after.prompts else None
+
+
+def divide(after: float, before: float) -> Ratio:
+    return Ratio(after / before if after > 0 and before > 0 else 1.0)
+
+
+def compare_speed(before: Measurement, after: Measurement) -> Ratio:
+    """Throughput at concurrency 1, after over before."""
+    if pair := pair_rounds(before, after, 1):
+        return compare_throughput(*pair)
+    return divide(after.runs[0].throughput_tok_s, before.runs[0].throughput_tok_s)
+
+
+def compare_prefill(before: Measurement, after: Measurement) -> Ratio:
+    """How many times sooner the first token came, after than before."""
+    pair = pair_rounds(before, after, 1)
+    if pair is None:
+        return divide(before.runs[0].ttft_ms_p50, after.runs[0].ttft_ms_p50)
+    tables = [
+        [[max(sample.ttft, TICK) for sample in row] for row in zip(*rounds, strict=True)]
+        for rounds in pair
+    ]
+    logs = [[math.log(value) for row in table for value in row] for table in tables]
+    noises = _fill_noises(*map(_find_log_noise, tables))
+    variance = add_variances(
+        [Variance(n.value / len(each), n.degrees) for n, each in zip(noises, logs, strict=True)]
+    )
+    change = average(logs[0]) - average(logs[1])
+    return Ratio(math.exp(change), math.sqrt(variance.value), variance.degrees)
 
 
 def compare_throughput(baseline: Rounds, candidate: Rounds) -> Ratio:

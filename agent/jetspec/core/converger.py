@@ -7,11 +7,12 @@ the returned state, which the shell saves before it acts.
 
 from dataclasses import replace
 
+from jetspec.core import activity
+from jetspec.core.drain import begin_drain, is_drain_over, is_drained
 from jetspec.core.effects import Effect, Reload, Restamp, Restart, SetKept, SetOverride, Tidy
-from jetspec.core.gates import begin_drain, is_drain_over, is_drained
-from jetspec.core.observation import Observation, Stamp
-from jetspec.core.position import find_good, find_running, update_live
-from jetspec.core.state import Move, State
+from jetspec.core.observation import Observation, Stamp, UnitView
+from jetspec.core.position import find_kept, find_running
+from jetspec.core.state import Intent, Kept, State, update_live
 from jetspec.core.tracking import count_restart
 from jetspec.core.tuning import Tuning
 
@@ -21,10 +22,12 @@ MOST_ISSUES = 3
 
 def converge(state: State, obs: Observation, hold: bool) -> tuple[State, Effect | None]:
     """`hold`: the next trial is moments away, so do not go back in between."""
-    if effect := _converge_kept(state, obs) or _converge_override(state, obs):
-        return state, effect
     unit = obs.unit
-    if unit.prepared and not state.displaced and not _runs_unproven(obs):
+    if unit.stamp_outdated and not obs.blocker:
+        return state, Restamp("trial")
+    if effect := _converge_kept(state.kept, obs) or _converge_override(state, obs):
+        return state, effect
+    if unit.prepared and state.is_resting and not _runs_unproven(unit):
         return state, Tidy()
     if unit.reload_needed:
         return state, Reload()
@@ -33,14 +36,27 @@ def converge(state: State, obs: Observation, hold: bool) -> tuple[State, Effect 
     return _converge_process(state, obs)
 
 
-def has_given_up(state: State, obs: Observation) -> bool:
+def clear_orphans(unit: UnitView) -> Effect:
+    """The unit's own command shows again only once systemd has none of our drop-ins loaded."""
+    return SetKept(None) if unit.kept else SetOverride(None) if unit.override else Reload()
+
+
+def has_given_up(intent: Intent | None, obs: Observation) -> bool:
     """systemd took our restart several times, and no new process came of it."""
-    move = state.move
-    return move is not None and move.issues >= MOST_ISSUES and _is_overdue(move, obs)
+    return intent is not None and intent.issues >= MOST_ISSUES and _is_overdue(intent, obs)
 
 
-def _converge_kept(state: State, obs: Observation) -> Effect | None:
-    file, kept = obs.unit.kept, state.kept
+def was_undone(state: State, unit: UnitView) -> bool:
+    """Another restart got in ahead of ours, or came after it, with another command."""
+    intent = state.activity.intent
+    if intent is None or intent.invocation is None or state.trial or unit.state != "up":
+        return False
+    raced = _runs_unproven(unit) or unit.invocation != intent.invocation
+    return raced and find_running(state, unit) != intent.tuning
+
+
+def _converge_kept(kept: Kept | None, obs: Observation) -> Effect | None:
+    file = obs.unit.kept
     if obs.unit.kept_locked or (kept and file and file.stale):
         return None
     if kept is None or (kept.tuning == obs.deployment.own and not obs.unit.edited):
@@ -52,14 +68,14 @@ def _converge_kept(state: State, obs: Observation) -> Effect | None:
 
 
 def _converge_override(state: State, obs: Observation) -> Effect | None:
-    unit, good = obs.unit, find_good(state, obs)
+    unit, kept = obs.unit, find_kept(state, obs)
     durable = unit.kept.kept.tuning if unit.kept and not unit.kept.stale else obs.deployment.own
-    if unit.stamp == Stamp("trial", good.token) and unit.state == "up":
-        return Restamp()
-    if state.trial and state.trial.candidate.tuning != good:
+    if unit.stamp == Stamp("trial", kept.token) and unit.state == "up":
+        return Restamp("kept")
+    if state.trial and state.trial.candidate.tuning != kept:
         wanted = SetOverride(state.trial.candidate.tuning, "trial")
-    elif durable != good and not unit.edited:
-        wanted = SetOverride(good, "kept")
+    elif durable != kept and not unit.edited:
+        wanted = SetOverride(kept, "kept")
     else:
         return SetOverride(None) if unit.override else None
     assert wanted.tuning is not None
@@ -67,44 +83,33 @@ def _converge_override(state: State, obs: Observation) -> Effect | None:
 
 
 def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | None]:
-    wanted = state.trial.candidate.tuning if state.trial else find_good(state, obs)
-    move = state.move
-    if move and move.tuning == wanted and not was_undone(state, obs, move):
-        if move.issues < MOST_ISSUES and _is_overdue(move, obs):
-            again = replace(move, at=obs.now, issues=move.issues + 1)
-            return replace(state, move=again), _restart(state, obs, wanted)
+    wanted = state.trial.candidate.tuning if state.trial else find_kept(state, obs)
+    unit, intent = obs.unit, state.activity.intent
+    if intent and intent.tuning == wanted and not was_undone(state, unit):
+        if intent.issues < MOST_ISSUES and _is_overdue(intent, obs):
+            again = replace(intent, at=obs.now, issues=intent.issues + 1)
+            return activity.note_restart(state, again), _restart(state, obs, wanted)
         return state, None
-    if not (state.displaced or _runs_unproven(obs)) or find_running(state, obs) == wanted:
+    if (state.is_resting and not _runs_unproven(unit)) or find_running(state, unit) == wanted:
         return state, None
-    state = replace(state, displaced=True)
+    if state.is_resting:
+        state = activity.leave(state)
     if state.trial is None:
-        state = begin_drain(state, obs)
+        state = begin_drain(state, obs.now)
         if not (is_drained(state, obs) or is_drain_over(state, obs)):
             return state, None
-    state = count_restart(update_live(state, drain_since=None), obs)
-    state = replace(state, move=Move(wanted, obs.unit.invocation, obs.now))
+    state = count_restart(update_live(state, drain_since=None), obs.now)
+    state = activity.note_restart(state, Intent(wanted, unit.invocation, obs.now))
     return state, _restart(state, obs, wanted)
 
 
-def was_undone(state: State, obs: Observation, move: Move) -> bool:
-    """Another restart got in ahead of the move, or came after it, with another command."""
-    if move.invocation is None or state.trial or obs.unit.state != "up":
-        return False
-    raced = _runs_unproven(obs) or obs.unit.invocation != move.invocation
-    return raced and find_running(state, obs) != move.tuning
+def _runs_unproven(unit: UnitView) -> bool:
+    return unit.stamp is not None and unit.stamp.kind == "trial" and unit.state != "stopped"
 
 
-def _runs_unproven(obs: Observation) -> bool:
-    return (
-        obs.unit.stamp is not None
-        and obs.unit.stamp.kind == "trial"
-        and obs.unit.state != "stopped"
-    )
-
-
-def _is_overdue(move: Move, obs: Observation) -> bool:
+def _is_overdue(intent: Intent, obs: Observation) -> bool:
     idle = obs.unit.state in ("up", "dead")
-    return move.invocation is None and idle and obs.now - move.at >= REISSUE_SECONDS
+    return intent.invocation is None and idle and obs.now - intent.at >= REISSUE_SECONDS
 
 
 def _restart(state: State, obs: Observation, tuning: Tuning) -> Restart:

@@ -79,17 +79,14 @@ class _Fit:
 
 
 def choose_depth(
-    points: Sequence[DepthPoint],
-    verify: Verify,
-    restarts_left: int,
-    excluded: Collection[int] = (),
+    points: Sequence[DepthPoint], verify: Verify, excluded: Collection[int] = ()
 ) -> DepthChoice | None:
     """The depth worth one more trial, or None to stop.
 
     `points` are of one method and draft; `excluded` are depths that failed to start or run.
     """
     fits = _fit_all(points)
-    if restarts_left < 1 or not fits:
+    if not fits:
         return None
     if any(p.verification.finding.reason is Reason.BAD_OUTPUT for p in points):
         return None
@@ -119,7 +116,8 @@ def _find_ceiling(points: Sequence[DepthPoint], fits: list[_Fit], excluded: Coll
     deepest = fits[-1]
     ceiling = MAX_DEPTH if deepest.rate > MIN_ACCEPTANCE else min(deepest.depth, MAX_DEPTH)
     # What failed beyond the measured depths, or fell under load, only gets worse with depth.
-    failed = [depth for depth in excluded if depth > deepest.depth]
+    # Where it starts to fail is not known, so the next trial goes half way at most.
+    failed = [(deepest.depth + depth) // 2 + 1 for depth in excluded if depth > deepest.depth]
     latest = {point.depth: point.verification.finding.reason for point in points}
     failed += [depth for depth, reason in latest.items() if reason is Reason.LOAD_REGRESSION]
     return min([ceiling, *(depth - 1 for depth in failed)])
@@ -178,7 +176,8 @@ def _predict(fits: list[_Fit], depth: int) -> tuple[float, float | None]:
     survival = _extend_survival(fits[-1].survival)
     steps = near.drafting_steps * (1 + sum(survival[: near.depth])) / (1 + sum(survival[:depth]))
     growth = _sum_powers(fits[-1].reach, depth) - _sum_powers(fits[-1].reach, near.depth)
-    cost = max(near.step_cost + _find_slope(fits, near, depth) * growth, min(near.step_cost, 1))
+    # No step is cheaper than a plain one, so no prediction is above the tokens that steps yield.
+    cost = max(near.step_cost + _find_slope(fits, near, depth) * growth, 1)
     decode = (near.plain_steps + steps * cost) * (1 - near.prefill)
     decode = max(decode, near.decode / MAX_DEPTH)
     drop = None if near.tpot_drop is None else 1 - (1 - near.tpot_drop) * decode / near.decode

@@ -255,6 +255,11 @@ class Verify(_Table):
         60.0, "How often a kept change is checked for life.", _duration(0.1)
     )
 
+    @property
+    def needed_gain(self) -> float:
+        """The least rise in throughput that is kept."""
+        return self.disable_below if self.on_marginal == "keep" else self.min_throughput_gain
+
     @model_validator(mode="after")
     def _order_thresholds(self) -> "Verify":
         if self.disable_below <= self.min_throughput_gain:

@@ -1,22 +1,26 @@
 """Which methods and drafts to try, in what order, and which of them cannot work."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from jetspec.core.catalogue import Catalogue
-from jetspec.core.desired import Desired
+from jetspec.core.desired import Desired, Speculation
 from jetspec.core.facts import Device, ModelConfig, ModelReport
 from jetspec.core.guards import lift_refusal
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.runtimes import BOARD_NAMES, SMALL_BOARDS, describe_runtime, lacks_method
-from jetspec.core.tuning import loads_weights
+from jetspec.core.tuning import Tuning, loads_weights
+
+BATCH_LIMIT = "num_speculative_tokens_per_batch_size"
 
 _AUTO_ORDER = ("eagle3", "mtp", "draft_model", "ngram")
 _NEEDS_MODEL = ("eagle3", "eagle", "draft_model", "dflash", "medusa", "mlp_speculator")
 _READS_HIDDEN_STATES = ("eagle3", "eagle", "dflash")
 # vLLM's own default, 5 to 5, drafts only once five tokens in a row have repeated.
 _LOOKUP_MIN, _LOOKUP_MAX = 2, 4
+_OF_ONE_DRAFT = ("model", "revision", "code_revision", "quantization")
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,10 @@ class Option:
     needs_fetch: bool = False
 
 
-def models_to_check(desired: Desired, target: str, catalogue: Catalogue) -> tuple[str, ...]:
-    drafts = (model for _, model in _list_pairs(desired, target, catalogue) if model)
+def models_to_check(
+    desired: Desired, target: str, catalogue: Catalogue, in_use: Sequence[Tuning] = ()
+) -> tuple[str, ...]:
+    drafts = (model for _, model in _list_pairs(desired, target, catalogue, in_use) if model)
     return tuple(dict.fromkeys((target, *drafts)))
 
 
@@ -44,20 +50,31 @@ def list_options(
     version: str | None,
     catalogue: Catalogue,
     reports: Mapping[str, ModelReport],
+    in_use: Sequence[Tuning] = (),
 ) -> list[Option]:
-    """Every option in the order to try it, the refused ones included. Never empty."""
+    """Every option in the order to try it, the refused ones included. Never empty.
+
+    `in_use` are commands that are known to start here, whose drafts come before the catalogue's.
+    """
     served = reports.get(target) or ModelReport(target, "unknown")
     options = []
-    for method, model in _list_pairs(desired, target, catalogue):
+    for method, model in _list_pairs(desired, target, catalogue, in_use):
         draft = (reports.get(model) or ModelReport(model, "unknown")) if model else None
         if draft and method == "auto":
             method = (draft.config and draft.config.method) or guess_method(draft.model)
-        options.append(_judge(desired, device, max_model_len, version, method, served, draft))
+        option = _judge(desired, device, max_model_len, version, method, served, draft)
+        if any(is_option(tuning, option) for tuning in in_use):
+            # That it has run here says more than any check can.
+            doubts = tuple(w for w in option.warnings if w.reason is Reason.DRAFT_WINDOW)
+            option = Option(method, model, option.fixed_depth, warnings=doubts)
+        options.append(option)
     return options
 
 
-def build_speculative(option: Option, depth: int, extra: Mapping[str, Any]) -> dict[str, Any]:
-    """The value of --speculative-config."""
+def build_speculative(
+    option: Option, depth: int | None, extra: Mapping[str, Any], own: Tuning | None = None
+) -> dict[str, Any]:
+    """The value of --speculative-config. The unit's `own` keys go to every trial of its method."""
     config: dict[str, Any] = {"method": option.method}
     if option.model:
         config["model"] = option.model
@@ -69,7 +86,35 @@ def build_speculative(option: Option, depth: int, extra: Mapping[str, Any]) -> d
         low, high = extra.get("prompt_lookup_min"), extra.get("prompt_lookup_max")
         config["prompt_lookup_min"] = min(_LOOKUP_MIN, high if isinstance(high, int) else 99)
         config["prompt_lookup_max"] = max(_LOOKUP_MAX, low if isinstance(low, int) else 0)
+    if own and own.speculative and name_method(own) == option.method:
+        theirs = _change_depth(own, depth)
+        shared = {key: value for key, value in theirs.items() if key not in _OF_ONE_DRAFT}
+        config = theirs if is_option(own, option) else {**config, **shared}
     return {**config, **extra}
+
+
+def name_method(tuning: Tuning) -> str | None:
+    """The method as the file would name it. A unit may leave it out, or use an alias of MTP."""
+    if tuning.speculative is None:
+        return None
+    method = tuning.method or ("ngram" if tuning.model == "ngram" else None)
+    method = str(method or guess_method(str(tuning.model or "")))
+    return "mtp" if method.endswith("_mtp") else method
+
+
+def is_option(tuning: Tuning, option: Option) -> bool:
+    return _name_pair(tuning) == (option.method, option.model)
+
+
+def allows(asked: Speculation, tuning: Tuning) -> bool:
+    """Whether the file leaves jetspec free to choose this speculation."""
+    speculative = tuning.speculative
+    return (
+        speculative is not None
+        and _allows_draft(asked, tuning)
+        and asked.num_speculative_tokens in ("auto", tuning.depth)
+        and all(speculative.get(key) == value for key, value in asked.extra.items())
+    )
 
 
 def guess_method(model: str) -> str:
@@ -79,18 +124,52 @@ def guess_method(model: str) -> str:
     return next((mark for mark in marks if mark in name), "draft_model")
 
 
+def _name_pair(tuning: Tuning) -> tuple[str | None, str | None]:
+    method = name_method(tuning)
+    return method, tuning.model if loads_weights(method) else None
+
+
+def _allows_draft(asked: Speculation, tuning: Tuning) -> bool:
+    method, model = _name_pair(tuning)
+    named = not asked.model or model in asked.model or not loads_weights(asked.method)
+    return method is not None and asked.method in ("auto", method) and named
+
+
+def _change_depth(tuning: Tuning, depth: int | None) -> dict[str, Any]:
+    config = dict(tuning.speculative or {})
+    if depth is None or depth == tuning.depth:
+        return config
+    config["num_speculative_tokens"] = depth
+    with suppress(KeyError, TypeError, ValueError):
+        # Each range of batch sizes has a depth too, which may not be above the main one.
+        config[BATCH_LIMIT] = [
+            [least, most, depth if own == tuning.depth else min(own, depth)]
+            for least, most, own in config[BATCH_LIMIT]
+        ]
+    return config
+
+
 def _list_pairs(
-    desired: Desired, target: str, catalogue: Catalogue
+    desired: Desired, target: str, catalogue: Catalogue, in_use: Sequence[Tuning]
 ) -> list[tuple[str, str | None]]:
-    method, models = desired.speculation.method, desired.speculation.model
-    if not loads_weights(method):
-        return [(method, None)]
-    if models:
-        return [(method, model) for model in models]
+    asked = desired.speculation
+    if not loads_weights(asked.method):
+        return [(asked.method, None)]
+    pairs = [_name_pair(tuning) for tuning in in_use if _allows_draft(asked, tuning)]
+    used = [(method, model) for method, model in dict.fromkeys(pairs) if method]
+    if asked.model:
+        methods = {model: method for method, model in used}
+        return [(methods.get(model, asked.method), model) for model in asked.model]
+    order = list(_AUTO_ORDER) if asked.method == "auto" else [asked.method]
+    for method in dict.fromkeys(method for method, _ in used if method not in order):
+        # Another kind of head ranks with the heads, and a method with no weights comes last.
+        order.insert(order.index("draft_model") if loads_weights(method) else len(order), method)
     return [
-        (each, model)
-        for each in (_AUTO_ORDER if method == "auto" else (method,))
-        for model in catalogue.find(each, target) or (None,)
+        (method, model)
+        for method in order
+        for model in [model for each, model in used if each == method]
+        or catalogue.find(method, target)
+        or [None]
     ]
 
 

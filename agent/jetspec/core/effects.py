@@ -20,7 +20,7 @@ class SetKept:
 
 @dataclass(frozen=True)
 class SetOverride:
-    """The drop-in under /run: a trial, or the last good command when /etc cannot take it."""
+    """The drop-in under /run: a trial, or the kept command when /etc cannot take it."""
 
     tuning: Tuning | None
     kind: Literal["trial", "kept"] = "trial"
@@ -28,7 +28,9 @@ class SetOverride:
 
 @dataclass(frozen=True)
 class Restamp:
-    """Mark the running process as proven, so that `recover` leaves it alone."""
+    """Mark the running process as proven, so that `recover` leaves it alone, or as unproven."""
+
+    kind: Literal["trial", "kept"]
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,9 @@ from jetspec.core.runtimes import (
     BOARD_NAMES,
     SMALL_BOARDS,
     describe_runtime,
-    has_batch_limit,
     judge_runtime,
 )
 from jetspec.core.tuning import loads_weights
-
-__all__ = [
-    "Check",
-    "check_bottleneck",
-    "check_headroom",
-    "check_service",
-    "describe_runtime",
-    "has_batch_limit",
-    "lift_refusal",
-    "starting_depth",
-]
 
 _WARN_STREAMS = 3
 _REFUSE_STREAMS = 8
@@ -92,7 +80,7 @@ def check_bottleneck(desired: Desired, baseline: Measurement) -> Check:
     hint = "Speculation speeds up decoding only: shorten the prompts, or raise output_tokens if "
     hint += "real answers are longer."
     ceiling = 1 / fraction - 1 if fraction > 0 else float("inf")
-    needed = verify.disable_below if verify.on_marginal == "keep" else verify.min_throughput_gain
+    needed = verify.needed_gain
     if ceiling < needed:
         message = f"{spent}, so instant decoding would gain {ceiling:.1%}, not {needed:.0%}."
         check = _refuse(desired, "bottleneck", Finding(Reason.PREFILL_BOUND, message, hint))

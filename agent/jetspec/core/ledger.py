@@ -1,108 +1,109 @@
-"""Reading and writing the attempts of a run, and those remembered from earlier runs."""
+"""The ledger: every measurement and every failure of a command, with its conditions.
 
-from collections.abc import Iterable
-from dataclasses import replace
+Entries are facts, and are never changed by what follows. Verdicts are derived from them.
+"""
 
-from jetspec.core.inputs import hash_context, hash_timeouts
-from jetspec.core.observation import Observation
-from jetspec.core.position import update_run
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jetspec.core.conditions import Conditions
+from jetspec.core.desired import Verify
+from jetspec.core.facts import Failure
+from jetspec.core.measurement import Measurement, Verification
 from jetspec.core.reasons import Finding, Reason
-from jetspec.core.state import Attempt, Candidate, Outcome, State
+from jetspec.core.tuning import Tuning
 
-MOST_REMEMBERED = 48
+MOST_ENTRIES = 48
 
-ENDS_THE_RUN = frozenset(
-    {
-        Reason.ABORTED,
-        Reason.INTERRUPTED,
-        Reason.TRIAL_TIMEOUT,
-        Reason.NOT_APPLIED,
-        Reason.BENCHMARK_FAILED,
-    }
+INTERRUPTIONS = frozenset(
+    {Reason.ABORTED, Reason.INTERRUPTED, Reason.TRIAL_TIMEOUT, Reason.BENCHMARK_FAILED}
 )
-"""No other candidate would fare better."""
-
-_TIMEOUTS = frozenset({Reason.START_TIMEOUT, Reason.TRIAL_TIMEOUT})
+"""Ways for a trial to end that say nothing against its command."""
 
 
-def list_attempts(state: State, obs: Observation) -> list[Attempt]:
-    """This run's attempts, less those made on a vLLM that has since been replaced."""
-    context = hash_context(state, obs)
-    return [a for a in state.run.attempts if a.context == context] if state.run else []
+@dataclass(frozen=True)
+class Candidate:
+    tuning: Tuning
+    purpose: Literal["baseline", "speculate", "apply"]
+    """Measure a command to compare with; prove a gain; or only show that it serves soundly."""
+
+    predicted_gain: float | None = None
 
 
-def is_acceptable(attempt: Attempt, obs: Observation) -> bool:
-    if attempt.finding.reason is Reason.MARGINAL:
-        return obs.desired.verify.on_marginal == "keep"
-    return attempt.finding.reason in (Reason.PASSED, Reason.APPLIED)
+@dataclass(frozen=True)
+class Verdict:
+    """What the ledger says of one command."""
+
+    candidate: Candidate
+    finding: Finding
+    conditions: Conditions = field(default_factory=dict)
+    verification: Verification | None = None
+    failure: Failure | None = None
+    prefill_fraction: float = 0.0
+    kv_cache_tokens_before: int | None = None
+    kv_cache_tokens_after: int | None = None
+    power_mode: str | None = None
+    at_unix: float = 0.0
+    recalled: bool = False
+    """It comes from an earlier run, at no cost."""
+
+    entries: tuple[int, ...] = ()
+    """The numbers of this command's entries that it is derived from."""
+
+    compared_with: tuple[int, ...] = ()
+    """The same for the command that it was compared with."""
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.candidate.tuning
+
+    @property
+    def gain(self) -> float:
+        return (self.verification and self.verification.throughput_gain) or 0.0
+
+    def is_acceptable(self, verify: Verify) -> bool:
+        if self.finding.reason is Reason.MARGINAL:
+            return verify.on_marginal == "keep"
+        return self.finding.reason in (Reason.PASSED, Reason.APPLIED)
 
 
-def read_gain(attempt: Attempt) -> float:
-    return (attempt.verification and attempt.verification.throughput_gain) or 0.0
+@dataclass(frozen=True)
+class Entry:
+    number: int
+    run: int
+    candidate: Candidate
+    conditions: Conditions
+    at_unix: float
+    power_mode: str | None = None
+    measurement: Measurement | None = None
+    kv_cache_tokens: int | None = None
+    available_gib: float | None = None
+    problem: Finding | None = None
+    """Why there is no measurement."""
+
+    failure: Failure | None = None
+    while_kept: bool = False
+    """It failed outside any trial, as the kept command."""
+
+    verdict: Verdict | None = None
+    """Format 1 stored a candidate's verdict, and only a summary of its measurement."""
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.candidate.tuning
+
+    @property
+    def is_failure(self) -> bool:
+        """The command itself is at fault."""
+        return self.problem is not None and self.problem.reason not in INTERRUPTIONS
 
 
-def list_latest(attempts: Iterable[Attempt]) -> list[Attempt]:
-    """The last word on each speculating command: a real trial overrules a remembered one."""
-    latest = {a.candidate.tuning.token: a for a in attempts if a.candidate.purpose == "speculate"}
-    return list(latest.values())
+Ledger = tuple[Entry, ...]
 
 
-def find_winner(attempts: Iterable[Attempt], obs: Observation) -> Attempt | None:
-    passing = [a for a in list_latest(attempts) if is_acceptable(a, obs)]
-    return max(
-        passing, key=lambda a: (a.finding.reason is Reason.PASSED, read_gain(a)), default=None
-    )
-
-
-def recall_attempt(state: State, obs: Observation, candidate: Candidate) -> Attempt | None:
-    context = hash_context(state, obs)
-    for attempt in state.remembered:
-        if attempt.context != context or not _is_same(attempt.candidate, candidate):
-            continue
-        if attempt.finding.reason in _TIMEOUTS and attempt.timeouts != hash_timeouts(obs):
-            continue
-        return replace(attempt, recalled=True)
-    return None
-
-
-def remember_attempt(state: State, attempt: Attempt) -> State:
-    others = [
-        a
-        for a in state.remembered
-        if a.context != attempt.context or not _is_same(a.candidate, attempt.candidate)
-    ]
-    return replace(state, remembered=(*others, attempt)[-MOST_REMEMBERED:])
-
-
-def enter_attempt(state: State, attempt: Attempt) -> State:
-    assert state.run is not None
-    state = update_run(state, attempts=(*state.run.attempts, attempt))
-    # A benchmark that could not be run says nothing about the candidate.
-    if attempt.recalled or attempt.finding.reason is Reason.BENCHMARK_FAILED:
-        return state
-    return remember_attempt(state, attempt)
-
-
-def close_run(state: State, obs: Observation, outcome: Outcome) -> State:
-    return update_run(state, outcome=outcome, ended_unix=obs.now_unix, identity=state.identity)
-
-
-def explain_kept(attempt: Attempt, warnings: tuple[Finding, ...] = ()) -> Outcome:
-    verb = "is kept" if attempt.candidate.purpose == "speculate" else "is applied"
-    return Outcome(_introduce(attempt, verb), True, attempt, warnings=warnings)
-
-
-def explain_rejected(attempt: Attempt) -> Outcome:
-    baseline = attempt.candidate.purpose == "baseline"
-    verb = "could not be measured as the baseline" if baseline else "is not kept"
-    return Outcome(_introduce(attempt, verb), False, attempt)
-
-
-def _introduce(attempt: Attempt, verb: str) -> Finding:
-    finding = attempt.finding
-    message = f"{attempt.candidate.tuning.describe()} {verb}: {finding.message.rstrip('.')}."
-    return replace(finding, message=message)
-
-
-def _is_same(one: Candidate, other: Candidate) -> bool:
-    return (one.tuning, one.purpose) == (other.tuning, other.purpose)
+def add_entry(ledger: Ledger, entry: Entry, needed: Collection[int]) -> Ledger:
+    """The oldest entry gives way, unless it is of this run or has one of the `needed` numbers."""
+    spare = [each.number for each in ledger if each.run != entry.run and each.number not in needed]
+    dropped = spare[: max(0, len(ledger) + 1 - MOST_ENTRIES)]
+    return (*(each for each in ledger if each.number not in dropped), entry)

@@ -5,36 +5,47 @@ each turn asks what is true now, and what is the one thing to do about it. A tur
 to a kill is therefore only late.
 
     track      fold what was seen into the state
-    trial      has the candidate on trial reached an outcome?
-    watch      is the last good command still good?
-    plan       with no trial under way, what is next?
+    trial      has the candidate on trial been measured, or failed? That goes in the ledger.
+    watch      has the kept command failed? So does that.
+    plan       from the ledger: which command is kept, and what is next?
     converge   which one effect brings the unit nearer the wanted command?
 
-The wanted command is the trial's while there is a trial, and the last good one otherwise. So an
+The wanted command is the trial's while there is a trial, and the kept one otherwise. So an
 unproven command is wanted only while something is proving it, and every way for a trial to end
 leads back.
 """
 
 from dataclasses import dataclass, replace
 
-from jetspec.core.converger import converge
-from jetspec.core.effects import CheckModels, Effect, Fetch, Look, Measure, Work
-from jetspec.core.gates import begin_drain, check_window, is_busy, is_drained
-from jetspec.core.ledger import close_run, enter_attempt, list_attempts
+from jetspec.core import activity
+from jetspec.core.converger import clear_orphans, converge
+from jetspec.core.drain import begin_drain, is_busy, is_drained, stop_drain
+from jetspec.core.effects import CheckModels, Effect, Look, Measure, Work
+from jetspec.core.kept import review_kept, set_kept
+from jetspec.core.ledger import Candidate
 from jetspec.core.observation import Observation
-from jetspec.core.planner import end_early, is_cut_short, plan_step
-from jetspec.core.position import find_running, is_away, is_serving, update_live, update_run
+from jetspec.core.outcomes import end_early
+from jetspec.core.planner import find_interruption, plan_run
+from jetspec.core.position import find_kept, find_running, is_away, is_serving, runs_kept
 from jetspec.core.probing import name_look
 from jetspec.core.reasons import Finding, Reason
+from jetspec.core.records import close_run, publish_verdicts
 from jetspec.core.runs import may_work, obey_operator
-from jetspec.core.state import Attempt, Candidate, Outcome, State
+from jetspec.core.situation import Plan, Trials, describe_situation
+from jetspec.core.state import Outcome, State, update_run
 from jetspec.core.tracking import track_arrival, track_world
-from jetspec.core.trial import advance_trial, begin_trial, name_measurement, resume_trial
-from jetspec.core.watch import watch_good
+from jetspec.core.trial import advance_trial, name_measurement, resume_trial
+from jetspec.core.watch import watch_kept
+from jetspec.core.window import check_window, estimate_start, estimate_trial
 
 RECHECK_INTERVALS = 10
 
 _MAY_APPEAR = frozenset({Reason.DRAFT_UNAVAILABLE, Reason.NO_DRAFT})
+_BUSY = Finding(
+    Reason.BUSY,
+    "The server is never idle, so it is not restarted for a trial.",
+    "Pause its clients, or set service.restart_window to a quiet time.",
+)
 
 
 @dataclass(frozen=True)
@@ -44,92 +55,108 @@ class Decision:
     look: Look | None = None
     work: Work | None = None
     waiting: Finding | None = None
-    """What keeps the next trial from beginning."""
+    """What keeps the next step from beginning."""
 
     hold: bool = False
+    """The next trial is moments away, so the unit does not go back in between."""
 
 
 def decide(state: State, obs: Observation) -> Decision:
-    state = resume_trial(track_world(state, obs), obs)
+    if obs.unit.orphaned:
+        return Decision(state, clear_orphans(obs.unit))
+    state = resume_trial(review_kept(track_world(state, obs), obs), obs)
     state = advance_trial(obey_operator(state, obs), obs)
-    state = watch_good(track_arrival(state, obs), obs)
-    planned = _plan(state, obs)
+    state = review_kept(track_arrival(state, obs), obs)
+    state = review_kept(watch_kept(state, obs), obs)
+    planned = _work_on_run(state, obs)
     state, effect = converge(planned.state, obs, planned.hold)
     work = planned.work or name_measurement(state, obs)
     look = name_look(state, obs, measuring=isinstance(work, Measure))
     return replace(planned, state=state, effect=effect, look=look, work=work)
 
 
-def _plan(state: State, obs: Observation) -> Decision:
-    run = state.run
-    if state.trial or run is None or (run.outcome and not run.outcome.provisional):
-        return Decision(_stop_draining(state))
-    if not may_work(state, obs) or not _can_plan(state, obs):
-        return Decision(_stop_draining(state))
-    step = plan_step(state, obs)
-    while isinstance(step, Attempt):
-        state = enter_attempt(state, step)
-        step = plan_step(state, obs)
-    if isinstance(step, Candidate | Fetch) and obs.blocker:
-        step = end_early(state, obs, Outcome(obs.blocker, False, provisional=True))
+def _work_on_run(state: State, obs: Observation) -> Decision:
+    if state.trial or state.run is None or state.run.is_over or not may_work(state, obs):
+        return Decision(stop_drain(state))
+    situation = describe_situation(state, obs)
+    plan = plan_run(situation)
+    if closed := _check_removal(state, obs, plan):
+        return Decision(stop_drain(update_run(state, outcome=None)), waiting=closed)
+    state = publish_verdicts(set_kept(state, obs, plan.keep), plan.verdicts)
+    if not (obs.unmanageable or find_interruption(situation) or _is_ready(state, obs)):
+        return Decision(stop_drain(state))
+    step = plan.step
+    assert state.run is not None
+    if isinstance(step, Trials) and obs.blocker:
+        step = end_early(state.run, state.kept, Outcome(obs.blocker, False, provisional=True))
     if isinstance(step, Outcome):
         return _end_run(state, obs, step)
     if isinstance(step, CheckModels):
         return Decision(state, work=step, hold=is_away(state, obs))
-    state = update_run(state, outcome=None, ended_unix=None)
-    if isinstance(step, Fetch):
-        return Decision(_stop_draining(state), work=step)
-    return _gate(state, obs, step)
+    state, first = update_run(state, outcome=None, ended_unix=None), step.candidates[0]
+    if step.fetch and first.tuning != find_running(state, obs.unit):
+        return Decision(stop_drain(state), work=step.fetch)
+    return _begin_when_allowed(state, obs, first)
 
 
-def _can_plan(state: State, obs: Observation) -> bool:
+def _is_ready(state: State, obs: Observation) -> bool:
     """A run works from a server that serves, or goes on from its own last trial."""
-    if is_cut_short(list_attempts(state, obs)) or obs.unmanageable:
-        return True
     if is_away(state, obs):
-        # The off switch, and the way out of a kept command that failed, come before any plan.
-        leaving = obs.desired.speculation.enabled is False or state.blamed is not None
-        return obs.unit.state in ("up", "dead") and not leaving and state.identity is not None
-    return is_serving(state, obs) and not state.displaced
+        return obs.unit.state in ("up", "dead") and state.identity is not None
+    return state.is_resting and is_serving(state, obs.unit)
+
+
+def _check_removal(state: State, obs: Observation, plan: Plan) -> Finding | None:
+    """Taking a serving command away is an outage too. Only the off switch does not wait."""
+    keep = plan.keep.tuning if plan.keep else obs.deployment.own
+    if obs.desired.speculation.enabled is False or keep == find_kept(state, obs):
+        return None
+    if not runs_kept(state, obs):
+        return None
+    return check_window(obs.desired.service, obs.minute_of_day, estimate_start(state.start_seconds))
 
 
 def _end_run(state: State, obs: Observation, outcome: Outcome) -> Decision:
     assert state.run is not None
-    before = state.run.outcome
+    before, rejected = state.run.outcome, not outcome.as_asked and outcome.verdict
+    running = find_running(state, obs.unit)
+    if rejected and state.is_resting and rejected.tuning == running != find_kept(state, obs):
+        # It was left running by a release, or by someone who removed its drop-in.
+        seconds = estimate_start(state.start_seconds)
+        if closed := check_window(obs.desired.service, obs.minute_of_day, seconds):
+            return Decision(state, waiting=closed)
+        state = activity.leave(state)
     # A refusal that stands is not written again for each small change in its figures.
     if before is None or before.finding.reason is not outcome.finding.reason:
         state = close_run(state, obs, outcome)
     due = obs.now - state.live.checked_at >= RECHECK_INTERVALS * obs.desired.verify.watch_interval
     if outcome.provisional and due and outcome.finding.reason in _MAY_APPEAR and state.live.reports:
         return Decision(state, work=CheckModels(tuple(state.live.reports)))
-    return Decision(_stop_draining(state))
+    return Decision(stop_drain(state))
 
 
-def _gate(state: State, obs: Observation, candidate: Candidate) -> Decision:
-    away = is_away(state, obs)
+def _begin_when_allowed(state: State, obs: Observation, candidate: Candidate) -> Decision:
+    assert state.run is not None
+    away, in_place = is_away(state, obs), candidate.tuning == find_running(state, obs.unit)
+    is_kept = candidate.tuning == find_kept(state, obs)
+    if away and is_kept:
+        return Decision(state)  # Going back starts it, and then it is measured in place.
     if obs.settling:
         return Decision(state, hold=away)
-    in_place = candidate.tuning == find_running(state, obs)
-    if closed := check_window(state, obs, candidate):
-        outcome = end_early(state, obs, Outcome(closed, False))
-        if outcome.as_asked:
-            return Decision(close_run(state, obs, outcome))
-        return Decision(_stop_draining(state), waiting=closed)
-    if in_place:
-        return Decision(begin_trial(state, obs, candidate))
-    state = begin_drain(state, obs)
-    if is_drained(state, obs):
-        return Decision(begin_trial(state, obs, candidate))
-    if not is_busy(state, obs):
-        return Decision(state, hold=away)
-    busy = Finding(
-        Reason.BUSY,
-        "The server is never idle, so it is not restarted for a trial.",
-        "Pause its clients, or set service.restart_window to a quiet time.",
+    seconds = estimate_trial(candidate, state.ledger, state.start_seconds)
+    closed = check_window(obs.desired.service, obs.minute_of_day, seconds)
+    switched_off = (
+        is_kept and candidate.purpose == "apply" and obs.desired.speculation.enabled is False
     )
-    return Decision(state, waiting=busy)
-
-
-def _stop_draining(state: State) -> State:
-    """Going back has a drain of its own, which goes on."""
-    return state if state.displaced else update_live(state, drain_since=None)
+    if closed and not switched_off:
+        outcome = end_early(state.run, state.kept, Outcome(closed, False))
+        if outcome.as_asked and state.run.restarts:
+            return Decision(close_run(state, obs, outcome))
+        return Decision(stop_drain(state), waiting=closed)
+    if switched_off and not in_place:
+        return Decision(activity.leave(state))
+    if not in_place:
+        state = begin_drain(state, obs.now)
+    if in_place or is_drained(state, obs):
+        return Decision(activity.begin_trial(state, candidate, obs.agent, obs.now))
+    return Decision(state, waiting=_BUSY) if is_busy(state, obs) else Decision(state, hold=away)

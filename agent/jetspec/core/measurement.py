@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jetspec.core.reasons import Finding
+from jetspec.core.tuning import Tuning
 
 Flaw = Literal[
     "empty", "stutter", "garbled", "tool", "loop", "jumbled", "salad", "no_call", "short"
@@ -135,10 +136,19 @@ class LoadGain:
 
 
 @dataclass(frozen=True)
+class IncumbentGain:
+    """The candidate beside the speculating command that ran before it."""
+
+    tuning: Tuning
+    throughput_tok_s: float
+    throughput_gain: float
+
+
+@dataclass(frozen=True)
 class Verification:
     verdict: Literal["pass", "marginal", "fail"]
     finding: Finding
-    """Passed, Marginal, NoGain, LoadRegression, BadOutput or Applied, with the figures."""
+    """Passed, Marginal, NoGain, LoadRegression, BadOutput, Inconclusive or Applied."""
 
     baseline: tuple[RunSummary, ...] = ()
     candidate: tuple[RunSummary, ...] = ()
@@ -162,3 +172,12 @@ class Verification:
     gain_per_kind: tuple[KindGain, ...] = ()
     agreement: float | None = None
     """The share of prompts answered at concurrency 1 exactly as the baseline answered them."""
+
+    throughput_gain_ceiling: float | None = None
+    """The most that the tokens a step yielded could have gained."""
+
+    machine_change: float | None = None
+    """How much faster the machine itself was for the candidate. The gains are net of this, and
+    `baseline` and `candidate` are as measured. None: it was steady."""
+
+    incumbent: IncumbentGain | None = None

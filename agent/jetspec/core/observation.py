@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from jetspec.core.catalogue import Catalogue
+from jetspec.core.conditions import VERSION, Conditions
 from jetspec.core.desired import Desired
 from jetspec.core.effects import Work
 from jetspec.core.facts import Deployment, Device, Failure, ModelReport, Probe
 from jetspec.core.measurement import Measurement
 from jetspec.core.reasons import Finding
-from jetspec.core.state import Kept
+from jetspec.core.state import Identity, Kept
+from jetspec.core.tuning import digest
 
 UnitState = Literal["missing", "stopped", "dead", "stopping", "launching", "up"]
 """stopped: by someone. dead: by itself. launching: its main process is yet to be started."""
@@ -56,6 +58,9 @@ class UnitView:
     stamp: Stamp | None = None
     """None: this invocation began with no drop-in of ours."""
 
+    stamp_outdated: bool = False
+    """On disk the stamp still says that this process is proven, though it is not."""
+
     ending: Ending | None = None
     files: str = ""
     """A hash of the operator's unit files."""
@@ -69,6 +74,9 @@ class UnitView:
     reload_needed: bool = False
     kept_locked: bool = False
     """The kept drop-in could not be changed just now."""
+
+    orphaned: bool = False
+    """systemd has a drop-in of ours loaded that no longer says which command it overrides."""
 
 
 @dataclass(frozen=True)
@@ -124,3 +132,43 @@ class Observation:
     done: Done | None = None
     work_is_busy: bool = False
     """The benchmark is waiting for other people's requests to end."""
+
+
+def read_conditions(obs: Observation, identity: Identity | None) -> Conditions:
+    """An input that is left out here begins no run, and so costs no restart."""
+    desired = obs.desired
+    service, speculation, memory = desired.service, desired.speculation, desired.memory
+    workload, verify = desired.workload, desired.verify
+    asked: Conditions = {
+        "speculation.method": speculation.method,
+        "speculation.model": ", ".join(speculation.model) or None,
+        "speculation.num_speculative_tokens": speculation.num_speculative_tokens,
+        "speculation.extra": digest(speculation.extra),
+    }
+    return {
+        **({"model": identity.model, VERSION: identity.version} if identity else {}),
+        "command": obs.deployment.fingerprint,
+        "unit_files": obs.unit.files,
+        "endpoint": obs.endpoint_digest,
+        "manageable": obs.unmanageable is None,
+        "retry": obs.retry,
+        "service.unit": service.unit,
+        "service.start_timeout": service.start_timeout,
+        "service.trial_timeout": service.trial_timeout,
+        "service.max_restarts": service.max_restarts,
+        "speculation.enabled": speculation.enabled,
+        "speculation.force": speculation.force,
+        **(asked if speculation.enabled else {}),
+        "memory.gpu_memory_utilization": memory.gpu_memory_utilization,
+        "memory.draft_reserve": memory.draft_reserve,
+        "memory.min_free_gib": memory.min_free_gib,
+        "workload.concurrency": workload.concurrency,
+        "workload.output_tokens": workload.output_tokens,
+        "workload.prompts": obs.prompts_digest,
+        "workload.request": digest(workload.request),
+        "verify.load_concurrency": verify.load_concurrency,
+        "verify.min_throughput_gain": verify.min_throughput_gain,
+        "verify.min_tpot_drop": verify.min_tpot_drop,
+        "verify.disable_below": verify.disable_below,
+        "verify.on_marginal": verify.on_marginal,
+    }

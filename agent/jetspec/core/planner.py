@@ -1,294 +1,293 @@
-"""The planner: from the ledger of attempts so far to the next step, or the end of the run.
+"""The planner: from the evidence to the command to keep, and the next step or the end of the run.
 
-It keeps no place of its own. Each call reads the whole ledger again, so a retry, a resumed
-agent and a search are all the same thing to it. A step is one of:
-
-    Candidate    put this on trial
-    Attempt      enter this remembered outcome in the ledger, at no cost
-    CheckModels  find out about these drafts first
-    Fetch        download this draft first, while the old server still serves
-    Outcome      the run is over
+It keeps no place of its own. Each call reads the ledger again, so a retry, a resumed agent and a
+search are all the same thing to it. And each call names the command to keep, so a run can be cut
+short at any point, and a command whose verdict no longer holds is kept no longer.
 """
 
-from collections.abc import Iterable
+from dataclasses import replace
 
-from jetspec.core import guards
-from jetspec.core.baselines import find_baseline, plan_baseline
-from jetspec.core.candidates import (
-    continue_option,
-    derive_share,
-    is_option,
-    mend_start,
-    open_option,
-)
-from jetspec.core.drafts import Option, list_options, models_to_check
-from jetspec.core.effects import CheckModels, Fetch
-from jetspec.core.inputs import hash_goal
-from jetspec.core.ledger import (
-    ENDS_THE_RUN,
+from jetspec.core.checks import check_service, find_options, find_refusal
+from jetspec.core.conditions import CHOICE, JUDGING, VERSION, holds, pick
+from jetspec.core.desired import Desired
+from jetspec.core.effects import CheckModels
+from jetspec.core.kept import build_kept
+from jetspec.core.ledger import INTERRUPTIONS, Candidate, Verdict
+from jetspec.core.outcomes import (
+    end_early,
+    explain_applied,
     explain_kept,
+    explain_limit,
     explain_rejected,
-    find_winner,
-    is_acceptable,
-    list_attempts,
-    list_latest,
-    read_gain,
-    recall_attempt,
 )
-from jetspec.core.observation import Observation
-from jetspec.core.position import find_good, find_running, is_home
+from jetspec.core.race import ENDS_THE_RUN, Race, prepare_trials, run_race
 from jetspec.core.reasons import Finding, Reason
-from jetspec.core.state import Attempt, Candidate, Outcome, State
+from jetspec.core.search import find_winner, mend_start
+from jetspec.core.situation import Plan, Situation, Step, Trials
+from jetspec.core.state import Kept, Outcome
 from jetspec.core.tuning import Tuning
 
-Step = Candidate | Attempt | CheckModels | Fetch | Outcome
+_OBSERVING = Finding(Reason.OBSERVING, "No change is asked for; vLLM runs as its unit has it.")
+_BLOCKING = (Reason.RESTART_LIMIT, Reason.PREFILL_BOUND, Reason.LOW_MEMORY)
+"""Refusals that say more than a verdict from an earlier run, or on the incumbent, would."""
 
 
-def plan_step(state: State, obs: Observation) -> Step:
-    attempts = list_attempts(state, obs)
-    if is_cut_short(attempts):
-        return end_early(state, obs, explain_rejected(attempts[-1]))
-    if obs.unmanageable:
-        return Outcome(obs.unmanageable, False) if is_change_asked(obs) else _observe()
-    if not obs.desired.speculation.enabled:
-        return _plan_plain(state, obs, attempts)
-    step = _plan_speculation(state, obs, attempts)
-    if isinstance(step, Outcome) and not step.as_asked and step.attempt:
-        return _plan_share_after_rejection(state, obs, attempts) or step
-    return step
+def plan_run(situation: Situation) -> Plan:
+    desired = situation.desired
+    if cut := find_interruption(situation):
+        outcome = end_early(situation.run, situation.kept, _reject(situation, cut))
+        return Plan(outcome, situation.kept, (cut,))
+    if situation.unmanageable:
+        asked = is_change_asked(desired)
+        return Plan(
+            Outcome(situation.unmanageable if asked else _OBSERVING, not asked), situation.kept
+        )
+    if not desired.speculation.enabled:
+        return _plan_no_speculation(situation)
+    plan = _confirm_kept(situation) or _plan_speculation(situation)
+    if isinstance(plan.step, Outcome) and not plan.step.as_asked:
+        return _add_share(replace(situation, kept=plan.keep), plan)
+    return plan
 
 
-def is_change_asked(obs: Observation) -> bool:
-    desired = obs.desired
+def is_change_asked(desired: Desired) -> bool:
     return desired.speculation.enabled is not None or bool(desired.memory.gpu_memory_utilization)
 
 
-def is_cut_short(attempts: list[Attempt]) -> bool:
-    if not attempts:
-        return False
-    last = attempts[-1]
-    return last.finding.reason in ENDS_THE_RUN or last.candidate.purpose == "baseline"
-
-
-def end_early(state: State, obs: Observation, otherwise: Outcome) -> Outcome:
-    """A search that is cut short ends on the best that it has proven, if anything."""
-    good = find_good(state, obs)
-    proven = find_winner((a for a in list_attempts(state, obs) if a.candidate.tuning == good), obs)
-    return explain_kept(proven, (otherwise.finding,)) if proven else otherwise
-
-
-def find_plain_target(state: State, obs: Observation) -> Tuning:
-    """What is asked for when speculation is off, or left as the unit has it."""
-    own, asked = obs.deployment.own, obs.desired.memory.gpu_memory_utilization
-    if obs.desired.speculation.enabled is False or own.speculative is None:
-        return Tuning(None, asked or own.share)
-    return Tuning(own.speculative, derive_share(state, obs, own.method))
-
-
-def find_options(state: State, obs: Observation) -> list[Option] | CheckModels:
-    identity, deployment = state.identity, obs.deployment
-    target = identity.model if identity else deployment.model or ""
-    models = models_to_check(obs.desired, target, obs.catalogue)
-    if any(model not in state.live.reports for model in models):
-        return CheckModels(models)
-    return list_options(
-        obs.desired,
-        obs.device,
-        target,
-        identity.max_model_len if identity else deployment.max_model_len,
-        identity.version if identity else None,
-        obs.catalogue,
-        state.live.reports,
-    )
-
-
-def check_service(state: State, obs: Observation) -> list[guards.Check]:
-    return guards.check_service(obs.desired, obs.device, obs.deployment, state.live.health.facts)
-
-
-def check_baseline(state: State, obs: Observation, candidate: Candidate) -> list[guards.Check]:
-    """The rules that look at the service as it runs without speculation."""
-    baseline, running = find_baseline(state, obs, candidate), find_running(state, obs)
-    checks = []
-    if running and running.speculative is None:
-        checks.append(guards.check_headroom(obs.desired, obs.device.memory_available_gib))
-    elif baseline:
-        checks.append(guards.check_headroom(obs.desired, baseline.available_gib))
-    if baseline:
-        checks.append(guards.check_bottleneck(obs.desired, baseline.measurement))
-    return checks
-
-
-def _plan_plain(state: State, obs: Observation, attempts: list[Attempt]) -> Step:
-    assert state.run is not None
-    if attempts:
-        last = attempts[-1]
-        if is_acceptable(last, obs):
-            return explain_kept(last)
-        again = mend_start(state, obs, attempts)
-        return again if again and _can_afford(state, obs, again) else explain_rejected(last)
-    target = find_plain_target(state, obs)
-    if target == find_good(state, obs) and is_home(state, obs) and not state.run.restarts:
-        if not is_change_asked(obs):
-            return _observe()
-        message = f"vLLM runs as asked: {target.describe()}."
-        proof = state.kept.proof if state.kept else None
-        return Outcome(Finding(Reason.APPLIED, message), True, proof)
-    return _plan_apply(state, obs, target) or _refuse_restarts(obs)
-
-
-def _plan_apply(state: State, obs: Observation, target: Tuning) -> Candidate | Attempt | None:
-    candidate = Candidate(target, "apply")
-    recalled = recall_attempt(state, obs, candidate)
-    if recalled and not is_acceptable(recalled, obs):
-        return recalled
-    if not _can_afford(state, obs, candidate):
+def find_interruption(situation: Situation) -> Verdict | None:
+    """What ended this run's latest trial, if it ends the run too."""
+    entries = situation.evidence.list_this_run()
+    last = entries[-1] if entries else None
+    if last is None or last.problem is None:
         return None
-    return plan_baseline(state, obs, candidate) or candidate
+    ends = last.problem.reason in ENDS_THE_RUN or last.candidate.purpose == "baseline"
+    return situation.evidence.restate(last) if ends else None
 
 
-def _plan_share_after_rejection(
-    state: State, obs: Observation, attempts: list[Attempt]
-) -> Step | None:
-    asked, good = obs.desired.memory.gpu_memory_utilization, find_good(state, obs)
-    if asked is None or good.speculative is not None or good.share == asked:
+def _plan_no_speculation(situation: Situation) -> Plan:
+    """For enabled = false, and for a file that leaves speculation as the unit has it."""
+    shares, kept = situation.shares, situation.kept
+    if situation.desired.speculation.enabled is None:
+        target = shares.as_unit_has_it
+    else:
+        target, kept = shares.plain, _switch_off(situation)
+        situation = replace(situation, kept=kept)
+    verdict = situation.evidence.judge_applied(target)
+    unchanged = situation.running == target == situation.kept_tuning and not situation.run.restarts
+    if unchanged and (verdict is None or verdict.recalled):
+        if not is_change_asked(situation.desired):
+            return Plan(Outcome(_OBSERVING, True), kept)
+        applied = Finding(Reason.APPLIED, f"vLLM runs as asked: {target.describe()}.")
+        return Plan(Outcome(applied, True, kept.proof if kept else None), kept)
+    return _plan_apply(situation, target)
+
+
+def _switch_off(situation: Situation) -> Kept | None:
+    """The off switch is durable at once and needs no proof: it is how one gets out of trouble."""
+    served, own = situation.kept_tuning, situation.own
+    plain = [situation.shares.plain, Tuning(None, own.share)]
+    plain = [tuning for tuning in plain if not situation.evidence.has_failed(tuning)]
+    if served.speculative is None or not plain:
+        return situation.kept
+    # Some of vLLM's flags need speculation, and then only a command that has it will start.
+    return build_kept([*plain, served, *([own] if own.speculative else [])], own)
+
+
+def _plan_apply(situation: Situation, target: Tuning) -> Plan:
+    """For a command that promises no speed, and is kept if it serves soundly."""
+    evidence, own, kept = situation.evidence, situation.own, situation.kept
+    verdict, candidate = evidence.judge_applied(target), Candidate(target, "apply")
+    if verdict and not verdict.is_acceptable(evidence.verify):
+        again = mend_start(situation, [verdict])
+        if again and situation.can_afford([again]):
+            return Plan(Trials((again,)), kept, (verdict,))
+        situation = _drop_rejected(situation, verdict)
+        return Plan(_reject(situation, verdict), situation.kept, (verdict,))
+    if verdict and not verdict.recalled and target in (situation.running, situation.kept_tuning):
+        before = Tuning(target.speculative, own.share)
+        kept = build_kept([target, before], own) if target != own else None
+        return Plan(explain_applied(verdict), kept and replace(kept, proof=verdict), (verdict,))
+    running, candidates = situation.running, [candidate]
+    if running and running != target and running.speculative == target.speculative:
+        baseline = evidence.find_baseline(target)
+        if baseline is None or baseline.run != evidence.run:
+            candidates.insert(0, Candidate(running, "baseline"))
+    if target != situation.kept_tuning and not situation.can_afford(candidates):
+        limit = explain_limit(situation.run, situation.desired.service.max_restarts)
+        return Plan(Outcome(limit, False), kept)
+    return Plan(Trials(tuple(candidates)), kept)
+
+
+def _add_share(situation: Situation, plan: Plan) -> Plan:
+    """Speculation was refused or rejected. The share that the file asks for still applies."""
+    assert isinstance(plan.step, Outcome)
+    kept, shares = situation.kept_tuning, situation.shares
+    target = shares.as_unit_has_it if kept.speculative else shares.plain
+    applied = situation.evidence.judge_applied(target)
+    if kept.speculative != target.speculative or (kept == target and not applied):
+        return plan
+    failures = [each.failure for each in plan.verdicts if each.failure]
+    too_high = any(each.fitting_share and each.remedy == "lower" for each in failures)
+    if (too_high and not applied) or (kept == target and applied and applied.recalled):
+        return plan  # Either a share no higher than this one did not fit, or it is in force.
+    share = _plan_apply(situation, target)
+    verdicts = (*plan.verdicts, *share.verdicts)
+    if not isinstance(share.step, Outcome):
+        return replace(share, verdicts=verdicts)
+    warnings = () if share.step.as_asked or share.step.verdict is None else (share.step.finding,)
+    return Plan(replace(plan.step, warnings=warnings), share.keep, verdicts)
+
+
+def _confirm_kept(situation: Situation) -> Plan | None:
+    """A command that was chosen under these conditions stays, with no new search.
+
+    New thresholds need only a new verdict, and a new vLLM one measurement in place.
+    """
+    kept, evidence = situation.kept, situation.evidence
+    if kept is None or not kept.conditions or kept.tuning.speculative is None:
         return None
-    if any(a.candidate.purpose == "apply" for a in attempts):
+    if not holds(kept.conditions, evidence.present, ignoring=(*JUDGING, VERSION)):
         return None
-    if any(a.failure and a.failure.fitting_share and a.failure.remedy == "lower" for a in attempts):
-        return None  # A share no higher than this one did not fit.
-    return _plan_apply(state, obs, Tuning(None, asked))
+    if any(entry.tuning != kept.tuning for entry in evidence.list_this_run()):
+        return None
+    if any(entry.candidate.purpose == "speculate" for entry in evidence.list_this_run()):
+        return None
+    verdict = evidence.judge(kept.tuning)
+    if verdict is None and holds(kept.conditions, evidence.present):
+        lost = Finding(Reason.PASSED, "it was proven earlier")
+        verdict = kept.proof or Verdict(Candidate(kept.tuning, "speculate"), lost)
+    if verdict is None:
+        earlier = evidence.judge_on_earlier_vllm(kept.tuning)
+        if earlier is None or evidence.list_measured(kept.tuning):
+            return None
+        return Plan(Trials((Candidate(kept.tuning, "baseline"),)), kept)
+    if not verdict.is_acceptable(evidence.verify):
+        return None
+    proof = kept.proof
+    if proof and (proof.entries, proof.finding.reason) == (verdict.entries, verdict.finding.reason):
+        verdict = replace(proof, recalled=verdict.recalled)  # It has the incumbent's figures too.
+    kept = replace(kept, proof=verdict, conditions=pick(evidence.present, CHOICE))
+    return Plan(explain_kept(kept), kept, (verdict,) if verdict.entries else ())
 
 
-def _plan_speculation(state: State, obs: Observation, attempts: list[Attempt]) -> Step:
-    kept = state.kept
-    if not attempts and kept and kept.goal == hash_goal(state, obs) and _is_in_force(state, obs):
-        proof = kept.proof or Attempt(
-            Candidate(kept.tuning, "speculate"), Finding(Reason.PASSED, "it was proven earlier")
-        )
-        return explain_kept(proof)
-    if refusal := _find_refusal(check_service(state, obs)):
-        return Outcome(refusal, False, provisional=True)
-    options = find_options(state, obs)
+def _plan_speculation(situation: Situation) -> Plan:
+    standing = situation.evidence.judge(situation.kept_tuning) if situation.kept else None
+    if standing and standing.finding.reason is not Reason.INCONCLUSIVE:
+        situation = _drop_rejected(situation, standing)
+    if refusal := find_refusal(check_service(situation)):
+        return Plan(Outcome(refusal, False, provisional=True), situation.kept)
+    options = find_options(situation)
     if isinstance(options, CheckModels):
-        return options
-    speculation = obs.desired.speculation
-    open_choice = speculation.method == "auto" and not speculation.model
-    attempts = [a for a in attempts if a.candidate.purpose == "speculate"]
-    refusals: list[Finding] = []
-    for option in options:
-        tried = [a for a in attempts if is_option(a.candidate.tuning, option)]
-        step = _plan_option(state, obs, option, tried, open_choice)
-        if isinstance(step, Finding):
-            refusals.append(step)
-        elif step is not None:
-            return step
-        if find_winner(tried, obs) or (not open_choice and any(a.verification for a in tried)):
-            break
-    return _conclude(state, obs, attempts, refusals[-1:] if open_choice else refusals)
-
-
-def _plan_option(
-    state: State, obs: Observation, option: Option, tried: list[Attempt], open_choice: bool
-) -> Step | Finding | None:
-    """The next step with this option; why it is passed over; or None when it is spent."""
-    assert state.run is not None
-    if not tried and option.refusal:
-        return option.refusal
-    left = obs.desired.service.max_restarts - state.run.restarts - 1
-    candidate = (
-        continue_option(state, obs, option, tried, left)
-        if tried
-        else open_option(state, obs, option)
+        return Plan(options, situation.kept)
+    race = run_race(situation, options)
+    # The best so far is kept at once. But only a verdict from this run puts a command in force.
+    in_force = [
+        verdict
+        for verdict in race.verdicts
+        if verdict.tuning == situation.kept_tuning
+        or (verdict.tuning == situation.running and not verdict.recalled)
+    ]
+    best = find_winner(in_force, situation.desired.verify)
+    if best:
+        situation = replace(situation, kept=_keep_winner(situation, best))
+        race = run_race(situation, options)  # What is affordable depends on what is kept.
+    step: Step | None = race.trials or _try_winner_again(situation, race, best)
+    if step is None:
+        situation = _drop_rejected(situation, standing) if standing and not best else situation
+        if best and situation.kept:
+            conditions = pick(situation.evidence.present, CHOICE)
+            situation = replace(situation, kept=replace(situation.kept, conditions=conditions))
+        step = _conclude(situation, race, best)
+    incumbent = situation.evidence.judge(situation.incumbent)
+    judged_now = (
+        [incumbent] if incumbent and incumbent.tuning.speculative and not incumbent.recalled else []
     )
-    if candidate is None:
-        return None
-    repeated = any(a.candidate.tuning == candidate.tuning for a in tried)
-    if not repeated and (recalled := recall_attempt(state, obs, candidate)):
-        return recalled
-    if not tried and (refusal := _find_refusal(check_baseline(state, obs, candidate))):
-        return refusal
-    if not tried and open_choice and (hopeless := _rule_out_ngram(state, obs, candidate)):
-        return hopeless
-    if option.needs_fetch and option.model and obs.deployment.can_fetch:
-        if option.model not in state.live.fetched:
-            return Fetch(state.live.reports[option.model])
-        problem = state.live.fetched[option.model]
-        if problem and problem.reason is Reason.DRAFT_UNAVAILABLE:
-            return problem
-    return _prepare(state, obs, candidate) or _refuse_restarts(obs).finding
-
-
-def _prepare(state: State, obs: Observation, candidate: Candidate) -> Candidate | Attempt | None:
-    """The candidate, or its baseline first; None if the restarts for both are not left."""
-    baseline = plan_baseline(state, obs, candidate)
-    if baseline is None:
-        return candidate if _can_afford(state, obs, candidate) else None
-    if not _can_afford(state, obs, baseline, then=1):
-        return None
-    costly = baseline.tuning != find_running(state, obs)
-    return (costly and recall_attempt(state, obs, baseline)) or baseline
-
-
-def _conclude(
-    state: State, obs: Observation, attempts: list[Attempt], refusals: list[Finding]
-) -> Step:
-    winner = find_winner(attempts, obs)
-    if winner and winner.candidate.tuning == find_good(state, obs) and _is_in_force(state, obs):
-        return explain_kept(winner)
-    if winner:
-        # Only a verdict from this run puts a command in force.
-        step = _prepare(state, obs, winner.candidate) if winner.recalled else None
-        return step or end_early(state, obs, _refuse_restarts(obs))
-    if attempts:
-        measured = [a for a in list_latest(attempts) if a.verification]
-        return explain_rejected(max(measured, key=read_gain) if measured else attempts[-1])
-    return Outcome(refusals[0], False, provisional=True)
-
-
-def _rule_out_ngram(state: State, obs: Observation, candidate: Candidate) -> Finding | None:
-    baseline = find_baseline(state, obs, candidate)
-    if candidate.tuning.method != "ngram" or baseline is None:
-        return None
-    verify, ceiling = obs.desired.verify, baseline.measurement.ngram_ceiling
-    needed = verify.disable_below if verify.on_marginal == "keep" else verify.min_throughput_gain
-    if ceiling is None or ceiling >= needed:
-        return None
-    return Finding(
-        Reason.NO_DRAFT,
-        f"No draft is usable for this model, and ngram could gain at most {ceiling:.0%} on "
-        f"these answers, short of {needed:.0%}.",
-        "Name a draft in speculation.model, or your real prompts in workload.prompts; "
-        "`jetspec plan` shows why each draft was passed over.",
+    return Plan(
+        _check_baseline_starts(situation, step), situation.kept, (*judged_now, *race.verdicts)
     )
 
 
-def _is_in_force(state: State, obs: Observation) -> bool:
-    """The last good command runs, or will as soon as no trial is wanted."""
-    return is_home(state, obs) or state.displaced
+def _keep_winner(situation: Situation, winner: Verdict) -> Kept:
+    own, kept, shares = situation.own, situation.kept, situation.shares
+    if kept and kept.tuning == winner.tuning:
+        return replace(kept, proof=winner)
+    conditions = pick(situation.evidence.present, CHOICE)
+    if winner.tuning == own:
+        # Until the run's end names its conditions, so that the search goes on from it.
+        return Kept(own, (), {}, winner, is_own=True)
+    fallbacks = [shares.as_unit_has_it, own, *([shares.plain] if own.speculative else [])]
+    chosen = build_kept([winner.tuning, *fallbacks], own)
+    assert chosen is not None
+    return replace(chosen, conditions=conditions, proof=winner)
 
 
-def _can_afford(state: State, obs: Observation, candidate: Candidate, then: int = 0) -> bool:
-    """One restart is always held back for going back."""
-    assert state.run is not None
-    cost = int(candidate.tuning != find_running(state, obs))
-    return state.run.restarts + cost + then + 1 <= obs.desired.service.max_restarts
-
-
-def _find_refusal(checks: Iterable[guards.Check]) -> Finding | None:
-    return next((check.finding for check in checks if check.result == "refuse"), None)
-
-
-def _refuse_restarts(obs: Observation) -> Outcome:
-    most = obs.desired.service.max_restarts
-    finding = Finding(
-        Reason.RESTART_LIMIT,
-        f"This change needs more than the {most} restarts that one run may cost.",
-        "Raise service.max_restarts, or run `jetspec retry`.",
+def _drop_rejected(situation: Situation, verdict: Verdict) -> Situation:
+    """The situation once the kept command has given way, if this verdict rejects it."""
+    kept, own = situation.kept, situation.own
+    if kept is None or kept.tuning != verdict.tuning:
+        return situation
+    if verdict.is_acceptable(situation.desired.verify) or verdict.finding.reason in INTERRUPTIONS:
+        return situation
+    if verdict.candidate.purpose != "apply" and kept.tuning.speculative == own.speculative:
+        # The unit's own speculation is not jetspec's to remove, though it has no proof now.
+        return replace(situation, kept=build_kept([kept.tuning, own], own))
+    # Fallbacks after the unit's own command are for a failure to serve, not for a verdict.
+    commands = (
+        [*kept.fallbacks[: kept.fallbacks.index(own) + 1]]
+        if own in kept.fallbacks
+        else kept.fallbacks
     )
-    return Outcome(finding, False)
+    return replace(situation, kept=build_kept(commands, own)) if commands else situation
 
 
-def _observe() -> Outcome:
-    message = "No change is asked for; vLLM runs as its unit has it."
-    return Outcome(Finding(Reason.OBSERVING, message), True)
+def _try_winner_again(situation: Situation, race: Race, best: Verdict | None) -> Trials | None:
+    """A winner that does not run, such as one from an earlier run, needs a trial of its own."""
+    winner = find_winner(race.verdicts, situation.desired.verify)
+    if winner is None or (best and winner.tuning == best.tuning):
+        return None
+    if any(each.finding.reason in ENDS_THE_RUN for each in race.verdicts) and best:
+        return None
+    trials = prepare_trials(situation, Candidate(winner.tuning, "speculate"))
+    if isinstance(trials, Finding):
+        race.refusals.append(trials)
+        return None
+    return trials
+
+
+def _check_baseline_starts(situation: Situation, step: Step) -> Step:
+    """A restart for a baseline that has failed before would only fail again."""
+    for candidate in step.candidates if isinstance(step, Trials) else ():
+        if candidate.purpose != "baseline" or candidate.tuning == situation.running:
+            continue
+        entries = situation.evidence.list_entries(candidate.tuning)
+        if entries and entries[-1].problem and candidate.tuning != situation.kept_tuning:
+            rejected = _reject(situation, situation.evidence.restate(entries[-1]))
+            return end_early(situation.run, situation.kept, rejected)
+    return step
+
+
+def _conclude(situation: Situation, race: Race, best: Verdict | None) -> Outcome:
+    tried_now = any(not v.recalled and v.candidate.purpose == "speculate" for v in race.verdicts)
+    blocking = [each for each in race.refusals if each.reason in _BLOCKING]
+    if best and situation.kept:
+        return explain_kept(situation.kept, () if tried_now else tuple(blocking[:1]))
+    rejected = [v for v in race.verdicts if not v.is_acceptable(situation.desired.verify)]
+    if blocking and not (tried_now and rejected):
+        return Outcome(blocking[0], False, provisional=True)
+    if not rejected:
+        speculation = situation.desired.speculation
+        is_open = speculation.method == "auto" and not speculation.model
+        # With every method to choose from, the last one's refusal says why none is left.
+        return Outcome(race.refusals[-1 if is_open else 0], False, provisional=True)
+    measured = [each for each in rejected if each.verification]
+    return _reject(situation, max(measured, key=lambda v: v.gain) if measured else rejected[-1])
+
+
+def _reject(situation: Situation, verdict: Verdict) -> Outcome:
+    kept = situation.kept_tuning
+    stays = verdict.tuning == kept or (
+        verdict.candidate.purpose != "apply"
+        and verdict.tuning == situation.shares.as_unit_has_it
+        and kept.speculative == verdict.tuning.speculative
+    )
+    return explain_rejected(verdict, stays)

@@ -1,9 +1,10 @@
 """How often to look at the server, and how hard."""
 
+from jetspec.core.desired import Verify
+from jetspec.core.drain import is_busy
 from jetspec.core.effects import Look
-from jetspec.core.gates import is_busy
 from jetspec.core.observation import Observation
-from jetspec.core.state import State
+from jetspec.core.state import Down, State
 
 MOST_MISSES = 3
 EAGER_SECONDS = 0.25
@@ -13,15 +14,15 @@ LONGEST_PAUSE = 20.0
 """The status is never more than 30 seconds old."""
 
 
-def find_probe_timeout(obs: Observation) -> float:
-    return min(max(obs.desired.verify.watch_interval, 5.0), 60.0)
+def find_probe_timeout(verify: Verify) -> float:
+    return min(max(verify.watch_interval, 5.0), 60.0)
 
 
 def find_probe_interval(state: State, obs: Observation) -> float:
     health, interval = state.live.health, obs.desired.verify.watch_interval
     if health.ready_at is None:
-        ours = state.displaced and not state.stranded
-        return EAGER_SECONDS if ours or obs.unit.uptime < 60 else min(interval, IMPATIENT_SECONDS)
+        eager = _is_moving(state) or obs.unit.uptime < 60
+        return EAGER_SECONDS if eager else min(interval, IMPATIENT_SECONDS)
     if state.live.drain_since is not None:
         return BUSY_SECONDS if is_busy(state, obs) else EAGER_SECONDS
     return interval if health.answering else min(interval, 4 * IMPATIENT_SECONDS)
@@ -35,16 +36,19 @@ def name_look(state: State, obs: Observation, measuring: bool) -> Look | None:
     if obs.now - health.probed_at < find_probe_interval(state, obs):
         return None
     # A server that we have not changed is sent no requests beyond the first.
-    guarded = state.kept is not None and not obs.desired.paused
+    guarded = (
+        bool(state.kept and (state.kept.fallbacks or not state.kept.is_own))
+        and not obs.desired.paused
+    )
     # Looked for while draining too: a hung server never finishes its requests either.
     due = obs.now - health.generated_at >= obs.desired.verify.watch_interval
     generate = health.ready_at is None or not health.answering or (guarded and due)
-    return Look(obs.unit.invocation, generate, find_probe_timeout(obs))
+    return Look(obs.unit.invocation, generate, find_probe_timeout(obs.desired.verify))
 
 
 def find_pause(state: State, obs: Observation, working: bool) -> float:
     """How long the loop may sleep. A file, a probe or a result wakes it sooner."""
-    if obs.settling or (state.displaced and not state.stranded and not working):
+    if obs.settling or (_is_moving(state) and not working):
         return EAGER_SECONDS
     if working or obs.unit.state in ("stopping", "launching"):
         return 1.0
@@ -53,3 +57,7 @@ def find_pause(state: State, obs: Observation, working: bool) -> float:
     due = state.live.health.probed_at + find_probe_interval(state, obs) - obs.now
     # A probe that is overdue is under way.
     return min(due, LONGEST_PAUSE) if due > 0 else IMPATIENT_SECONDS
+
+
+def _is_moving(state: State) -> bool:
+    return not state.is_resting and not isinstance(state.activity, Down)

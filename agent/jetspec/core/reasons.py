@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
+RETRY_HINT = "Run `jetspec retry` to try it again."
+
 
 class Reason(str, Enum):
     # As asked.

@@ -1,21 +1,19 @@
-"""Opening a run when the inputs change, and ending one on the operator's word."""
+"""Opening a run when the conditions change, and ending one on the operator's word."""
 
 from dataclasses import replace
 
-from jetspec.core.inputs import hash_run
-from jetspec.core.ledger import close_run
-from jetspec.core.observation import Observation
-from jetspec.core.planner import end_early, find_plain_target
-from jetspec.core.position import (
-    find_good,
-    find_running,
-    is_home,
-    keep_plain,
-    update_live,
-)
-from jetspec.core.reasons import Finding, Reason
-from jetspec.core.state import Outcome, Run, State
-from jetspec.core.trial import RETRY_HINT, fail_trial
+from jetspec.core import activity
+from jetspec.core.conditions import RUN, SERVER, SHARE, holds, list_changes, pick
+from jetspec.core.observation import Observation, read_conditions
+from jetspec.core.outcomes import end_early
+from jetspec.core.position import find_kept, find_running
+from jetspec.core.reasons import RETRY_HINT, Finding, Reason
+from jetspec.core.records import close_run
+from jetspec.core.state import Down, Outcome, Run, State, update_live
+from jetspec.core.trial import fail_trial
+
+BURST_SECONDS = 300.0
+"""Edits closer together than this share one limit, until one of their runs reaches its end."""
 
 
 def may_work(state: State, obs: Observation) -> bool:
@@ -33,37 +31,46 @@ def may_work(state: State, obs: Observation) -> bool:
 
 def obey_operator(state: State, obs: Observation) -> State:
     state = _obey_abort(open_run(_obey_release(state, obs), obs), obs)
-    if state.trial and (obs.blocker or not may_work(state, obs)):
-        return replace(state, trial=None)
-    return state
+    return activity.end_trial(state) if obs.blocker or not may_work(state, obs) else state
 
 
 def open_run(state: State, obs: Observation) -> State:
     """A new run supersedes the old, and inherits whatever its trial left running."""
-    run, key = state.run, hash_run(obs)
     if not may_work(state, obs):
         return state
-    if run and run.key == key and not _is_new_vllm(state, run):
+    old, kept, present = state.run, state.kept, read_conditions(obs, state.identity)
+    # A run that is under way deals with a new vLLM itself.
+    if old and holds(old.conditions, present, ignoring=() if old.outcome else SERVER):
         return state
-    state = replace(state, trial=None)
-    state = replace(state, runs=state.runs + 1, run=Run(state.runs + 1, key, obs.now_unix))
-    return _switch_off(update_live(state, reports={}, fetched={}, drain_since=None), obs)
+    changes = list_changes(old.conditions, present) if old else ()
+    retried = any(change.name == "retry" for change in changes)
+    running = find_running(state, obs.unit) if state.is_resting else None
+    incumbent = running or find_kept(state, obs)
+    run = Run(
+        state.runs + 1,
+        pick(present, RUN),
+        obs.now_unix,
+        obs.now,
+        changes,
+        incumbent,
+        incumbent_has_share=kept is not None
+        and kept.tuning == incumbent
+        and pick(kept.conditions, SHARE) == pick(present, SHARE),
+        inherited_restarts=0 if retried else _count_inherited(state, obs.now),
+    )
+    state = replace(activity.end_trial(state), runs=run.id, run=run)
+    return update_live(state, reports={}, fetched={}, drain_since=None)
 
 
-def _is_new_vllm(state: State, run: Run) -> bool:
-    return run.outcome is not None and not state.blamed and run.identity != state.identity
-
-
-def _switch_off(state: State, obs: Observation) -> State:
-    """The off switch is durable at once and needs no proof: it is how one gets out of trouble."""
-    if obs.desired.speculation.enabled is not False or obs.unmanageable:
-        return state
-    running = find_running(state, obs)
-    speculating = running is not None and running.speculative is not None
-    if find_good(state, obs).speculative is None and not speculating:
-        return state
-    kept = keep_plain(find_plain_target(state, obs), obs)
-    return replace(state, kept=kept, displaced=True, stranded=None)
+def _count_inherited(state: State, now: float) -> int:
+    """Otherwise each save of the file would bring a new allowance of restarts."""
+    old = state.run
+    kept_failed = bool(state.ledger) and state.ledger[-1].while_kept
+    if old is None or isinstance(state.activity, Down) or (kept_failed and old.outcome):
+        return 0
+    unfinished = old.outcome is None or old.outcome.finding.reason is Reason.RESTART_LIMIT
+    in_burst = unfinished and 0 <= now - old.started_at < BURST_SECONDS
+    return old.inherited_restarts + old.restarts if in_burst or not state.is_resting else 0
 
 
 def _obey_abort(state: State, obs: Observation) -> State:
@@ -73,21 +80,18 @@ def _obey_abort(state: State, obs: Observation) -> State:
     state = replace(state, abort_seen=obs.abort)
     if state.trial:
         return fail_trial(state, obs, Finding(Reason.ABORTED, "the run was aborted", RETRY_HINT))
-    if state.run is None or (state.run.outcome and not state.run.outcome.provisional):
+    if state.run is None or state.run.is_over:
         return state
     aborted = Outcome(Finding(Reason.ABORTED, "The run was aborted.", RETRY_HINT), False)
-    return close_run(state, obs, end_early(state, obs, aborted))
+    return close_run(state, obs, end_early(state.run, state.kept, aborted))
 
 
 def _obey_release(state: State, obs: Observation) -> State:
     if obs.release is None:
         return state
-    if state.kept and is_home(state, obs) and not (state.move and not state.move.invocation):
-        state = replace(state, displaced=False, move=None)  # What runs is proven: leave it be.
     if state.run and state.run.outcome is None:
         released = Finding(Reason.RELEASED, "The unit was released.")
         state = close_run(state, obs, Outcome(released, False))
-    state = replace(state, kept=None, trial=None)
     if obs.release in ("", state.release_seen):
         return state
-    return replace(state, release_seen=obs.release, displaced=True)
+    return activity.leave(replace(state, release_seen=obs.release))

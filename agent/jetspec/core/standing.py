@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jetspec.core.checks import check_baseline, check_service, find_options
+from jetspec.core.conditions import holds
 from jetspec.core.effects import Fetch, Measure
-from jetspec.core.inputs import hash_context
+from jetspec.core.ledger import Verdict
 from jetspec.core.loop import Decision
-from jetspec.core.observation import Observation
-from jetspec.core.planner import check_baseline, check_service, find_options, is_change_asked
-from jetspec.core.position import find_good, find_running, is_home, is_serving
+from jetspec.core.observation import Observation, read_conditions
+from jetspec.core.planner import is_change_asked
+from jetspec.core.position import find_kept, find_running, is_serving, runs_kept
 from jetspec.core.reasons import Finding, Reason
-from jetspec.core.state import NEVER, Attempt, State
+from jetspec.core.situation import Situation, describe_situation
+from jetspec.core.state import NEVER, Down, State
 from jetspec.core.watch import CRASH_LOOP
 
 Phase = Literal["settled", "waiting", "measuring", "restarting", "reverting", "paused", "stopped"]
@@ -26,6 +29,8 @@ class Standing:
 
 
 def describe_standing(decision: Decision, obs: Observation) -> Standing:
+    if obs.unit.orphaned:
+        return Standing("measuring", 0, _PREPARING)
     standing = (
         _describe_motion(decision, obs)
         or _describe_outage(decision, obs)
@@ -45,47 +50,52 @@ def describe_missing(unit: str) -> Finding:
     )
 
 
-def find_explanation(state: State, obs: Observation) -> Attempt | None:
-    """The attempt that explains what runs or, after a rejection, the rejected one."""
+def find_explanation(state: State, obs: Observation) -> Verdict | None:
+    """The verdict that explains what runs or, after a rejection, the rejected one."""
     outcome = state.run.outcome if state.run else None
-    if outcome and outcome.attempt and obs.release is None:
-        return outcome.attempt
+    if outcome and outcome.verdict and obs.release is None:
+        return outcome.verdict
     return state.kept.proof if state.kept else None
 
 
-def find_proof(state: State, obs: Observation) -> Attempt | None:
+def find_proof(state: State, obs: Observation) -> Verdict | None:
     """The verdict on what runs, while it is about this vLLM, this model and this workload."""
-    proof = state.kept.proof if state.kept and is_home(state, obs) else None
-    return proof if proof and proof.context == hash_context(state, obs) else None
+    proof = state.kept.proof if state.kept and runs_kept(state, obs) else None
+    if proof is None or proof.verification is None:
+        return None
+    return proof if holds(proof.conditions, read_conditions(obs, state.identity)) else None
 
 
 def list_warnings(state: State, obs: Observation) -> list[Finding]:
     warnings = list(state.run.outcome.warnings) if state.run and state.run.outcome else []
-    attempt = find_explanation(state, obs)
-    if attempt and attempt.verification:
-        warnings += attempt.verification.warnings
-        if attempt.power_mode != obs.device.power_mode:
+    verdict = find_explanation(state, obs)
+    if verdict and verdict.verification:
+        warnings += verdict.verification.warnings
+        if verdict.power_mode != obs.device.power_mode:
             message = (
-                f"The verdict was reached in power mode {attempt.power_mode}, "
+                f"The verdict was reached in power mode {verdict.power_mode}, "
                 f"and the board is now in {obs.device.power_mode}."
             )
             warnings.append(Finding(Reason.STALE_VERDICT, message, "Run `jetspec retry`."))
-    if obs.desired.speculation.enabled and not obs.unmanageable and obs.unit.state != "missing":
-        checks = check_service(state, obs)
-        if attempt:
-            checks += check_baseline(state, obs, attempt.candidate)
-        warnings += [check.finding for check in checks if check.result == "warn" and check.finding]
-        options = find_options(state, obs)
-        if isinstance(options, list):
-            usable = [option for option in options if option.refusal is None]
-            warnings += usable[0].warnings if usable else ()
-            if not any(option.model for option in usable):
-                # With no draft to download, it is no matter that one could not be.
-                warnings = [w for w in warnings if w.reason is not Reason.DRAFT_NOT_FETCHED]
-        warnings += [problem for problem in state.live.fetched.values() if problem]
+    manageable = not obs.unmanageable and obs.unit.state != "missing"
+    if obs.desired.speculation.enabled and manageable and state.run:
+        warnings += _warn_of_speculation(describe_situation(state, obs), verdict is not None)
     if obs.blocker:
         warnings.append(obs.blocker)
     return list(dict.fromkeys(warnings))
+
+
+def _warn_of_speculation(situation: Situation, measured: bool) -> list[Finding]:
+    checks = check_service(situation) + (check_baseline(situation) if measured else [])
+    warnings = [check.finding for check in checks if check.result == "warn" and check.finding]
+    options = find_options(situation)
+    if isinstance(options, list):
+        usable = [option for option in options if option.refusal is None]
+        warnings += usable[0].warnings if usable else ()
+        if not any(option.model for option in usable):
+            # With no draft to download, it is no matter that one could not be.
+            warnings = [w for w in warnings if w.reason is not Reason.DRAFT_NOT_FETCHED]
+    return warnings + [problem for problem in situation.fetched.values() if problem]
 
 
 def _describe_motion(decision: Decision, obs: Observation) -> Standing | None:
@@ -95,13 +105,16 @@ def _describe_motion(decision: Decision, obs: Observation) -> Standing | None:
         if obs.work_is_busy and isinstance(decision.work, Measure):
             message = f"Measuring {name} waits for other requests to end."
             return Standing("waiting", 1, Finding(Reason.BUSY, message))
-        if is_serving(state, obs) and find_running(state, obs) == state.trial.candidate.tuning:
+        if (
+            is_serving(state, obs.unit)
+            and find_running(state, obs.unit) == state.trial.candidate.tuning
+        ):
             return Standing("measuring", 0, Finding(Reason.MEASURING, f"Measuring {name}."))
         return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
-    arrived = is_home(state, obs) and is_serving(state, obs)
-    if not state.displaced or state.stranded or decision.hold or arrived:
+    arrived = runs_kept(state, obs) and is_serving(state, obs.unit)
+    if state.is_resting or isinstance(state.activity, Down) or decision.hold or arrived:
         return None
-    outcome, name = state.run.outcome if state.run else None, find_good(state, obs).describe()
+    outcome, name = state.run.outcome if state.run else None, find_kept(state, obs).describe()
     off = outcome is None and obs.desired.speculation.enabled is False
     if off or (outcome and outcome.as_asked):
         return Standing("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
@@ -114,10 +127,10 @@ def _describe_outage(decision: Decision, obs: Observation) -> Standing | None:
     phase: Phase = "paused" if obs.desired.paused else "settled"
     if unit.state == "missing":
         return Standing(phase, 1, obs.config_error or describe_missing(unit.name))
-    if is_serving(state, obs) or decision.hold:
+    if is_serving(state, obs.unit) or decision.hold:
         return None
-    if state.stranded:
-        return Standing(phase, 2, state.stranded)
+    if isinstance(state.activity, Down):
+        return Standing(phase, 2, state.activity.finding)
     if unit.state == "stopped":
         message = f"{unit.name} is stopped, and jetspec leaves it so."
         hint = f"Run `systemctl start {unit.name}`."
@@ -139,7 +152,7 @@ def _describe_outage(decision: Decision, obs: Observation) -> Standing | None:
 
 def _describe_hands_off(state: State, obs: Observation) -> Standing | None:
     if obs.release is not None:
-        running = find_running(state, obs)
+        running = find_running(state, obs.unit)
         until = "" if running == obs.deployment.own else "; its next restart runs its own command"
         message = f"jetspec has let go of {state.unit}{until}."
         finding = Finding(Reason.RELEASED, message, "Run `jetspec retry` to hand it back.")
@@ -149,7 +162,7 @@ def _describe_hands_off(state: State, obs: Observation) -> Standing | None:
         return Standing("paused", 1 if obs.config_error else 0, obs.config_error or paused)
     if not obs.unit.edited:
         return None
-    if not is_change_asked(obs) and state.kept is None:
+    if not is_change_asked(obs.desired) and state.kept is None:
         observing = Finding(Reason.OBSERVING, "No change is asked for.")
         return Standing("settled", 1 if obs.config_error else 0, obs.config_error or observing)
     finding = Finding(

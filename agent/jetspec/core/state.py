@@ -3,11 +3,12 @@
 Times are on the boot clock, which NTP cannot move, unless their name ends in `_unix`.
 """
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from jetspec.core.conditions import Change, Conditions
 from jetspec.core.facts import Failure, ModelReport, ServerFacts
-from jetspec.core.measurement import Measurement, Verification
+from jetspec.core.ledger import Candidate, Ledger, Verdict
 from jetspec.core.reasons import Finding
 from jetspec.core.tuning import Tuning
 
@@ -24,41 +25,30 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Kept:
+    """The command to run whenever there is no trial. With none, the unit's own runs."""
+
     tuning: Tuning
-    purpose: Literal["baseline", "speculate", "apply"]
-    """Measure the "before"; prove a gain; or only show that it serves soundly."""
+    fallbacks: tuple[Tuning, ...] = ()
+    """What to keep instead if it fails, in order."""
 
-    predicted_gain: float | None = None
+    conditions: Conditions = field(default_factory=dict)
+    """Those that it was chosen under."""
 
+    proof: Verdict | None = None
+    is_own: bool = False
+    """It is the unit's own command, so it needs no drop-in, and lapses if the unit changes."""
 
-@dataclass(frozen=True)
-class Attempt:
-    """One line of the ledger: a candidate, and how it ended."""
-
-    candidate: Candidate
-    finding: Finding
-    context: str = ""
-    """The inputs for which this outcome holds."""
-
-    timeouts: str = ""
-    verification: Verification | None = None
-    failure: Failure | None = None
-    prefill_fraction: float = 0.0
-    kv_cache_tokens_before: int | None = None
-    kv_cache_tokens_after: int | None = None
-    power_mode: str | None = None
-    at_unix: float = 0.0
-    recalled: bool = False
-    """Taken from an earlier run, at no cost."""
+    written: bool = False
+    """Its drop-in has been seen on disk, so its absence is someone's doing."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     finding: Finding
     as_asked: bool
-    attempt: Attempt | None = None
-    """The attempt that explains it."""
+    verdict: Verdict | None = None
+    """The verdict that explains it."""
 
     provisional: bool = False
     """A refusal whose cause may pass: the planner is asked again."""
@@ -68,35 +58,39 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Run:
-    """The work on one set of inputs."""
+    """The work on one set of conditions."""
 
     id: int
-    key: str
+    conditions: Conditions
     started_unix: float
-    identity: Identity | None = None
-    attempts: tuple[Attempt, ...] = ()
+    started_at: float = 0.0
+    changes: tuple[Change, ...] = ()
+    """Why it began. Empty for a unit's first run."""
+
+    incumbent: Tuning | None = None
+    """What ran when it began; None for the kept command."""
+
+    incumbent_has_share: bool = False
+    """The incumbent was kept for the share that is asked for now, though maybe adjusted to fit."""
+
+    verdicts: tuple[Verdict, ...] = ()
+    """Those that the planner has drawn on, as they are published."""
+
     restarts: int = 0
+    inherited_restarts: int = 0
+    """Of the runs that it cut short. They count toward its limit."""
+
     redone: bool = False
     outcome: Outcome | None = None
     ended_unix: float | None = None
 
-
-@dataclass(frozen=True)
-class Trial:
-    candidate: Candidate
-    agent: str
-    """The agent process that began it; empty once the device has rebooted since."""
-
-    started_at: float
-    invocation: str | None = None
-    problem: Finding | None = None
-    """Why its benchmark ended with no figures."""
-
-    problem_at: float = 0.0
+    @property
+    def is_over(self) -> bool:
+        return self.outcome is not None and not self.outcome.provisional
 
 
 @dataclass(frozen=True)
-class Move:
+class Intent:
     """The intent to restart, by which a resumed agent neither repeats nor forgets it."""
 
     tuning: Tuning
@@ -108,27 +102,57 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Kept:
-    """The last good command, where that is not simply the operator's."""
+class Resting:
+    """jetspec owes the unit nothing."""
 
-    tuning: Tuning
-    fallback: Tuning | None = None
-    goal: str = ""
-    """The request that it was proven for."""
-
-    proof: Attempt | None = None
-    written: bool = False
-    """Its drop-in has been seen on disk, so its absence is someone's doing."""
+    kind: Literal["resting"] = "resting"
+    intent: None = None
 
 
 @dataclass(frozen=True)
-class Baseline:
-    fingerprint: str
-    measurement: Measurement
-    run: int
-    at_unix: float
-    available_gib: float | None = None
-    kv_cache_tokens: int | None = None
+class Trial:
+    """A candidate is being started or measured."""
+
+    candidate: Candidate
+    agent: str
+    """The agent process that began it; empty once the device has rebooted since."""
+
+    started_at: float
+    intent: Intent | None = None
+    invocation: str | None = None
+    problem: Finding | None = None
+    """Why its benchmark ended with no figures."""
+
+    problem_at: float = 0.0
+    kind: Literal["trial"] = "trial"
+
+
+@dataclass(frozen=True)
+class Away:
+    """The unit may run another command than the kept one. A trial or the way back is next."""
+
+    intent: Intent | None = None
+    kind: Literal["away"] = "away"
+
+
+@dataclass(frozen=True)
+class Returning:
+    """The unit has been restarted on the kept command, which does not serve yet."""
+
+    intent: Intent | None = None
+    kind: Literal["returning"] = "returning"
+
+
+@dataclass(frozen=True)
+class Down:
+    """Even the kept command does not serve, and it has no fallback."""
+
+    finding: Finding
+    intent: Intent | None = None
+    kind: Literal["down"] = "down"
+
+
+Activity = Resting | Trial | Away | Returning | Down
 
 
 @dataclass(frozen=True)
@@ -161,7 +185,7 @@ class Live:
 
     health: Health = field(default_factory=Health)
     deaths: tuple[float, ...] = ()
-    mourned: str = ""
+    last_dead_invocation: str = ""
     last_failure: Failure | None = None
     drain_since: float | None = None
     reports: dict[str, ModelReport] = field(default_factory=dict)
@@ -180,21 +204,10 @@ class State:
     default_share: float | None = None
     running: Running | None = None
     kept: Kept | None = None
-    baseline: Baseline | None = None
-    remembered: tuple[Attempt, ...] = ()
+    ledger: Ledger = ()
     run: Run | None = None
-    trial: Trial | None = None
-    move: Move | None = None
-    displaced: bool = False
-    """We have disturbed the unit, and owe it a serving process on the wanted command."""
-
-    stranded: Finding | None = None
-    """Why even the last good command does not serve."""
-
-    blamed: Attempt | None = None
-    """A kept command that failed, to be remembered once we see which vLLM it failed on."""
-
-    steady: bool = True
+    activity: Activity = field(default_factory=Resting)
+    survived_boot: bool = True
     """This boot has not been taken down by the kept command."""
 
     boots_lost: int = 0
@@ -205,3 +218,19 @@ class State:
     restarts_total: int = 0
     outage_seconds_total: float = 0.0
     live: Live = field(default_factory=Live)
+
+    @property
+    def trial(self) -> Trial | None:
+        return self.activity if isinstance(self.activity, Trial) else None
+
+    @property
+    def is_resting(self) -> bool:
+        return isinstance(self.activity, Resting)
+
+
+def update_live(state: State, **changes: Any) -> State:
+    return replace(state, live=replace(state.live, **changes))
+
+
+def update_run(state: State, **changes: Any) -> State:
+    return replace(state, run=replace(state.run, **changes)) if state.run else state

@@ -2,21 +2,24 @@
 
 from dataclasses import replace
 
+from jetspec.core import activity
+from jetspec.core.conditions import CHOICE, MEASUREMENT, RUN, complete
 from jetspec.core.effects import CheckModels, Fetch
-from jetspec.core.inputs import hash_context, hash_inputs
-from jetspec.core.ledger import close_run, remember_attempt
-from jetspec.core.observation import Observation
-from jetspec.core.position import (
-    find_good,
-    find_running,
-    is_home,
-    is_serving,
+from jetspec.core.format1 import name_conditions
+from jetspec.core.kept import set_kept
+from jetspec.core.observation import Observation, read_conditions
+from jetspec.core.position import find_kept, find_running, is_serving, runs_kept
+from jetspec.core.state import (
+    Down,
+    Health,
+    Identity,
+    Intent,
+    Running,
+    State,
     update_live,
     update_run,
 )
-from jetspec.core.reasons import Finding, Reason
-from jetspec.core.state import Health, Identity, Move, Outcome, Running, State
-from jetspec.core.tuning import Tuning
+from jetspec.core.tuning import Tuning, digest
 
 CRASH_MEMORY_SECONDS = 3600.0
 
@@ -26,10 +29,10 @@ def track_world(state: State, obs: Observation) -> State:
         _track_unit,
         _track_inputs,
         _track_boot,
-        _track_kept,
-        _track_move,
+        _track_restart,
         _track_death,
         _track_running,
+        _track_format_1,
         _track_probe,
         _track_models,
     ):
@@ -39,59 +42,73 @@ def track_world(state: State, obs: Observation) -> State:
 
 def note_clean_stop(state: State) -> State:
     """An orderly end of the agent: a reboot that follows is not the kept command's doing."""
-    return replace(state, steady=True)
+    return replace(state, survived_boot=True)
 
 
-def count_restart(state: State, obs: Observation) -> State:
+def count_restart(state: State, now: float) -> State:
     state = update_run(state, restarts=state.run.restarts + 1) if state.run else state
-    since = obs.now if state.down_since is None else state.down_since
+    since = now if state.down_since is None else state.down_since
     return replace(state, restarts_total=state.restarts_total + 1, down_since=since)
 
 
 def track_arrival(state: State, obs: Observation) -> State:
-    """Nothing is owed once the last good command serves, or someone has stopped the unit."""
+    """Nothing is owed once the kept command serves, or someone has stopped the unit."""
+    unit, intent = obs.unit, state.activity.intent
     if state.trial:
         return state
-    if obs.unit.state in ("stopped", "missing"):
-        return replace(state, displaced=False, move=None, stranded=None, down_since=None)
-    if not (is_serving(state, obs) and (is_home(state, obs) or state.stranded)):
+    if unit.state in ("stopped", "missing"):
+        return replace(activity.come_to_rest(state), down_since=None)
+    if not is_serving(state, unit):
         return state
-    if obs.unit.stamp and obs.unit.stamp.kind == "trial":
+    if not (state.is_resting or runs_kept(state, obs) or isinstance(state.activity, Down)):
+        return state
+    if unit.stamp and unit.stamp.kind == "trial":
         return state  # A kill now would make `recover` undo it.
-    if state.move and state.move.invocation is None and state.move.tuning == find_good(state, obs):
+    if intent and intent.invocation is None and intent.tuning == find_kept(state, obs):
         return state  # This is still the process that is about to be replaced.
-    state = replace(state, displaced=False, move=None, stranded=None)
-    if state.blamed:
-        state = remember_attempt(state, replace(state.blamed, context=hash_context(state, obs)))
-        state = update_run(replace(state, blamed=None), identity=state.identity)
-    return state
+    return _complete_conditions(activity.come_to_rest(state), obs)
+
+
+def _complete_conditions(state: State, obs: Observation) -> State:
+    if not obs.has_desired:
+        return state
+    present = read_conditions(obs, state.identity)
+    ledger = tuple(
+        entry
+        if (whole := complete(entry.conditions, present, MEASUREMENT)) is entry.conditions
+        else replace(entry, conditions=whole)
+        for entry in state.ledger
+    )
+    if state.run:
+        state = update_run(state, conditions=complete(state.run.conditions, present, RUN))
+    if state.kept and state.kept.conditions:
+        whole = complete(state.kept.conditions, present, CHOICE)
+        state = set_kept(state, obs, replace(state.kept, conditions=whole))
+    return replace(state, ledger=ledger)
 
 
 def _track_unit(state: State, obs: Observation) -> State:
     """A unit that is new to us, or a lost state, starts from what the kept drop-in says."""
     if state.unit == obs.unit.name:
         return state
-    kept = obs.unit.kept.kept if obs.unit.kept else None
-    if kept:
-        proofs = [a for a in state.remembered if a.candidate.tuning == kept.tuning]
-        kept = replace(kept, written=True, proof=proofs[-1] if proofs else None)
-    return State(
+    state = State(
         unit=obs.unit.name,
         boot=obs.boot,
         generation=state.generation,
         runs=state.runs,
-        kept=kept,
-        baseline=state.baseline,
-        remembered=state.remembered,
+        ledger=state.ledger,
         abort_seen=obs.abort,
         release_seen=obs.release or "",
         restarts_total=state.restarts_total,
         outage_seconds_total=state.outage_seconds_total,
     )
+    file = obs.unit.kept
+    return set_kept(state, obs, replace(file.kept, written=True), restart=False) if file else state
 
 
 def _track_inputs(state: State, obs: Observation) -> State:
-    inputs = hash_inputs(obs)
+    """`generation` follows anything at all, comments included."""
+    inputs = digest(obs.config_digest, obs.unit.files, obs.deployment.fingerprint, obs.retry)
     if inputs == state.inputs:
         return state
     return replace(state, inputs=inputs, generation=state.generation + 1)
@@ -101,60 +118,39 @@ def _track_boot(state: State, obs: Observation) -> State:
     if state.boot == obs.boot:
         return state
     at_risk = state.kept is not None and state.kept.tuning.speculative is not None
-    lost = state.boots_lost + 1 if at_risk and not state.steady and not state.trial else 0
-    # The trial is left for its own module, which knows it by the agent that began it.
-    trial = state.trial and replace(state.trial, agent="")
+    lost = state.boots_lost + 1 if at_risk and not state.survived_boot and not state.trial else 0
     return replace(
-        state,
+        activity.note_reboot(state),
         boot=obs.boot,
         boots_lost=lost,
-        steady=not at_risk,
-        trial=trial,
-        move=None,
+        survived_boot=not at_risk,
         down_since=None,
     )
 
 
-def _track_kept(state: State, obs: Observation) -> State:
-    kept, file = state.kept, obs.unit.kept
-    if kept is None:
+def _track_restart(state: State, obs: Observation) -> State:
+    intent, invocation = state.activity.intent, obs.unit.invocation
+    if intent is None or intent.invocation or invocation in ("", intent.from_invocation):
         return state
-    on_disk = file is not None and file.kept.tuning == kept.tuning
-    if file and file.stale:
-        # Until their restart the operator may still undo the edit, and nothing is lost.
-        return state if obs.unit.edited and on_disk else replace(state, kept=None)
-    if on_disk:
-        return replace(state, kept=replace(kept, written=True))
-    if file or not kept.written:
-        return state
-    finding = Finding(
-        Reason.NOT_APPLIED,
-        f"Someone removed the drop-in that kept {kept.tuning.describe()}.",
-        "Run `jetspec retry` to put it back, or `jetspec release` to leave the unit alone.",
-    )
-    return close_run(replace(state, kept=None, trial=None), obs, Outcome(finding, False))
-
-
-def _track_move(state: State, obs: Observation) -> State:
-    move, invocation = state.move, obs.unit.invocation
-    if move is None or move.invocation or invocation in ("", move.from_invocation):
-        return state
-    return replace(state, move=replace(move, invocation=invocation))
+    return activity.note_process(state, invocation)
 
 
 def _track_death(state: State, obs: Observation) -> State:
     ending, running = obs.unit.ending, state.running
-    if ending is None or ending.asked or ending.invocation == state.live.mourned:
+    if ending is None or ending.asked or ending.invocation == state.live.last_dead_invocation:
         return state
     if running and running.invocation == ending.invocation:
         ran = running.tuning
     else:
         ran = _name_running(state, obs) if ending.invocation == obs.unit.invocation else None
     deaths = [at for at in state.live.deaths if obs.now - at < CRASH_MEMORY_SECONDS]
-    if ran == find_good(state, obs):
+    if ran == find_kept(state, obs):
         deaths.append(obs.now)
     return update_live(
-        state, mourned=ending.invocation, deaths=tuple(deaths), last_failure=ending.failure
+        state,
+        last_dead_invocation=ending.invocation,
+        deaths=tuple(deaths),
+        last_failure=ending.failure,
     )
 
 
@@ -165,26 +161,26 @@ def _track_running(state: State, obs: Observation) -> State:
     if unit.state != "up":
         return state
     state = replace(state, running=Running(unit.invocation, _name_running(state, obs)))
-    move, good, file = state.move, find_good(state, obs), unit.kept
-    if file and not file.stale and obs.release is None and not state.trial:
+    intent, kept, file = state.activity.intent, find_kept(state, obs), unit.kept
+    if state.is_resting and file and not file.stale and obs.release is None:
         # A boot has run a drop-in that was given up, and that a bad disk would not let go of.
-        given_up = find_running(state, obs) == file.kept.tuning != good
-        state = replace(state, displaced=state.displaced or given_up)
+        given_up = find_running(state, unit) == file.kept.tuning != kept
+        return activity.leave(state) if given_up else state
     if (
-        move
-        and move.tuning != good
-        and move.invocation
-        and is_home(state, obs)
+        intent
+        and intent.tuning != kept
+        and intent.invocation
+        and runs_kept(state, obs)
         and not (state.trial and state.trial.agent == obs.agent)
     ):
         # `recover`, or systemd after a crash, has already taken the way back.
-        state = count_restart(state, obs)
-        state = replace(state, move=Move(good, move.invocation, obs.now, 1, unit.invocation))
+        taken = Intent(kept, intent.invocation, obs.now, 1, unit.invocation)
+        return activity.note_restart(count_restart(state, obs.now), taken)
     return state
 
 
 def _name_running(state: State, obs: Observation) -> Tuning | None:
-    stamp, last = obs.unit.stamp, state.running
+    stamp, last, intent = obs.unit.stamp, state.running, state.activity.intent
     if stamp is None:
         same = last and last.invocation == obs.unit.invocation and obs.unit.edited
         return last.tuning if last and same else obs.deployment.own
@@ -192,11 +188,19 @@ def _name_running(state: State, obs: Observation) -> Tuning | None:
         obs.deployment.own,
         state.kept and state.kept.tuning,
         obs.unit.kept and obs.unit.kept.kept.tuning,
-        state.move and state.move.tuning,
+        intent and intent.tuning,
         state.trial and state.trial.candidate.tuning,
         last and last.tuning,
     )
     return next((tuning for tuning in known if tuning and tuning.token == stamp.token), None)
+
+
+def _track_format_1(state: State, obs: Observation) -> State:
+    named = name_conditions(state, obs)
+    if named is None:
+        return state
+    ledger, run, kept = named
+    return set_kept(replace(state, ledger=ledger, run=run), obs, kept)
 
 
 def _track_probe(state: State, obs: Observation) -> State:
@@ -219,14 +223,16 @@ def _track_probe(state: State, obs: Observation) -> State:
     health = replace(
         health, ready_at=ready_at, answered_at=obs.now, answering=True, misses=0, stuck=False
     )
-    return _note_serving(update_live(state, health=health, last_failure=None), obs)
+    state = _note_serving(update_live(state, health=health, last_failure=None), obs.now)
+    # With a lost state, this is the first that is known of the server.
+    return _track_format_1(state, obs)
 
 
-def _note_serving(state: State, obs: Observation) -> State:
-    move, facts = state.move, state.live.health.facts
-    if state.down_since is not None and (move is None or move.invocation):
-        total = state.outage_seconds_total + max(0.0, obs.now - state.down_since)
-        seconds = obs.now - move.at if move else state.start_seconds
+def _note_serving(state: State, now: float) -> State:
+    intent, facts = state.activity.intent, state.live.health.facts
+    if state.down_since is not None and (intent is None or intent.invocation):
+        total = state.outage_seconds_total + max(0.0, now - state.down_since)
+        seconds = now - intent.at if intent else state.start_seconds
         state = replace(state, down_since=None, outage_seconds_total=total, start_seconds=seconds)
     if facts is None:
         return state

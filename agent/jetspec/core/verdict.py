@@ -1,16 +1,21 @@
-"""From two measurements to a verdict, and whether more measuring could change it."""
+"""From the measurements of two commands to a verdict, and whether more could change it."""
 
+import math
 from dataclasses import replace
 from typing import Literal
 
 from jetspec.core.comparison import (
     Rounds,
     compare_kinds,
+    compare_speed,
     compare_throughput,
     compare_tpot,
     compare_waves,
+    divide,
+    pair_rounds,
 )
 from jetspec.core.desired import Verify
+from jetspec.core.machine import Estimate, Side, drop_impossible, estimate_ratio
 from jetspec.core.measurement import Interval, KindGain, LoadGain, Measurement, Verification
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.soundness import find_bad_output, measure_agreement
@@ -32,23 +37,42 @@ LEAST_FALL = 0.03
 SMALL_FALL = 0.05
 LARGE_FALL = 0.10
 
+SURE_ERRORS = 2.6
+HOPEFUL_ERRORS = 1.0
+"""On an unsteady machine, a command is kept if it is faster by the first count of standard
+errors, and measured again if it falls short by less than the second."""
 
-def judge_speculation(
-    baseline: Measurement, candidate: Measurement, verify: Verify
+QUIET_HINT = "Run `jetspec retry` when the device is otherwise quiet."
+
+
+def judge_speculation(baseline: Side, candidate: Side, verify: Verify) -> Verification:
+    baseline, candidate = drop_impossible(baseline, candidate)
+    return _judge(baseline.latest, candidate.latest, estimate_ratio(baseline, candidate), verify)
+
+
+def judge_as_measured(before: Measurement, after: Measurement, verify: Verify) -> Verification:
+    """For any other change than turning speculation on, where prefill may well get faster."""
+    return _judge(before, after, Estimate(compare_speed(before, after).value), verify)
+
+
+def _judge(
+    before: Measurement, after: Measurement, estimate: Estimate, verify: Verify
 ) -> Verification:
-    throughput, tpot = _compare_single(baseline, candidate)
+    throughput, tpot = _compare_single(before, after, estimate)
     grade = grade_speed(throughput.value, tpot.value, verify)
-    close = not _is_decided(throughput, tpot, verify, CONFIDENCE)
-    result = _tabulate(baseline, candidate, verify.load_concurrency)
+    result = _tabulate(before, after, verify.load_concurrency, estimate)
     result = replace(result, single_stream_passed=grade == "pass")
-    if bad := find_bad_output(baseline.answers, candidate.answers):
+    if bad := find_bad_output(before.answers, after.answers):
         return replace(result, verdict="fail", finding=bad)
     figures = result.finding.message
+    if _is_in_doubt(estimate, grade, verify):
+        return replace(result, verdict="fail", close=True, finding=explain_doubt(figures))
     if grade != "fail" and any(load.regressed for load in result.loads):
         hint = "Speculation costs throughput under load here; a smaller depth or draft may not."
         return replace(
             result, verdict="fail", finding=Finding(Reason.LOAD_REGRESSION, figures, hint)
         )
+    close = not _is_decided(throughput, tpot, verify, CONFIDENCE)
     if close:
         figures += " (a close call)"
     return replace(result, verdict=grade, close=close, finding=_explain(grade, figures, verify))
@@ -67,10 +91,21 @@ def judge_soundness(baseline: Measurement | None, candidate: Measurement) -> Ver
             warnings=candidate.warnings,
         )
     else:
-        result = _tabulate(baseline, candidate, None)
+        as_measured = Estimate(compare_speed(baseline, candidate).value)
+        result = _tabulate(baseline, candidate, None, as_measured)
         result = replace(result, warnings=result.warnings + _warn_of_slowdown(result))
     bad = find_bad_output(baseline.answers if baseline else (), candidate.answers)
     return replace(result, verdict="fail", finding=bad) if bad else result
+
+
+def is_surely_faster(estimate: Estimate) -> bool:
+    """Beyond what the machine's own changes of speed could explain."""
+    return estimate.ratio > math.exp(SURE_ERRORS * estimate.error)
+
+
+def explain_doubt(figures: str) -> Finding:
+    message = f"the machine's own speed changed too much to tell ({figures}, as an estimate)"
+    return Finding(Reason.INCONCLUSIVE, message, QUIET_HINT)
 
 
 def grade_speed(throughput_ratio: float, tpot_ratio: float, verify: Verify) -> Grade:
@@ -114,45 +149,52 @@ def _explain(grade: Grade, figures: str, verify: Verify) -> Finding:
     return Finding(Reason.MARGINAL, figures, f'{bar}; verify.on_marginal = "keep" accepts less.')
 
 
-def _pair(
-    baseline: Measurement, candidate: Measurement, level: int
-) -> tuple[Rounds, Rounds] | None:
-    before, after = baseline.get_rounds(level), candidate.get_rounds(level)
-    return (before, after) if before and after and baseline.prompts == candidate.prompts else None
+def _is_in_doubt(estimate: Estimate, grade: Grade, verify: Verify) -> bool:
+    if not estimate.error:
+        return False
+    if grade == "pass" or (grade == "marginal" and verify.on_marginal == "keep"):
+        return not is_surely_faster(estimate)
+    hope = estimate.at_best * math.exp(HOPEFUL_ERRORS * estimate.error)
+    return min(hope, estimate.ceiling or math.inf) >= 1 + verify.needed_gain
 
 
-def _divide(after: float, before: float) -> Ratio:
-    return Ratio(after / before if before > 0 else 1.0)
+def _restate(ratio: Ratio, factor: float, estimate: Estimate) -> Ratio:
+    """A measured ratio times `factor`, with the error that an unsteady machine adds."""
+    if not estimate.error:
+        return replace(ratio, value=ratio.value * factor)
+    return Ratio(ratio.value * factor, math.hypot(ratio.error, estimate.error))
 
 
-def _compare_single(baseline: Measurement, candidate: Measurement) -> tuple[Ratio, Ratio]:
-    if pair := _pair(baseline, candidate, 1):
-        return compare_throughput(*pair), compare_tpot(*pair)
-    before, after = baseline.runs[0], candidate.runs[0]
-    return (
-        _divide(after.throughput_tok_s, before.throughput_tok_s),
-        _divide(after.tpot_ms_p50, before.tpot_ms_p50),
-    )
+def _compare_single(
+    baseline: Measurement, candidate: Measurement, estimate: Estimate
+) -> tuple[Ratio, Ratio]:
+    speed, pair = compare_speed(baseline, candidate), pair_rounds(baseline, candidate, 1)
+    summaries = (candidate.runs[0].tpot_ms_p50, baseline.runs[0].tpot_ms_p50)
+    tpot = compare_tpot(*pair) if pair else divide(*summaries)
+    machine = speed.value / estimate.ratio
+    return _restate(speed, 1 / machine, estimate), _restate(tpot, machine, estimate)
 
 
-def _compare_loads(baseline: Measurement, candidate: Measurement) -> tuple[LoadGain, ...]:
+def _compare_loads(
+    baseline: Measurement, candidate: Measurement, machine: float, estimate: Estimate
+) -> tuple[LoadGain, ...]:
     before = {run.concurrency: run.throughput_tok_s for run in baseline.runs[1:]}
     loads = []
     for run in candidate.runs[1:]:
         if run.concurrency not in before:
             continue
-        pair = _pair(baseline, candidate, run.concurrency)
-        plain = _divide(run.throughput_tok_s, before[run.concurrency])
-        ratio = compare_waves(*pair) if pair else plain
+        pair = pair_rounds(baseline, candidate, run.concurrency)
+        plain = divide(run.throughput_tok_s, before[run.concurrency])
+        ratio = _restate(compare_waves(*pair) if pair else plain, 1 / machine, estimate)
         fell = ratio.value < 1 - LEAST_FALL and ratio.bound(FALL_CONFIDENCE)[1] < 1
         interval = _bound_gain(ratio) if pair else None
         loads.append(LoadGain(run.concurrency, round(ratio.value - 1, 4), interval, fell))
     return tuple(loads)
 
 
-def _bound_gain(ratio: Ratio) -> Interval:
+def _bound_gain(ratio: Ratio, ceiling: float | None = None) -> Interval:
     low, high = ratio.bound(CONFIDENCE)
-    return Interval(round(low - 1, 4), round(high - 1, 4))
+    return Interval(round(low - 1, 4), round(min(high, ceiling or high) - 1, 4))
 
 
 def _bound_drop(ratio: Ratio) -> Interval:
@@ -160,12 +202,15 @@ def _bound_drop(ratio: Ratio) -> Interval:
     return Interval(round(1 - high, 4), round(1 - low, 4))
 
 
-def _tabulate(baseline: Measurement, candidate: Measurement, level: int | None) -> Verification:
+def _tabulate(
+    baseline: Measurement, candidate: Measurement, level: int | None, estimate: Estimate
+) -> Verification:
     """Every figure of the comparison, as yet with nothing against it."""
-    throughput, tpot = _compare_single(baseline, candidate)
-    loads = _compare_loads(baseline, candidate)
+    throughput, tpot = _compare_single(baseline, candidate, estimate)
+    machine = compare_speed(baseline, candidate).value / estimate.ratio
+    loads = _compare_loads(baseline, candidate, machine, estimate)
     load = next((each for each in loads if each.concurrency == level), loads[-1] if loads else None)
-    pair = _pair(baseline, candidate, 1)
+    pair = pair_rounds(baseline, candidate, 1)
     kinds = compare_kinds(*pair, baseline.kinds) if pair and baseline.kinds else {}
     figures = [
         f"throughput {format_change(throughput.value - 1)}",
@@ -182,18 +227,30 @@ def _tabulate(baseline: Measurement, candidate: Measurement, level: int | None) 
         tpot_drop=round(1 - tpot.value, 4),
         load_throughput_gain=load.throughput_gain if load else None,
         acceptance=candidate.acceptance,
-        warnings=(*warnings.values(), *_warn_of_doubt(loads)),
-        throughput_gain_interval=_bound_gain(throughput) if pair else None,
+        warnings=(*warnings.values(), *_warn_of_machine(estimate, machine), *_warn_of_doubt(loads)),
+        throughput_gain_interval=_bound_gain(throughput, estimate.ceiling) if pair else None,
         tpot_drop_interval=_bound_drop(tpot) if pair else None,
         load_throughput_gain_interval=load.interval if load else None,
         loads=loads,
-        gain_per_kind=tuple(KindGain(kind, round(ratio - 1, 4)) for kind, ratio in kinds.items()),
+        gain_per_kind=tuple(KindGain(k, round(each / machine - 1, 4)) for k, each in kinds.items()),
         agreement=measure_agreement(baseline.answers, candidate.answers),
+        throughput_gain_ceiling=estimate.ceiling and round(estimate.ceiling - 1, 4),
+        machine_change=round(machine - 1, 4) if estimate.error else None,
     )
 
 
 def format_change(change: float) -> str:
     return f"{round(change * 100):+d}%"
+
+
+def _warn_of_machine(estimate: Estimate, machine: float) -> tuple[Finding, ...]:
+    if not estimate.error:
+        return ()
+    message = (
+        "The machine's own speed changed between the measurements, so the gains are estimates, "
+        f"with {format_change(machine - 1)} put down to the machine."
+    )
+    return (Finding(Reason.UNSTEADY, message, QUIET_HINT),)
 
 
 def _warn_of_doubt(loads: tuple[LoadGain, ...]) -> tuple[Finding, ...]:

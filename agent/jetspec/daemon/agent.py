@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from jetspec.core.activity import come_to_rest
 from jetspec.core.effects import Effect, Fetch, Restart, SetKept, SetOverride
 from jetspec.core.loop import Decision, decide
 from jetspec.core.observation import Observation
-from jetspec.core.position import is_home
+from jetspec.core.position import runs_kept
 from jetspec.core.probing import find_pause
 from jetspec.core.reasons import Finding, Reason, Refusal
 from jetspec.core.standing import Standing, describe_standing
@@ -52,7 +53,7 @@ class Agent:
         wishes.refresh(time.monotonic(), at_once=reread)
         wish = wishes.wish or NO_WISH
         # The unit that we have disturbed is put right before another is taken on.
-        stay = self._state.unit and (self._state.displaced or wishes.wish is None)
+        stay = self._state.unit and (not self._state.is_resting or wishes.wish is None)
         unit = self._state.unit if stay else wish.desired.service.unit
         # `jetspec wait` takes this cycle's status as fresh, even before the watcher has told us.
         wake = self._requests.read_wake()
@@ -72,6 +73,7 @@ class Agent:
         )
         decision, obs = self._decide_durably(obs)
         self._state, self._last = decision.state, (decision, obs)
+        self._service.save_notes()
         sysroot = str(self._locations.sysroot)
         self._worker.keep_doing(
             decision.work, Means(wish, endpoint, sighting.launch, sysroot, self._service.spawn)
@@ -95,14 +97,14 @@ class Agent:
         try:
             self._service.recover()
         except (OSError, SystemdError) as error:
-            log.error("The last good command could not be put back.", error=str(error))
+            log.error("The kept command could not be put back.", error=str(error))
         if self._last:
             decision, obs = self._last
             state = decision.state
-            if state.displaced and not is_home(state, obs):
+            if not state.is_resting and not runs_kept(state, obs):
                 # What we last saw is being replaced, so the status must not say that it serves.
                 state = replace(state, running=None, live=Live())
-            at_rest = Decision(replace(state, trial=None, displaced=False))
+            at_rest = Decision(come_to_rest(state))
             self._publish(
                 at_rest, replace(obs, now_unix=time.time()), Standing("stopped", 1, _STOPPED)
             )

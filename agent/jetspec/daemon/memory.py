@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from jetspec.core.format1 import migrate_state
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.state import Live, Run, State
 from jetspec.host.files import check_room
@@ -15,7 +16,9 @@ _FORGOTTEN = Live()
 
 
 def open_store(locations: Locations) -> Store[State]:
-    return Store(locations.state_dir / "state.json", State, volatile={"live"})
+    return Store(
+        locations.state_dir / "state.json", State, volatile={"live"}, migrate=migrate_state
+    )
 
 
 def explain_storage(error: OSError) -> Finding:

@@ -92,11 +92,14 @@ class ChildService:
                 self._kept = kept
             case SetOverride(tuning, kind):
                 self._override = (Stamp(kind, tuning.token), tuning) if tuning else None
-            case Restamp() if self._stamp:
-                self._stamp = Stamp("kept", self._stamp.token)
+            case Restamp(kind) if self._stamp:
+                self._stamp = Stamp(kind, self._stamp.token)
             case Restart():
                 self.recover()
                 self._start()
+
+    def save_notes(self) -> None:
+        """No later agent finds this server."""
 
     def check_room(self) -> None:
         """Memory does not fill as a disk does."""

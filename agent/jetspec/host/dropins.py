@@ -9,11 +9,13 @@ from typing import Literal
 
 from jetspec.command.directives import escape_literal, format_exec_line
 from jetspec.command.unit import ExecLine, Inject
+from jetspec.core.format1 import migrate_kept
 from jetspec.core.observation import Stamp
 from jetspec.core.state import Kept
 from jetspec.core.tuning import Tuning
 from jetspec.host.files import read_text, remove_file
 from jetspec.host.locations import Locations
+from jetspec.host.store import FORMAT_VERSION
 from jetspec.host.unitfiles import OUR_PREFIX
 
 PREPARE = f"{OUR_PREFIX}0-prepare.conf"
@@ -108,7 +110,7 @@ class Dropins:
         words = (*where, f"{record.kind} {record.stamp.token}", *logs)
         # A trial that cannot be told from the last good command must not start.
         stamping = _format_script(_STAMP_SCRIPT, words, optional=record.kind == "kept")
-        body = asdict(record) | {"kept": _dump_kept(record.kept), "version": 1}
+        body = asdict(record) | {"kept": _dump_kept(record.kept), "version": FORMAT_VERSION}
         lines = [
             _NOTICE,
             f"{_RECORD}{json.dumps(body)}",
@@ -140,11 +142,11 @@ def parse_record(text: str) -> Record | None:
     line = next((line for line in text.split("\n") if line.startswith(_RECORD)), "")
     try:
         body = json.loads(line.removeprefix(_RECORD))
-        kept = body["kept"]
-        fallback = kept["fallback"] and Tuning(**kept["fallback"])
+        kept = migrate_kept(body["kept"]) if body["version"] == 1 else body["kept"]
+        fallbacks = tuple(Tuning(**each) for each in kept["fallbacks"])
         return Record(
             body["kind"],
-            Kept(Tuning(**kept["tuning"]), fallback, kept["goal"]),
+            Kept(Tuning(**kept["tuning"]), fallbacks, dict(kept["conditions"])),
             body["files"],
             body["inject"],
             tuple(ExecLine(e["path"], tuple(e["argv"]), tuple(e["flags"])) for e in body["lines"]),
@@ -181,8 +183,8 @@ def list_touched_units(locations: Locations) -> list[str]:
 
 
 def _dump_kept(kept: Kept) -> dict[str, object]:
-    fallback = kept.fallback and asdict(kept.fallback)
-    return {"tuning": asdict(kept.tuning), "fallback": fallback, "goal": kept.goal}
+    fallbacks = [asdict(each) for each in kept.fallbacks]
+    return {"tuning": asdict(kept.tuning), "fallbacks": fallbacks, "conditions": kept.conditions}
 
 
 def _format_script(script: str, words: tuple[str, ...], optional: bool) -> str:

@@ -14,8 +14,8 @@ UNIT_FILES = "unit"
 class Edits:
     """Remembers, across restarts of the agent, which contents the process was started from."""
 
-    def __init__(self, path: Path, read_only: bool) -> None:
-        self._path, self._read_only = path, read_only
+    def __init__(self, path: Path) -> None:
+        self._path, self._unsaved = path, False
         self._invocation, self._started_from = "", dict[str, str]()
         with suppress(ValueError, TypeError):
             self._invocation, self._started_from = json.loads(read_text(path) or "")
@@ -37,16 +37,16 @@ class Edits:
                 late = (name == UNIT_FILES and unloaded) or changed_within(paths[name], life.uptime)
                 started_from[name] = self._started_from.get(name, "") if late else now
         if fresh or started_from != self._started_from:
-            self._remember(life.invocation, started_from)
+            self._invocation, self._started_from = life.invocation, started_from
+            self._unsaved = True
         return any(started_from[name] != now for name, now in hashes.items())
 
-    def _remember(self, invocation: str, started_from: dict[str, str]) -> None:
-        self._invocation, self._started_from = invocation, started_from
-        if not self._read_only:
+    def save(self) -> None:
+        if self._unsaved:
+            self._unsaved = False
             with suppress(OSError):
-                write_file(
-                    self._path, json.dumps([invocation, started_from]).encode(), durable=False
-                )
+                data = json.dumps([self._invocation, self._started_from]).encode()
+                write_file(self._path, data, durable=False)
 
 
 def changed_within(paths: list[str], seconds: float) -> bool:

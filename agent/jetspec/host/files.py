@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MOST_TEXT_BYTES = 1 << 20
-_ROOM_BYTES = 256 << 10
+_ROOM_BYTES = 512 << 10
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o600, durable: bool = True) -> None:

@@ -18,7 +18,7 @@ from jetspec.host.files import check_room, read_text, write_file
 from jetspec.host.locations import Locations
 from jetspec.host.recovery import recover_units
 from jetspec.host.service import Sighting
-from jetspec.host.survey import Orphaned, Survey
+from jetspec.host.survey import Survey
 from jetspec.host.transient import spawn_transient
 
 LOCKED_SECONDS = 30.0
@@ -36,17 +36,15 @@ class ManagedUnit:
         first = unit != self._survey.unit
         if first:
             self._survey = Survey(self._locations, unit)
-        survey = self._survey
-        try:
-            sighting = survey.look(inject)
-        except Orphaned:
-            self._clear_orphans()
-            sighting = survey.look(inject)
+        sighting = self._survey.look(inject)
         view = sighting.view
         if not view.edited and view.state != "missing":
             self._dirty |= self._is_loaded_wrong(sighting, first)
         locked = time.monotonic() < self._locked_until
         return replace(sighting, view=replace(view, reload_needed=self._dirty, kept_locked=locked))
+
+    def save_notes(self) -> None:
+        self._survey.edits.save()
 
     def apply(self, effect: Effect, desired: Desired, device: Device) -> None:
         survey = self._survey
@@ -61,8 +59,10 @@ class ManagedUnit:
             case SetOverride(tuning, kind):
                 text = survey.render(kind, Kept(tuning)) if tuning else None
                 self._set_dropin(survey.dropins.trial, text)
-            case Restamp():
+            case Restamp("kept"):
                 survey.dropins.mark_proven()
+            case Restamp():
+                survey.dropins.mark_unproven(bytes(survey.properties["InvocationID"]).hex())
             case Tidy():
                 self._set_dropin(survey.dropins.prepare, None)
             case Reload():
@@ -103,11 +103,6 @@ class ManagedUnit:
         on_disk, loaded = {path.name for path in ours if path.exists()}, survey.list_loaded()
         changed = on_disk != loaded or (on_disk and survey.properties["NeedDaemonReload"])
         return bool(loaded - on_disk or (first and changed))
-
-    def _clear_orphans(self) -> None:
-        for path in (self._survey.dropins.kept, self._survey.dropins.trial):
-            remove_dropin(path)
-        self._survey.systemd.reload()
 
     def _reload(self) -> None:
         survey = self._survey

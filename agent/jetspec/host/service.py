@@ -27,7 +27,11 @@ class Sighting:
 
 
 class Service(Protocol):
-    def observe(self, unit: str, inject: Inject) -> Sighting: ...
+    def observe(self, unit: str, inject: Inject) -> Sighting:
+        """It changes nothing."""
+
+    def save_notes(self) -> None:
+        """Store what the last observation learnt, and a later agent could not."""
 
     def apply(self, effect: Effect, desired: Desired, device: Device) -> None:
         """Carry out an effect on the unit that was last observed."""

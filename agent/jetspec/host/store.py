@@ -1,14 +1,15 @@
 """Versioned JSON files in the state folder."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
 from jetspec.host.files import write_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 T = TypeVar("T")
 
@@ -22,17 +23,27 @@ class TooNew(Exception):
 
 
 class Store(Generic[T]):
-    def __init__(self, path: Path, kind: type[T], volatile: set[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        kind: type[T],
+        volatile: set[str] | None = None,
+        migrate: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`migrate` turns the data of format 1 into today's, where they differ."""
         self.path = path
         self._adapter = TypeAdapter(kind)
-        self._volatile = volatile
+        self._volatile, self._migrate = volatile, migrate
 
     def load(self) -> T | None:
         try:
             document = json.loads(self.path.read_bytes())
             if document["version"] > FORMAT_VERSION:
                 raise TooNew(f"{self.path} has format version {document['version']}")
-            return self._adapter.validate_json(json.dumps(document["data"]))
+            data = document["data"]
+            if document["version"] == 1 and self._migrate:
+                data = self._migrate(data)
+            return self._adapter.validate_json(json.dumps(data))
         except FileNotFoundError:
             return None
         except PermissionError:

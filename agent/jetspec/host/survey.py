@@ -1,7 +1,6 @@
-"""One look at a systemd unit, its files and our drop-ins. It changes nothing of the unit's."""
+"""One look at a systemd unit, its files and our drop-ins. It changes nothing."""
 
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -25,22 +24,17 @@ from jetspec.host.unitfiles import OUR_PREFIX, hash_files, list_watched, read_fi
 _UNREADABLE = Stamp("trial", "")
 
 
-class Orphaned(Exception):
-    """systemd still has a drop-in of ours loaded that no longer says what it overrides."""
-
-
 class Survey:
-    def __init__(self, locations: Locations, unit: str, read_only: bool = False) -> None:
+    def __init__(self, locations: Locations, unit: str) -> None:
         self.unit = unit
         self.systemd = Systemd(locations.user)
         self.dropins = Dropins(locations, unit)
         self.lifecycle = Lifecycle(Journal(locations.user))
         self.properties: Properties = {}
         self.source: Source | None = None
-        self._edits = Edits(locations.runtime_dir / f"files-{unit}", read_only)
+        self.edits = Edits(locations.runtime_dir / f"files-{unit}")
         self._search_path: list[str] = []
         self._watched: list[str] = []
-        self._read_only = read_only
         self._checked: tuple[object, bool] = (None, False)
 
     def look(self, inject: Inject) -> Sighting:
@@ -68,6 +62,8 @@ class Survey:
             view = replace(view, kept=KeptFile(kept.kept if kept else Kept(Tuning()), stale))
         if life.state == "missing":
             return Sighting(view)
+        if self._is_overridden() and not (trial or kept or self.source):
+            return Sighting(replace(view, orphaned=True))
         source, edited = self._read_source(life, files, files_hash, inject, trial or kept)
         started = self.dropins.read_started()
         ending = self.lifecycle.read_ending(
@@ -95,6 +91,9 @@ class Survey:
         paths = map(Path, self.properties.get("DropInPaths", ()))
         return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
 
+    def _is_overridden(self) -> bool:
+        return bool(self.list_loaded() & {KEPT, TRIAL})
+
     def _unmask(self, view: UnitView, source: Source, kept: Record | None) -> UnitView:
         """The generator cannot see an edit of an environment file or a --config file, so a start
         that takes one up still has our drop-in. That is a command nobody has proven."""
@@ -107,10 +106,7 @@ class Survey:
         # A process that died before the edit is not ours to start with it.
         if view.state != "up" and changed_within(list(source.texts), age):
             return view
-        if not self._read_only:
-            with suppress(OSError):
-                self.dropins.mark_unproven(view.invocation)
-        return replace(view, stamp=Stamp("trial", kept.stamp.token))
+        return replace(view, stamp=Stamp("trial", kept.stamp.token), stamp_outdated=True)
 
     def _read_source(
         self,
@@ -121,11 +117,8 @@ class Survey:
         record: Record | None,
     ) -> tuple[Source, bool]:
         loaded = self.systemd.build_command(self.properties)
-        overridden = bool(self.list_loaded() & {KEPT, TRIAL})
-        last = self.source
-        if overridden and record is None:
-            if last is None:
-                raise Orphaned(self.unit)
+        overridden, last = self._is_overridden(), self.source
+        if overridden and record is None and last:
             command = last.command
         else:
             # One that the generator has set aside speaks of a command that is gone.
@@ -137,7 +130,7 @@ class Survey:
         texts = {path: text for path, text in source.texts.items() if text is not None}
         hashes = {UNIT_FILES: files_hash} | {p: hash_files({p: text}) for p, text in texts.items()}
         paths = {UNIT_FILES: list(files)} | {path: [path] for path in texts}
-        edited = self._edits.is_pending(life, hashes, paths, self._is_unloaded(files))
+        edited = self.edits.is_pending(life, hashes, paths, self._is_unloaded(files))
         # Until the edit is taken up, the old port and key are the ones that answer.
         if edited and record and not last:
             last = read_source(

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from jetspec.core.conditions import Value
 from jetspec.core.facts import Board
 from jetspec.core.measurement import RunSummary
 from jetspec.core.standing import Phase
@@ -73,6 +74,12 @@ class Side(_Part):
     kv_cache_tokens: int | None
 
 
+class IncumbentStatus(_Part):
+    speculative_config: dict[str, Any] | None
+    throughput_tok_s: float
+    throughput_gain: float = Field(description="Of the candidate over this command.")
+
+
 class VerificationStatus(_Part):
     verdict: Literal["pass", "marginal", "fail"]
     verified_at: str
@@ -93,12 +100,30 @@ class VerificationStatus(_Part):
     agreement: float | None = Field(description="The share of answers equal to the baseline's.")
     baseline: Side
     candidate: Side
+    throughput_gain_ceiling: float | None = Field(
+        default=None, description="The most that the tokens a step yielded could have gained."
+    )
+    machine_change: float | None = Field(
+        default=None,
+        description="The machine's own change of speed, which the gains are net of; null if none.",
+    )
+    incumbent: IncumbentStatus | None = Field(
+        default=None, description="The speculating command that ran before."
+    )
+
+
+class ChangeRecord(_Part):
+    name: str = Field(description="A key of the file, or another condition such as vllm_version.")
+    before: Value
+    after: Value = Field(description="Both are null for a table, a file or a command.")
 
 
 class RunStatus(_Part):
     id: int
     restarts: int
     max_restarts: int
+    inherited_restarts: int = Field(description="Of runs that it cut short; they count too.")
+    changes: list[ChangeRecord] = Field(description="Why it began. Empty for a unit's first run.")
 
 
 class Status(_Part):
@@ -135,6 +160,16 @@ class AttemptRecord(Trying):
     verification: VerificationStatus | None
 
 
+class MeasurementRecord(_Part):
+    role: Literal["plain", "incumbent", "candidate", "repeat"]
+    speculative_config: dict[str, Any] | None
+    gpu_memory_utilization: float | None
+    measured_at: str
+    vllm_version: str | None
+    runs: list[RunSummary]
+    tokens_per_step: float | None
+
+
 class RunRecord(_Part):
     schema_version: Literal[1] = 1
     id: int
@@ -146,3 +181,5 @@ class RunRecord(_Part):
     restarts: int
     outcome: Note | None
     attempts: list[AttemptRecord]
+    changes: list[ChangeRecord] = []
+    measurements: list[MeasurementRecord] = []

@@ -4,15 +4,30 @@ import json
 import re
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
-from jetspec.core.measurement import Interval
+from jetspec.core.conditions import VERSION, Value
+from jetspec.core.ledger import Candidate, Entry, Verdict
+from jetspec.core.machine import count_tokens_per_step
+from jetspec.core.measurement import IncumbentGain, Interval
 from jetspec.core.reasons import Finding
-from jetspec.core.state import Attempt, Candidate, Run, State
-from jetspec.report.document import AttemptRecord, Note, RunRecord, Side, Trying, VerificationStatus
+from jetspec.core.state import Run, State
+from jetspec.report.document import (
+    AttemptRecord,
+    ChangeRecord,
+    IncumbentStatus,
+    MeasurementRecord,
+    Note,
+    RunRecord,
+    Side,
+    Trying,
+    VerificationStatus,
+)
 
 MOST_TEXT = 700
 MOST_NAME = 255
+MOST_VALUE = 60
+MOST_CHANGES = 8
 MOST_CONFIG = 1500
 MOST_ENTRIES = 32
 
@@ -62,16 +77,16 @@ def build_trying(candidate: Candidate) -> Trying:
     )
 
 
-def build_verification(attempt: Attempt, stale: bool = False) -> VerificationStatus | None:
-    result, tuning = attempt.verification, attempt.candidate.tuning
+def build_verification(verdict: Verdict, stale: bool = False) -> VerificationStatus | None:
+    result, tuning = verdict.verification, verdict.candidate.tuning
     if result is None:
         return None
     counts = result.acceptance if result.acceptance and result.acceptance.drafts else None
     positions = [n / counts.drafts for n in counts.accepted_per_position] if counts else []
     return VerificationStatus(
         verdict=result.verdict,
-        verified_at=format_time(attempt.at_unix),
-        verified_at_unix=int(attempt.at_unix),
+        verified_at=format_time(verdict.at_unix),
+        verified_at_unix=int(verdict.at_unix),
         stale=stale,
         close=result.close,
         speculative_config=bound_config(tuning.speculative),
@@ -89,35 +104,85 @@ def build_verification(attempt: Attempt, stale: bool = False) -> VerificationSta
             for each in result.gain_per_kind[:MOST_ENTRIES]
         },
         agreement=_round(result.agreement),
-        baseline=Side(runs=list(result.baseline), kv_cache_tokens=attempt.kv_cache_tokens_before),
-        candidate=Side(runs=list(result.candidate), kv_cache_tokens=attempt.kv_cache_tokens_after),
+        baseline=Side(runs=list(result.baseline), kv_cache_tokens=verdict.kv_cache_tokens_before),
+        candidate=Side(runs=list(result.candidate), kv_cache_tokens=verdict.kv_cache_tokens_after),
+        throughput_gain_ceiling=result.throughput_gain_ceiling,
+        machine_change=result.machine_change,
+        incumbent=_build_incumbent(result.incumbent) if result.incumbent else None,
     )
 
 
+def build_changes(run: Run) -> list[ChangeRecord]:
+    def bound(value: Value) -> Value:
+        return shorten(value, MOST_VALUE) if isinstance(value, str) else value
+
+    return [
+        ChangeRecord(name=each.name, before=bound(each.before), after=bound(each.after))
+        for each in run.changes[:MOST_CHANGES]
+    ]
+
+
 def build_record(state: State, run: Run) -> RunRecord:
-    identity = run.identity or state.identity
+    identity = state.identity
+    model = run.conditions.get("model") if run.outcome else None
+    version = run.conditions.get(VERSION) if model else identity and identity.version
+    entries = [entry for entry in state.ledger if entry.run == run.id and entry.measurement]
     return RunRecord(
         id=run.id,
         unit=state.unit,
         started_at=format_time(run.started_unix),
         ended_at=None if run.ended_unix is None else format_time(run.ended_unix),
-        model=identity.model if identity else None,
-        vllm_version=identity.version if identity else None,
+        model=_text(model or (identity and identity.model)),
+        vllm_version=_text(version),
         restarts=run.restarts,
         outcome=build_note(run.outcome.finding) if run.outcome else None,
-        attempts=[_build_attempt(attempt) for attempt in run.attempts],
+        attempts=[_build_attempt(verdict) for verdict in run.verdicts],
+        changes=build_changes(run),
+        measurements=[_build_measurement(e, entries[:n]) for n, e in enumerate(entries)],
     )
 
 
-def _build_attempt(attempt: Attempt) -> AttemptRecord:
-    line = attempt.failure.line if attempt.failure else None
+def _build_incumbent(incumbent: IncumbentGain) -> IncumbentStatus:
+    return IncumbentStatus(
+        speculative_config=bound_config(incumbent.tuning.speculative),
+        throughput_tok_s=incumbent.throughput_tok_s,
+        throughput_gain=incumbent.throughput_gain,
+    )
+
+
+def _build_measurement(entry: Entry, earlier: list[Entry]) -> MeasurementRecord:
+    assert entry.measurement is not None
+    role: Literal["plain", "incumbent", "candidate", "repeat"]
+    if any(each.tuning == entry.tuning for each in earlier):
+        role = "repeat"
+    elif entry.candidate.purpose != "baseline":
+        role = "candidate"
+    else:
+        role = "incumbent" if entry.tuning.speculative else "plain"
+    return MeasurementRecord(
+        role=role,
+        speculative_config=bound_config(entry.tuning.speculative),
+        gpu_memory_utilization=entry.tuning.share,
+        measured_at=format_time(entry.at_unix),
+        vllm_version=_text(entry.conditions.get(VERSION)),
+        runs=list(entry.measurement.runs),
+        tokens_per_step=_round(count_tokens_per_step(entry.measurement)),
+    )
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _build_attempt(verdict: Verdict) -> AttemptRecord:
+    line = verdict.failure.line if verdict.failure else None
     return AttemptRecord(
-        **dict(build_trying(attempt.candidate)),
-        reason=attempt.finding.reason.value,
-        message=shorten(attempt.finding.message),
+        **dict(build_trying(verdict.candidate)),
+        reason=verdict.finding.reason.value,
+        message=shorten(verdict.finding.message),
         log_line=shorten(line) if line else None,
-        recalled=attempt.recalled,
-        verification=build_verification(attempt),
+        recalled=verdict.recalled,
+        verification=build_verification(verdict),
     )
 
 

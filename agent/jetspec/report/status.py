@@ -7,7 +7,7 @@ from jetspec.core.observation import Observation
 from jetspec.core.position import find_running, is_serving
 from jetspec.core.reasons import Finding, Reason
 from jetspec.core.standing import Standing, find_explanation, find_proof, list_warnings
-from jetspec.core.state import State
+from jetspec.core.state import Run, State
 from jetspec.report.document import (
     Condition,
     Conditions,
@@ -21,6 +21,7 @@ from jetspec.report.document import (
 from jetspec.report.records import (
     MOST_NAME,
     bound_config,
+    build_changes,
     build_note,
     build_trying,
     build_verification,
@@ -28,7 +29,7 @@ from jetspec.report.records import (
     shorten,
 )
 
-MOST_WARNINGS = 10
+MOST_WARNINGS = 8
 
 Step = tuple[str, int | None, int | None]
 """What slow work is doing, and how far it has come."""
@@ -44,8 +45,8 @@ def build_status(
     before: Conditions | None,
 ) -> Status:
     state, device, error = decision.state, obs.device, obs.config_error
-    attempt = find_explanation(state, obs)
-    stale = attempt is not None and attempt.power_mode != device.power_mode
+    verdict = find_explanation(state, obs)
+    stale = verdict is not None and verdict.power_mode != device.power_mode
     warnings = [w for w in (*notices, *list_warnings(state, obs)) if w != standing.finding]
     available = device.memory_available_gib
     return Status(
@@ -55,7 +56,7 @@ def build_status(
         generation=state.generation,
         phase=standing.phase,
         health=standing.health,
-        serving=1 if is_serving(state, obs) else 0,
+        serving=1 if is_serving(state, obs.unit) else 0,
         **dict(build_note(standing.finding)),
         config=Config(
             sha256=sha256, valid=error is None, error=shorten(error.message) if error else None
@@ -68,24 +69,27 @@ def build_status(
             memory_available_gib=None if available is None else round(available, 2),
         ),
         service=_build_service(state, obs),
-        run=_build_run(state, obs),
+        run=_build_run(state.run, obs.desired.service.max_restarts) if state.run else None,
         progress=_build_progress(state, standing, step),
-        verification=build_verification(attempt, stale) if attempt else None,
+        verification=build_verification(verdict, stale) if verdict else None,
         warnings=[build_note(warning) for warning in warnings[:MOST_WARNINGS]],
         restarts_total=state.restarts_total,
         outage_seconds_total=round(state.outage_seconds_total, 1),
     )
 
 
-def _build_run(state: State, obs: Observation) -> RunStatus | None:
-    if state.run is None:
-        return None
-    most = obs.desired.service.max_restarts
-    return RunStatus(id=state.run.id, restarts=state.run.restarts, max_restarts=most)
+def _build_run(run: Run, most: int) -> RunStatus:
+    return RunStatus(
+        id=run.id,
+        restarts=run.restarts,
+        max_restarts=most,
+        inherited_restarts=run.inherited_restarts,
+        changes=build_changes(run),
+    )
 
 
 def _build_service(state: State, obs: Observation) -> ServiceStatus:
-    running, identity = find_running(state, obs), state.identity
+    running, identity = find_running(state, obs.unit), state.identity
     facts = state.live.health.facts if obs.unit.state == "up" else None
     speculative = running.speculative if running else None
     if facts and facts.speculating is not None and facts.speculating != (speculative is not None):
@@ -105,7 +109,7 @@ def _build_service(state: State, obs: Observation) -> ServiceStatus:
 
 
 def _build_progress(state: State, standing: Standing, step: Step | None) -> Progress | None:
-    if standing.phase in ("settled", "paused") or not (state.trial or state.displaced or step):
+    if standing.phase in ("settled", "paused") or (state.is_resting and not step):
         return None
     name, done, total = step or (standing.phase, None, None)
     return Progress(
@@ -113,7 +117,7 @@ def _build_progress(state: State, standing: Standing, step: Step | None) -> Prog
         done=done,
         total=total,
         trial=build_trying(state.trial.candidate) if state.trial else None,
-        attempts=len(state.run.attempts) if state.run else 0,
+        attempts=len(state.run.verdicts) if state.run else 0,
     )
 
 
@@ -125,7 +129,7 @@ def _build_conditions(
         since = last.since if last and last.status == status else format_time(obs.now_unix)
         return Condition(status=status, reason=reason, since=since)
 
-    reason, serving = standing.finding.reason.value, is_serving(state, obs)
+    reason, serving = standing.finding.reason.value, is_serving(state, obs.unit)
     proof = find_proof(state, obs)
     fresh = proof is not None and proof.power_mode == obs.device.power_mode
     proven = "Unverified" if proof is None else proof.finding.reason.value
