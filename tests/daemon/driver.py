@@ -3,21 +3,15 @@
 Usage: driver.py FOLDER COMMAND ...
 """
 
-import json
 import os
 import sys
 from pathlib import Path
 
-from jetspec.daemon.imports import leave_out_unused
-
-with leave_out_unused():
-    import httpcore  # noqa: F401
-
-    from jetspec.daemon.logs import configure_logs
-    from jetspec.daemon.process import Daemon
-    from jetspec.daemon.settings import read_settings
-    from jetspec.demo.child import ChildService
-    from jetspec.host.locations import find_locations
+from jetspec.daemon.logs import configure_logs
+from jetspec.daemon.process import Daemon
+from jetspec.daemon.settings import read_settings
+from jetspec.demo.child import ChildService
+from jetspec.host.locations import find_locations
 
 folder, settings = Path(sys.argv[1]), read_settings()
 configure_logs(settings.log_level, settings.journal_stream)
@@ -25,4 +19,3 @@ service = ChildService(sys.argv[2:], dict(os.environ), folder)
 with (folder / "statuses.jsonl").open("a", buffering=1) as statuses:
     daemon = Daemon(find_locations(), service, settings.watchdog_usec / 1e6)
     daemon.run(lambda status: statuses.write(status.model_dump_json() + "\n"))
-(folder / "modules.json").write_text(json.dumps([n for n, m in sys.modules.items() if m]))

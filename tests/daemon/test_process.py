@@ -4,8 +4,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 
 import pytest
 
@@ -91,17 +89,3 @@ def test_a_bad_log_level_is_named(stage):
     done = stage.jetspec("run")
     assert done.returncode == 1
     assert "JETSPEC_LOG_LEVEL" in done.stderr and "'loud'" in done.stderr
-
-
-def test_a_module_that_was_left_out_still_works_when_it_is_needed():
-    code = """
-import sys
-from jetspec.daemon.imports import leave_out_unused
-with leave_out_unused():
-    import httpx
-assert "idna" not in sys.modules
-assert httpx.URL("http://bücher.example").raw_host == b"xn--bcher-kva.example"
-from uuid import UUID
-assert UUID(int=1).int == 1
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)

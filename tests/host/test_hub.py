@@ -1,4 +1,4 @@
-"""A hub behind TLS is asked from a child process, and its answers and errors come back."""
+"""A hub behind TLS is trusted only by the service's certificates, and its errors are told apart."""
 
 import ssl
 import subprocess

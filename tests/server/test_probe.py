@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -76,9 +74,3 @@ def test_proxy_settings_are_ignored(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "")
     with run_simulator() as server:
         assert probe(server).state == "serving"
-
-
-def test_it_imports_nothing_heavy():
-    code = "import sys, jetspec.server.probe; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"rich", "click", "pygments", "certifi"} & set(modules)

@@ -6,15 +6,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import httpx
 
 from jetspec.bench.traffic import QUIET, Traffic
 from jetspec.server.client import Rejected, TimedOut
 from jetspec.server.metrics import Metrics, fetch_metrics
 from jetspec.server.stream import Reply, Route, generate
-
-if TYPE_CHECKING:
-    import httpx
 
 Body = Mapping[str, Any]
 
@@ -30,7 +29,7 @@ class Exchange:
 
 class Sender:
     def __init__(
-        self, client: "httpx.Client", stall_seconds: float, on_busy: Callable[[], None]
+        self, client: httpx.Client, stall_seconds: float, on_busy: Callable[[], None]
     ) -> None:
         self._client, self._stall_seconds = client, stall_seconds
         self.traffic = Traffic(lambda: fetch_metrics(client), on_busy)

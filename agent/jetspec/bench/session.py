@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice, starmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import httpx
 
 from jetspec.bench import prompts
 from jetspec.bench.job import MeasureJob, Progress
@@ -18,9 +20,6 @@ from jetspec.core.reasons import Reason, Refusal
 from jetspec.host.board import is_throttled
 from jetspec.server.client import Rejected, fetch_model
 from jetspec.server.stream import CHAT, COMPLETIONS, Reply, Route, build_body
-
-if TYPE_CHECKING:
-    import httpx
 
 EASY_TOKENS = 32
 TOOL_TOKENS = 384
@@ -39,7 +38,7 @@ class Recorded(Taken):
 
 class Session:
     def __init__(
-        self, client: "httpx.Client", job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]
+        self, client: httpx.Client, job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]
     ) -> None:
         self._job, self._plan, self._tell = job, plan, tell
         self._model = fetch_model(client)

@@ -2,7 +2,10 @@
 
 import argparse
 
-from jetspec.daemon.imports import leave_out_unused
+from jetspec.daemon.logs import configure_logs
+from jetspec.daemon.process import Daemon
+from jetspec.daemon.settings import read_settings
+from jetspec.host.managed import ManagedUnit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,14 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with leave_out_unused():
-        import httpcore  # noqa: F401 (httpx would import it later, outside this block)
-
-        from jetspec.daemon.logs import configure_logs
-        from jetspec.daemon.process import Daemon
-        from jetspec.daemon.settings import read_settings
-        from jetspec.host.managed import ManagedUnit
-
     settings = read_settings()
     configure_logs(settings.log_level, settings.journal_stream)
     Daemon(args.locations, ManagedUnit(args.locations), settings.watchdog_usec / 1e6).run()

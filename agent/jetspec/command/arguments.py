@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import yaml
+
 from jetspec.command.unit import Unmanageable
 from jetspec.command.words import Word, make_word
 
@@ -83,8 +85,6 @@ def parse_flags(words: Sequence[Word]) -> list[Flag]:
 
 
 def parse_config_file(path: str, text: str) -> list[Flag]:
-    import yaml  # Few units have such a file, and the daemon stays small.
-
     try:
         document = yaml.safe_load(text) or {}
     except (yaml.YAMLError, ValueError, RecursionError):

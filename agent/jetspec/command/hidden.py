@@ -11,6 +11,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+import yaml
+
 from jetspec.command.arguments import read_port, read_share, read_speculation
 from jetspec.command.context import Context
 from jetspec.command.expand import parse_environment_file
@@ -101,8 +103,6 @@ def _walk_wrapper(wrapper: Other, read: ReadFile) -> list[Site | Other]:
 
 
 def _walk_compose(compose: Other, read: ReadFile) -> list[Site | Other]:
-    import yaml  # Few units need it, and the daemon stays small.
-
     argv, context = compose.argv, compose.context
     named = [b for a, b in pairwise(argv) if a in ("-f", "--file")]
     texts = {path: context.read(path, read) for path in named or _COMPOSE_FILES}

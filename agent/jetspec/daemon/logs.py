@@ -3,26 +3,9 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-
-@contextmanager
-def _hide_rich() -> Iterator[None]:
-    """structlog loads rich for its tracebacks wherever it is installed, which costs megabytes."""
-    hidden = "rich" not in sys.modules
-    if hidden:
-        sys.modules["rich"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        if hidden:
-            del sys.modules["rich"]
-
-
-with _hide_rich():
-    import structlog
-    from structlog.typing import EventDict, Processor, WrappedLogger
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 

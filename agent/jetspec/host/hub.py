@@ -1,22 +1,16 @@
 """Ask a model hub about one repository, as the service would."""
 
 import json
-import os
 import ssl
-import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+import httpx
+
 from jetspec.core.checkpoints import INDEX, choose_weights
-
-# Otherwise httpx loads its command line, and rich with it, into the daemon.
-sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-
-import httpx  # noqa: E402
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
 _MAX_ANSWER = 8 << 20
@@ -61,34 +55,12 @@ class Hub:
         return weights + ([INDEX] if weights and index else []), total
 
     def _get(self, path: str, shape: type[_Shape]) -> _Shape:
-        secure = self.endpoint.lower().startswith("https:")
-        answer = self._ask_apart(path) if secure else self.ask(path)
+        answer = self._ask(path)
         if not isinstance(answer, shape):
             raise HubError("unknown", "the hub's answer was not the JSON expected")
         return answer
 
-    def _ask_apart(self, path: str) -> Any:
-        """In a process of its own: TLS and its certificates would stay in the daemon's memory."""
-        request = {"hub": vars(self) | {"proxies": dict(self.proxies)}, "path": path}
-        try:
-            done = subprocess.run(
-                [sys.executable, "-m", __name__],
-                input=json.dumps(request).encode(),
-                capture_output=True,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                cwd="/",
-                timeout=max(0.1, self.deadline - time.monotonic()),
-            )
-        except subprocess.TimeoutExpired:
-            raise HubError("unknown", "the hub did not answer in time") from None
-        if done.returncode:
-            raise HubError("unknown", f"the request to the hub ended with status {done.returncode}")
-        reply = json.loads(done.stdout)
-        if "error" in reply:
-            raise HubError(*reply["error"])
-        return reply["answer"]
-
-    def ask(self, path: str) -> Any:
+    def _ask(self, path: str) -> Any:
         """None for an answer that is not JSON."""
         try:
             return json.loads(self._follow(httpx.URL(f"{self.endpoint.rstrip('/')}/{path}")))
@@ -104,6 +76,8 @@ class Hub:
     def _follow(self, first: httpx.URL) -> bytes:
         url = first
         for _ in range(_MAX_REDIRECTS + 1):
+            if time.monotonic() > self.deadline:
+                raise HubError("unknown", "the hub did not answer in time")
             same_origin = (url.scheme, url.host, url.port) == (first.scheme, first.host, first.port)
             headers = (
                 {"Authorization": f"Bearer {self.token}"} if self.token and same_origin else {}
@@ -149,16 +123,3 @@ class Hub:
         if code in ("RepoNotFound", "RevisionNotFound") or status in (401, 404):
             return HubError("absent", "the hub has no such repository, or it is private")
         return HubError("unknown", f"the hub answered HTTP {status}")
-
-
-def _answer_parent() -> None:
-    request = json.load(sys.stdin)
-    try:
-        reply = {"answer": Hub(**request["hub"]).ask(request["path"])}
-    except HubError as error:
-        reply = {"error": [error.state, str(error)]}
-    print(json.dumps(reply))
-
-
-if __name__ == "__main__":
-    _answer_parent()

@@ -2,7 +2,6 @@
 
 import json
 import ssl
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,10 +9,7 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-# httpx imports its own command line, and with it rich and click, wherever they are installed.
-sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-
-import httpx  # noqa: E402
+import httpx
 
 LOOPBACK = frozenset({"127.0.0.1", "::1", "localhost"})
 

@@ -4,14 +4,11 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from jetspec.server.client import Rejected, fetch, translate_errors
-
-if TYPE_CHECKING:
-    import httpx
 
 # The page is 50 kB of histograms, and the parser is slow: it gets only these lines.
 WANTED = re.compile(
@@ -53,7 +50,7 @@ class Metrics:
         return None if self.tokens is None and self.in_flight is None else False
 
 
-def fetch_metrics(client: "httpx.Client") -> Metrics:
+def fetch_metrics(client: httpx.Client) -> Metrics:
     try:
         with translate_errors():
             return parse_metrics(fetch(client, "/metrics").text)

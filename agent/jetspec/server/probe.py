@@ -1,6 +1,6 @@
 """One look at a server: is it up, does it generate, and what does it say of itself."""
 
-from typing import TYPE_CHECKING
+import httpx
 
 from jetspec.core.facts import Probe, ServerFacts
 from jetspec.server import stream
@@ -16,9 +16,6 @@ from jetspec.server.client import (
     open_client,
 )
 from jetspec.server.metrics import Metrics, fetch_metrics
-
-if TYPE_CHECKING:
-    import httpx
 
 QUESTION = ({"role": "user", "content": "Count from one to twenty in words."},)
 TOKENS = 8
@@ -36,7 +33,7 @@ def probe_server(endpoint: Endpoint, generate: bool, timeout: float) -> Probe:
         return Probe("refused" if refused else "down", detail=error.describe())
 
 
-def _look(client: "httpx.Client", generate: bool, timeout: float) -> Probe:
+def _look(client: httpx.Client, generate: bool, timeout: float) -> Probe:
     fetch(client, "/health")
     try:
         model = fetch_model(client)
@@ -63,7 +60,7 @@ def _look(client: "httpx.Client", generate: bool, timeout: float) -> Probe:
     return Probe("serving", facts)
 
 
-def _ask(client: "httpx.Client", model: ServedModel, reply: stream.Reply, timeout: float) -> None:
+def _ask(client: httpx.Client, model: ServedModel, reply: stream.Reply, timeout: float) -> None:
     def send(route: stream.Route) -> None:
         # Without ignore_eos a terse model could stop before its first decoding step.
         body = stream.build_body(route, model.id, QUESTION, TOKENS, {"ignore_eos": True})
@@ -77,7 +74,7 @@ def _ask(client: "httpx.Client", model: ServedModel, reply: stream.Reply, timeou
         send(stream.COMPLETIONS)
 
 
-def _gather(client: "httpx.Client", model: ServedModel, metrics: Metrics) -> ServerFacts:
+def _gather(client: httpx.Client, model: ServedModel, metrics: Metrics) -> ServerFacts:
     positions = metrics.drafting.accepted_per_position if metrics.drafting else ()
     return ServerFacts(
         model_id=model.id,

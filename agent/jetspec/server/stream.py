@@ -4,7 +4,9 @@ import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+import httpx
 
 from jetspec.server.client import (
     Broken,
@@ -14,9 +16,6 @@ from jetspec.server.client import (
     read_error,
     translate_errors,
 )
-
-if TYPE_CHECKING:
-    import httpx
 
 Route = Literal["/v1/chat/completions", "/v1/completions"]
 CHAT: Route = "/v1/chat/completions"
@@ -75,7 +74,7 @@ def flatten(messages: Messages) -> str:
 
 
 def generate(
-    client: "httpx.Client",
+    client: httpx.Client,
     route: Route,
     body: Mapping[str, Any],
     reply: Reply,
