@@ -12,6 +12,7 @@ from jetspec.command.unit import ExecLine, Inject
 from jetspec.core.observation import Stamp
 from jetspec.core.state import Kept
 from jetspec.core.tuning import Tuning
+from jetspec.host import scripts
 from jetspec.host.files import read_text, remove_file
 from jetspec.host.locations import Locations
 from jetspec.host.unitfiles import OUR_PREFIX
@@ -23,24 +24,6 @@ TRIAL = f"{OUR_PREFIX}2-trial.conf"
 _NOTICE = "# Written by jetspec. Change jetspec.toml instead, or run `jetspec release`."
 _RECORD = "# record: "
 _STAMP_PREFIX = "started-"
-
-# A symlink, because it appears whole and needs no room on a full /run.
-_STAMP_SCRIPT = (
-    'folder=$1 name=$2 stamp="$INVOCATION_ID $3"; shift 3; '
-    'for log; do stamp="$stamp $(stat -Lc %s "$log" 2>/dev/null || echo 0)"; done; '
-    '[ -d "$folder" ] || mkdir -m 755 -p "$folder"; exec ln -sfn "$stamp" "$folder/$name"'
-)
-
-# Memory comes back for a while after vLLM exits. Stop once there is enough, or no more comes.
-_PREPARE_SCRIPT = (
-    "meminfo=$1 drop=$2 need=$3 tries=$4 best=0 still=0; "
-    'while [ $((tries -= 1)) -ge 0 ] && [ "$still" -lt 10 ]; do '
-    '[ -z "$drop" ] || { sync; echo 3 >"$drop"; }; '
-    """free=$(sed -n 's/^MemAvailable: *\\([0-9]*\\).*/\\1/p' "$meminfo"); """
-    '[ "${free:-$need}" -lt "$need" ] || exit 0; '
-    'if [ "$free" -gt $((best + 16384)) ]; then best=$free still=0; else still=$((still + 1)); fi; '
-    "sleep 0.5; done"
-)
 
 
 @dataclass(frozen=True)
@@ -107,7 +90,7 @@ class Dropins:
         where = (str(self.stamp.parent), self.stamp.name)
         words = (*where, f"{record.kind} {record.stamp.token}", *logs)
         # A trial that cannot be told from the last good command must not start.
-        stamping = _format_script(_STAMP_SCRIPT, words, optional=record.kind == "kept")
+        stamping = _format_script(scripts.STAMP, words, optional=record.kind == "kept")
         body = asdict(record) | {"kept": _dump_kept(record.kept), "version": 1}
         lines = [
             _NOTICE,
@@ -133,7 +116,7 @@ def render_prepare(
         lines.append(f"ExecStartPre={format_exec_line(line)}")
     drop = str(sysroot / "proc/sys/vm/drop_caches") if drop_caches else ""
     words = (str(sysroot / "proc/meminfo"), drop, str(need_kib), str(tries))
-    return "\n".join([*lines, _format_script(_PREPARE_SCRIPT, words, optional=True)]) + "\n"
+    return "\n".join([*lines, _format_script(scripts.PREPARE, words, optional=True)]) + "\n"
 
 
 def parse_record(text: str) -> Record | None:
