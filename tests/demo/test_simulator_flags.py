@@ -53,6 +53,14 @@ def test_the_old_flags_need_an_old_version():
         parse(line)
 
 
+def test_per_request_metrics_need_a_new_version():
+    line = "serve m --per-request-spec-decode-metrics"
+    assert parse(f"{line} detailed").spec_metrics
+    assert not parse(f"{line} none").spec_metrics
+    with pytest.raises(UsageError):
+        parse(f"{line} detailed", version=(0, 20))
+
+
 def test_a_speculator_repo_needs_no_flag():
     assert parse("serve org/m-speculator.eagle3").speculative["method"] == "eagle3"
 
@@ -82,6 +90,8 @@ def test_the_key_flag_beats_the_environment():
         f"--speculation-config {JSON}",
         "--speculative-config",
         "--port",
+        "--per-request-spec-decode-metrics",
+        "--per-request-spec-decode-metrics all",
         "--gpu-memory-utilization most",
         "--config /nowhere.yaml",
         "--lora-modules nameless",

@@ -87,6 +87,17 @@ def test_simulated_failures(kind):
     assert "root cause" not in (failure.line or "")
 
 
+def test_a_flag_that_needs_speculation_is_named():
+    flag = "--per-request-spec-decode-metrics"
+    with run_simulator(flag, "summary", wait=False) as simulator:
+        status, log = simulator.process.wait(30), simulator.log
+    failure = read_failure(log, status, None)
+    assert (failure.finding.reason, failure.remedy) == (REJECTED, "back")
+    assert flag in failure.finding.hint
+    with run_simulator(flag, "summary", speculative=EAGLE) as simulator:
+        assert simulator.process.poll() is None
+
+
 @pytest.mark.parametrize("memory", [{"free_share": 0.613}, {"least_share": 0.765}])
 def test_the_fitting_share_starts(memory):
     profile, flag = {"memory": memory}, "--gpu-memory-utilization"

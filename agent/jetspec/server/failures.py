@@ -102,6 +102,14 @@ _START_RULES = (
         "Set speculation.model to a draft with the same vocabulary as the served model.",
     ),
     _Rule(
+        r"--per-request-spec-decode-metrics requires speculative decoding",
+        Reason.CONFIG_REJECTED,
+        "back",
+        "vLLM has a flag that works only with speculation",
+        "Remove --per-request-spec-decode-metrics from the unit: with it, vLLM does not start "
+        "without speculation.",
+    ),
+    _Rule(
         r"validation errors? for SpeculativeConfig|unrecognized arguments|cannot be converted"
         r"|is not supported yet|--speculative-config.* mutually exclusive",
         Reason.CONFIG_REJECTED,

@@ -21,6 +21,7 @@ _SHORTHANDS = {
 }
 _LEGACY = {"--speculative-model": "model", "--num-speculative-tokens": "num_speculative_tokens"}
 _SPECULATION = {"--speculative-config", *_SHORTHANDS}
+_SPEC_METRICS = "--per-request-spec-decode-metrics"
 _LISTS = {"--served-model-name", "--api-key", "--lora-modules", "--cudagraph-capture-sizes"}
 _SWITCH = re.compile(
     r"--(enable-|disable-|no-|skip-|trust-|enforce-|async-scheduling|language-model-only|headless)"
@@ -50,6 +51,7 @@ class Flags:
     chat_template: bool
     log_stats: bool
     prefix_caching: bool
+    spec_metrics: bool
 
 
 def parse_flags(argv: Sequence[str], environ: Mapping[str, str], version: Sequence[int]) -> Flags:
@@ -57,6 +59,8 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str], version: Sequen
     if "--config" in given:
         given = {**_read_config(given["--config"][0]), **given}
     known = _SPECULATION | set(_LEGACY) if tuple(version) < (0, 9) else _SPECULATION
+    if tuple(version) >= (0, 32):
+        known = known | {_SPEC_METRICS}
     strays = positional[1:] + [
         " ".join([name, *values])
         for name, values in given.items()
@@ -83,6 +87,7 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str], version: Sequen
         chat_template="--chat-template" in given,
         log_stats="--disable-log-stats" not in given,
         prefix_caching="--no-enable-prefix-caching" not in given,
+        spec_metrics=bool(_value(given, _SPEC_METRICS, _is_metrics_on)),
     )
 
 
@@ -157,6 +162,12 @@ def _size(text: str) -> int | None:
     if text in ("auto", "-1"):
         return None
     return int(float(text[:-1]) * _UNITS[text[-1]]) if text[-1:] in _UNITS else int(text)
+
+
+def _is_metrics_on(level: str) -> bool:
+    if level not in ("none", "summary", "detailed"):
+        raise UsageError(f"argument {_SPEC_METRICS}: invalid choice: {level!r}")
+    return level != "none"
 
 
 def _lora(module: str) -> tuple[str, str]:

@@ -83,6 +83,8 @@ def plan_launch(flags: Flags, profile: Profile, number: int) -> Launch:
 
 
 def find_start_fault(launch: Launch, profile: Profile) -> Fault | None:
+    if launch.flags.spec_metrics and launch.asked is None:
+        return Fault("needs_speculation")
     if faults := launch.find_faults(profile, *START_FAULTS):
         return faults[0]
     if launch.share > profile.memory.free_share:

@@ -54,11 +54,11 @@ def log_usage_error(message: str) -> None:
     _write(f"usage: vllm [-h] [-v] {{chat,complete,serve,bench}} ...\nvllm: error: {message}")
 
 
-def log_invalid_speculation(body: str) -> None:
+def log_invalid_speculation(body: str, config: str = "SpeculativeConfig") -> None:
     _write(
         _traceback(
             "pydantic_core._pydantic_core.ValidationError: 1 validation error for "
-            f"SpeculativeConfig\n{body}\n    For further information visit pydantic's manual"
+            f"{config}\n{body}\n    For further information visit pydantic's manual"
         )
     )
 
@@ -91,6 +91,12 @@ def log_start_fault(kind: str, launch: Launch, profile: Profile) -> None:
     elif kind == "invalid_config":
         log_invalid_speculation(
             "lookup\n  Unexpected keyword argument [type=unexpected_keyword_argument]"
+        )
+    elif kind == "needs_speculation":
+        log_invalid_speculation(
+            "  Value error, --per-request-spec-decode-metrics requires speculative decoding to be "
+            "enabled (via --speculative-config). [type=value_error, input_type=ArgsKwargs]",
+            "VllmConfig",
         )
     elif kind == "missing_draft":
         log_invalid_speculation(
