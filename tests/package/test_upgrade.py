@@ -1,0 +1,186 @@
+"""A device that the first release set up is upgraded, and loses no verdict and no uptime."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from jetspec import __version__
+from tests.harness.agent import CONFIG, STATUS, apply_config, wait_for_status
+from tests.harness.box import wait_until
+from tests.harness.tiers import (
+    REPO,
+    TierUnavailable,
+    build_once,
+    find_cache,
+    require_program,
+    skip_if_unavailable,
+)
+from tests.package.device import (
+    HOST_ARCH,
+    SPECULATE,
+    STARTS,
+    install_package,
+    list_dropins,
+    set_profile,
+)
+
+pytestmark = pytest.mark.package
+
+RELEASE = "f1706c03edb3ab43a75e13a44341ca87a947373f"
+# Later than the release's, and the one that other tests have built already.
+NEXT_VERSION = f"{__version__}+next"
+
+FASTER = SPECULATE.replace("output_tokens = 32", "output_tokens = 16")
+SLOWER = FASTER.replace('"ngram"', '"mtp"')
+DEEPER = FASTER.replace("num_speculative_tokens = 3", "num_speculative_tokens = 7")
+IRRELEVANT = "\n[service]\nmax_restarts = 5\n"
+# Far from every threshold, so that a loaded machine cannot change a verdict.
+PROFILE = {
+    "step_ms": 5,
+    "drafts": {
+        "ngram": {"acceptance": 1.0, "drafting": 1.0, "cost": 0.01},
+        "mtp": {"acceptance": 0.5, "cost": 1.0},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def released_deb():
+    def build(folder):
+        git = [require_program("git", "git"), "-C", REPO]
+        require_program("dpkg-deb", "dpkg")
+        archive = subprocess.run([*git, "archive", RELEASE], capture_output=True)
+        if archive.returncode:
+            raise TierUnavailable(f"git does not have commit {RELEASE}; fetch the whole history")
+        with tempfile.TemporaryDirectory() as tree:
+            subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
+            options = [HOST_ARCH, f"--output={folder}", f"--cache={find_cache()}"]
+            subprocess.run(
+                [sys.executable, Path(tree, "packaging/deb/build.py"), *options],
+                # The builder imports jetspec, which must be the release's own.
+                env=os.environ | {"PYTHONPATH": f"{tree}/agent"},
+                check=True,
+            )
+
+    with skip_if_unavailable():
+        (package,) = build_once("released-deb", f"{RELEASE} {HOST_ARCH}", build).glob("*.deb")
+    return package
+
+
+@pytest.fixture
+def box(make_device, released_deb):
+    device = make_device(PROFILE)
+    install_package(device, released_deb)
+    return device
+
+
+@pytest.fixture
+def upgrade(box, build_deb):
+    """Returns the first status that the new agent settles on."""
+    package = build_deb(version=NEXT_VERSION)
+
+    def install():
+        box.write("/var/tmp/next.deb", package.read_bytes())
+        box.run("dpkg", "--unpack", "/var/tmp/next.deb")
+        # No agent runs now, so any later status is the new one's.
+        stopped = box.read(STATUS)
+        box.run("dpkg", "--configure", "jetspec")
+        wait_until(lambda: box.read(STATUS) != stopped, what="the new agent's status")
+        return wait_for_status(box, phase="settled")
+
+    return install
+
+
+def apply_to_release(box, text):
+    """Not `apply_config`, which holds the status to the schema of the working tree."""
+    box.write(CONFIG, text)
+    box.run("jetspec", "wait", "--timeout=100", check=False)
+    status = json.loads(box.read(STATUS))
+    assert status["phase"] == "settled"
+    return status
+
+
+def list_starts(box):
+    """The method and depth of each start of vLLM, or None for a plain one."""
+
+    def describe(argv):
+        if "--speculative-config" not in argv:
+            return None
+        config = json.loads(argv[argv.index("--speculative-config") + 1])
+        return config["method"], config["num_speculative_tokens"]
+
+    return [describe(json.loads(line)) for line in box.read(STARTS).splitlines()]
+
+
+def read_history(box):
+    return json.loads(box.run("jetspec", "history", "--json").stdout)
+
+
+def drop_new_fields(new, old):
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: drop_new_fields(new[key], old[key]) for key in old if key in new}
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return list(map(drop_new_fields, new, old))
+    return new
+
+
+def check_same(new, old):
+    assert drop_new_fields(new, old) == old
+
+
+def pick_verdict(status):
+    return {
+        "reason": status["reason"],
+        "verification": status["verification"],
+        "verified": status["conditions"]["Verified"],
+    }
+
+
+def check_upgrade_costs_nothing(box, upgrade, before):
+    """Neither the upgrade, nor an edit after it that bears on no verdict."""
+    starts, history, dropins = list_starts(box), read_history(box), list_dropins(box)
+    check_same(pick_verdict(upgrade()), pick_verdict(before))
+    check_same(read_history(box), history)
+    assert (list_starts(box), list_dropins(box)) == (starts, dropins)
+
+    edited = apply_config(box, box.read(CONFIG) + IRRELEVANT)
+    assert edited["reason"] == before["reason"]
+    check_same(edited["verification"], before["verification"])
+    assert list_starts(box) == starts
+
+
+def test_a_kept_change_stays_and_an_earlier_rejection_is_remembered(box, upgrade):
+    rejected = apply_to_release(box, SLOWER)
+    kept = apply_to_release(box, FASTER)
+    assert (rejected["reason"], kept["reason"]) == ("NoGain", "Passed")
+    check_upgrade_costs_nothing(box, upgrade, kept)
+
+    starts = list_starts(box)
+    recalled = apply_config(box, SLOWER)
+    assert (recalled["reason"], list_starts(box)) == ("NoGain", starts)
+    check_same(recalled["verification"], rejected["verification"])
+
+
+def test_a_rejected_change_is_not_tried_again(box, upgrade):
+    rejected = apply_to_release(box, SLOWER)
+    assert (rejected["reason"], list_starts(box)) == ("NoGain", [None, ("mtp", 3), None])
+    check_upgrade_costs_nothing(box, upgrade, rejected)
+
+
+def test_a_trial_goes_back_to_the_kept_change_and_is_done_again(box, upgrade):
+    assert apply_to_release(box, FASTER)["reason"] == "Passed"
+    history = read_history(box)
+    # The trial, and only it, never gets ready: the upgrade cannot come too late.
+    set_profile(box, {**PROFILE, "faults": [{"kind": "never_ready", "starts": [3]}]})
+    box.write(CONFIG, DEEPER)
+    starts = [None, ("ngram", 3), ("ngram", 7)]
+    wait_until(lambda: list_starts(box) == starts, 120, "the trial")
+
+    assert upgrade()["reason"] == "Passed"
+    assert list_starts(box) == [*starts, ("ngram", 3), ("ngram", 7)]
+    check_same(read_history(box)[: len(history)], history)
