@@ -11,7 +11,7 @@ import pytest
 
 from jetspec import __version__
 from tests.harness.agent import CONFIG, STATUS, apply_config, wait_for_status
-from tests.harness.box import wait_until
+from tests.harness.box import SYSROOT, wait_until
 from tests.harness.tiers import (
     REPO,
     TierUnavailable,
@@ -75,6 +75,8 @@ def released_deb():
 @pytest.fixture
 def box(make_device, released_deb):
     device = make_device(PROFILE)
+    # With less than its share free, each start would wait for memory.
+    device.write(f"{SYSROOT}/proc/meminfo", "MemTotal: 67108864 kB\nMemAvailable: 62914560 kB\n")
     install_package(device, released_deb)
     return device
 
