@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import tomli_w
 
-from jetspec.core.desired import Verify
+from jetspec.config.model import Verify
 from jetspec.host.history import MOST_RECORDS
 from tests.harness.agent import CONFIG, ensure_libraries, install_simulator, install_source
 from tests.harness.box import Box

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 
 from jetspec.bench.job import MeasureJob
 from jetspec.bench.prompts import load_built_in
-from jetspec.core.desired import Verify, Workload
+from jetspec.config.model import Verify, Workload
 from jetspec.server.client import Endpoint
 from tests.harness.simulator import MODEL, run_simulator
 from tests.harness.vllm_env import SMALL_MODEL, ensure_vllm

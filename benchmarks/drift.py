@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass, replace
 
 from benchmarks.timings import Case, make_devices, take_measurement
-from jetspec.core.measurement import Acceptance
-from jetspec.core.tuning import Tuning
+from jetspec.core.verdict.measurement import Acceptance
+from jetspec.tuning import Tuning
 from tests.core.driver import Driver
 from tests.core.world import World
 
@@ -83,6 +83,6 @@ def run_once(machine, seed):
     named = {} if machine.incumbent else {"method": machine.method}
     driver = Driver(world, speculation={"enabled": True, "num_speculative_tokens": DEPTH, **named})
     driver.oracle.errs = True
-    driver.run_until(lambda: driver.standing.phase == "settled")
+    driver.run_until(lambda: driver.summary.phase == "settled")
     kept = world.process.tuning.method == machine.method
     return Result(kept, len(world.starts) - 1, world.requests)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from statistics import mean, median
 
 from benchmarks.devices import DEPTHS, Device, Trial, make_device
-from jetspec.core.depth import MIN_ACCEPTANCE, DepthPoint, choose_depth, predict_gain
-from jetspec.core.desired import Verify
-from jetspec.core.measurement import Acceptance, Verification
-from jetspec.core.reasons import Finding, Reason
+from jetspec.config.model import Verify
+from jetspec.core.run.depth import MIN_ACCEPTANCE, DepthPoint, choose_depth, predict_gain
+from jetspec.core.verdict.measurement import Acceptance, Verification
+from jetspec.reasons import Finding, Reason
 
 VERIFY = Verify()
 TRIALS = 5

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from jetspec.bench.sampling import Plan, Sampler, Taken
 from jetspec.bench.summary import find_prefill_fraction, summarize
-from jetspec.core.desired import Verify, Workload
-from jetspec.core.measurement import Level, Measurement, Sample
+from jetspec.config.model import Verify, Workload
+from jetspec.core.verdict.measurement import Level, Measurement, Sample
 
 VERIFY = Verify()
 NOISE = 0.05

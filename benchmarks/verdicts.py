@@ -14,9 +14,9 @@ from statistics import mean
 
 from benchmarks.drift import Machine, run_once
 from benchmarks.timings import NOISE, VERIFY, Case, make_devices, take_measurement
-from jetspec.core.machine import Side
-from jetspec.core.reasons import Reason
-from jetspec.core.verdict import judge_speculation
+from jetspec.core.verdict.judge import judge_speculation
+from jetspec.core.verdict.machine import Side
+from jetspec.reasons import Reason
 
 
 def run_case(case, runs):

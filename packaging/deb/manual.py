@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from jetspec.cli.main import build_parser
-from jetspec.core.desired import Desired
+from jetspec.config.model import Config
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -29,7 +29,7 @@ def render_command_page(version: str, date: str) -> str:
 
 def render_config_page(version: str, date: str) -> str:
     lines = []
-    for name, field in Desired.model_fields.items():
+    for name, field in Config.model_fields.items():
         if isinstance(field.default, BaseModel):
             lines += [f".SS [{name}]", _escape(field.description or "")]
             for key, inner in type(field.default).model_fields.items():

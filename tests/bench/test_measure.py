@@ -11,12 +11,12 @@ from pydantic import TypeAdapter
 
 from jetspec.bench.job import MeasureJob, MeasureResult
 from jetspec.bench.measure import measure
-from jetspec.core.desired import Prompt, Verify, Workload
-from jetspec.core.machine import Side
-from jetspec.core.measurement import Measurement
-from jetspec.core.reasons import Reason
-from jetspec.core.soundness import find_bad_output
-from jetspec.core.verdict import judge_as_measured, judge_soundness, judge_speculation
+from jetspec.config.model import Prompt, Verify, Workload
+from jetspec.core.verdict.judge import judge_as_measured, judge_soundness, judge_speculation
+from jetspec.core.verdict.machine import Side
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.core.verdict.soundness import find_bad_output
+from jetspec.reasons import Reason
 from jetspec.server.client import Endpoint, open_client
 from jetspec.server.metrics import fetch_metrics
 from jetspec.server.probe import probe_server

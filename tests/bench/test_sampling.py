@@ -6,9 +6,9 @@ from benchmarks import verdicts
 from benchmarks.timings import Case, make_devices, take_measurement
 from jetspec.bench.prompts import rank_prompts
 from jetspec.bench.sampling import Taken
-from jetspec.core.desired import Prompt
-from jetspec.core.measurement import Sample
-from jetspec.core.reasons import Reason
+from jetspec.config.model import Prompt
+from jetspec.core.verdict.measurement import Sample
+from jetspec.reasons import Reason
 
 
 class Scripted:

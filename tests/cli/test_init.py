@@ -4,10 +4,10 @@ import pytest
 
 from jetspec.cli import init
 from jetspec.command.launch import inspect_command
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.core.runtimes import ORIN_IMAGE, UPSTREAM_IMAGE
-from jetspec.desired.file import read_desired
+from jetspec.config.file import read_config
+from jetspec.core.rules.runtimes import ORIN_IMAGE, UPSTREAM_IMAGE
 from jetspec.host.locations import Locations
+from jetspec.reasons import Reason, Refusal
 from tests.command.shapes import SHAPES, Shape
 from tests.command.units import make_unit, parse_shape
 from tests.harness.boards import make_sysroot
@@ -53,8 +53,8 @@ def test_the_unit_suits_the_board_and_can_be_managed(tmp_path, board, l4t, image
 @pytest.mark.parametrize(("options", "enabled"), [((), None), (("--enable",), True)])
 def test_the_file_changes_nothing_unless_asked(tmp_path, options, enabled):
     run_init(tmp_path, "--unit=llm", *options)
-    desired = read_desired(tmp_path / "etc/jetspec.toml")
-    assert (desired.service.unit, desired.speculation.enabled) == ("llm.service", enabled)
+    config = read_config(tmp_path / "etc/jetspec.toml")
+    assert (config.service.unit, config.speculation.enabled) == ("llm.service", enabled)
 
 
 def test_a_local_model_is_mounted(tmp_path):

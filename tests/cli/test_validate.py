@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jetspec.desired.file import parse_desired, read_desired
+from jetspec.config.file import parse_config, read_config
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_config_prints_settings_that_read_back_the_same(config, jetspec):
         '[speculation]\nmethod = "EAGLE-3"\nmodel = ["a/b", \'/c "d"\']\n'
         'extra = {"a b" = [[1, 2], {c = "x\\ny"}]}\n[service]\nstart_timeout = "2m"\n'
     )
-    assert parse_desired(jetspec("config").stdout.encode(), config) == read_desired(config)
+    assert parse_config(jetspec("config").stdout.encode(), config) == read_config(config)
     settings = json.loads(jetspec("config", "--json").stdout)
     assert (settings["service"]["start_timeout"], settings["verify"]["load_concurrency"]) == (
         120,

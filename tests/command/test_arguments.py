@@ -3,8 +3,8 @@ import pytest
 from jetspec.command.expand import expand_line
 from jetspec.command.launch import inspect_command
 from jetspec.command.rewrite import retune_command
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Reason, Refusal
+from jetspec.tuning import Tuning
 from tests.command.units import inspect, make_unit
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}

@@ -3,8 +3,8 @@ import pytest
 from jetspec.command.launch import guess_endpoint, inspect_command
 from jetspec.command.rewrite import retune_command
 from jetspec.command.unit import UnitCommand
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Reason, Refusal
+from jetspec.tuning import Tuning
 from tests.command.shapes import ORIN, UPSTREAM
 from tests.command.units import inspect, make_unit
 

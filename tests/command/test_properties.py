@@ -13,8 +13,8 @@ from jetspec.command.directives import escape_literal, format_directives
 from jetspec.command.expand import expand_line
 from jetspec.command.launch import guess_endpoint, inspect_command
 from jetspec.command.rewrite import retune_command
-from jetspec.core.reasons import Refusal
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Refusal
+from jetspec.tuning import Tuning
 from tests.command.shapes import UPSTREAM
 from tests.command.units import make_unit
 

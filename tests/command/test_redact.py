@@ -2,7 +2,7 @@ import pytest
 
 from jetspec.command.launch import guess_secrets
 from jetspec.command.redact import describe_command, redact
-from jetspec.core.reasons import Refusal
+from jetspec.reasons import Refusal
 from tests.command.units import inspect, make_unit
 
 SECRET = "abcdefghijklmnop0123"

@@ -6,8 +6,8 @@ from jetspec.command.directives import format_directives
 from jetspec.command.launch import guess_endpoint, inspect_command
 from jetspec.command.redact import describe_command
 from jetspec.command.rewrite import retune_command
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Reason, Refusal
+from jetspec.tuning import Tuning
 from tests.command.shapes import KEY, MANAGED, MODEL, REFUSED, SHAPES, TOKEN
 from tests.command.units import parse_shape
 

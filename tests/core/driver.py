@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from jetspec.core.desired import Desired
-from jetspec.core.effects import CheckModels, Fetch
+from jetspec.config.model import Config
 from jetspec.core.facts import Device, ModelReport
 from jetspec.core.loop import decide
-from jetspec.core.observation import Done, Observation, Probed
-from jetspec.core.reasons import Finding, Reason
-from jetspec.core.standing import describe_standing
-from jetspec.core.state import Live, State
-from jetspec.desired.catalogue import read_catalogue
+from jetspec.core.state.effects import CheckModels, Fetch
+from jetspec.core.state.model import Live, State
+from jetspec.core.state.observation import Done, Observation, Probed
+from jetspec.core.summary import summarize_decision
+from jetspec.host.models.catalogue import read_catalogue
+from jetspec.reasons import Finding, Reason
 from tests.core.oracle import Oracle
 from tests.core.world import WORKLOADS, World
 
@@ -40,17 +40,17 @@ class Driver:
         self.reports, self.measured = {}, []
         self.free_gib = lambda tuning: 20.0
         self.oracle = Oracle(self.world)
-        self.standing = self.decision = None
+        self.summary = self.decision = None
         self.edit(**tables)
         self.start_agent()
 
     # The operator, and fate.
 
     def edit(self, **tables):
-        self.desired = Desired.model_validate(tables)
-        self.world.workload = WORKLOADS[self.desired.workload.output_tokens]
+        self.config = Config.model_validate(tables)
+        self.world.workload = WORKLOADS[self.config.workload.output_tokens]
         self.saves += 1
-        self.oracle.note_edit(self.desired)
+        self.oracle.note_edit(self.config)
 
     def ask_retry(self):
         self.retry, self.release = f"retry-{self.world.now}", None
@@ -94,8 +94,8 @@ class Driver:
             self.work = decision.work and (decision.work, self.world.now)
         if look := decision.look:
             self.probed = Probed(look.invocation, self.world.probe(look.generate))
-        self.standing = describe_standing(decision, obs)
-        self.oracle.check_standing(self.standing, decision, obs)
+        self.summary = summarize_decision(decision, obs)
+        self.oracle.check_summary(self.summary, decision, obs)
         hurried = decision.effect or (self.probed and self.probed.probe.state != "down")
         drains = decision.state.live.drain_since is not None
         self.world.advance(0.5 if hurried or (drains and not self.world.busy) else most_seconds)
@@ -105,21 +105,21 @@ class Driver:
         calm = 0
         for _ in range(turns):
             self.turn()
-            resting = self.standing.phase in ("settled", "paused", "waiting")
+            resting = self.summary.phase in ("settled", "paused", "waiting")
             # Busy must pass too, once the traffic has: it is looked at every few seconds.
             passing = STARTS if self.world.busy else {*STARTS, Reason.BUSY}
-            starting = self.standing.phase == "waiting" and self.standing.finding.reason in passing
+            starting = self.summary.phase == "waiting" and self.summary.finding.reason in passing
             calm = calm + 1 if resting and not starting else 0
             if calm == 3:
-                return self.standing
-        raise AssertionError(f"never at rest: {self.standing}")
+                return self.summary
+        raise AssertionError(f"never at rest: {self.summary}")
 
     def run_until(self, accept, turns=400):
         for _ in range(turns):
             self.turn()
             if accept():
                 return
-        raise AssertionError(f"it never happened: {self.standing}")
+        raise AssertionError(f"it never happened: {self.summary}")
 
     def _die(self, moment, decision):
         if decision.effect and self.kill_at == (self.effects, moment):
@@ -135,7 +135,7 @@ class Driver:
             minute_of_day=(self.minute + world.now / 60) % 1440,
             boot=str(world.boot),
             agent=str(self.agents),
-            desired=self.desired,
+            config=self.config,
             unit=world.view(),
             catalogue=CATALOGUE,
             config_digest=str(self.saves),

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from jetspec.core.effects import Restart, SetKept, SetOverride
-from jetspec.core.reasons import Reason
+from jetspec.core.state.effects import Restart, SetKept, SetOverride
+from jetspec.reasons import Reason
 
 AS_ASKED = {Reason.OBSERVING, Reason.APPLIED, Reason.PASSED, Reason.MARGINAL}
 DOWN = {Reason.NOT_SERVING, Reason.UNIT_STOPPED, Reason.REVERT_FAILED}
@@ -13,7 +13,7 @@ JUDGED = {Reason.PASSED, Reason.MARGINAL, Reason.NO_GAIN, Reason.LOAD_REGRESSION
 
 class Oracle:
     def __init__(self, world):
-        self.world, self.desired = world, None
+        self.world, self.config = world, None
         self.proven, self.own_shares = set(), set()
         self.restarts, self.ended, self.budgets = Counter(), set(), {}
         self.in_a_row = self.most_in_a_row = 0
@@ -29,12 +29,12 @@ class Oracle:
 
     # What happens.
 
-    def note_edit(self, desired):
-        self.desired, self.edits = desired, self.edits + 1
+    def note_edit(self, config):
+        self.config, self.edits = config, self.edits + 1
         self.note_input()
-        if desired.speculation.enabled is False:
+        if config.speculation.enabled is False:
             # The off switch is durable at once, by design.
-            self.proven.add((None, desired.memory.gpu_memory_utilization))
+            self.proven.add((None, config.memory.gpu_memory_utilization))
 
     def trust(self, tuning):
         """It was proven before the history began."""
@@ -52,7 +52,7 @@ class Oracle:
         self.drifted |= self.world.speed != 1 or self.errs
         if work.soundness_only or self.errs or self._passes(tuning) or self._could_pass(tuning):
             self.proven.add(_name(tuning))
-        asked = self.desired.memory.gpu_memory_utilization
+        asked = self.config.memory.gpu_memory_utilization
         if tuning.speculative and asked and _name(tuning) in self.proven:
             # What a proven command falls back to has the share that was asked for.
             self.proven.add((None, asked))
@@ -89,7 +89,7 @@ class Oracle:
         assert not world.loaded or self._is_allowed(world.loaded[0])
 
     def check_decision(self, before, decision, obs):
-        effect, state, limit = decision.effect, decision.state, obs.desired.service.max_restarts
+        effect, state, limit = decision.effect, decision.state, obs.config.service.max_restarts
         if run := state.run:
             self.budgets.setdefault(run.id, limit)
             if run.is_over and state.is_resting:
@@ -107,22 +107,22 @@ class Oracle:
                 assert state.run.restarts < limit or state.trial.candidate.tuning == _kept(
                     state, obs
                 )
-                assert not obs.blocker and not obs.desired.paused and obs.release is None
+                assert not obs.blocker and not obs.config.paused and obs.release is None
         writes = isinstance(effect, SetKept | SetOverride) and next(iter(vars(effect).values()))
         assert not (writes and obs.unit.edited), "a drop-in would mask the operator's edit"
         if state.trial and (not before.trial or before.trial.started_at != state.trial.started_at):
             self._check_new_trial(state, obs, restarted=bool(before.trial))
 
-    def check_standing(self, standing, decision, obs):
-        if standing.phase != "settled":
+    def check_summary(self, summary, decision, obs):
+        if summary.phase != "settled":
             return
         self.check_in_force()
         # 4: a stable reason, a sentence, and a hint where the operator can act.
-        finding, process = standing.finding, self.world.process
+        finding, process = summary.finding, self.world.process
         assert finding.message.endswith(".")
-        assert (standing.health == 2) == (finding.reason in DOWN)
-        assert finding.reason in AS_ASKED if standing.health == 0 else finding.hint
-        if standing.health == 2 or finding.reason is Reason.RELEASED:
+        assert (summary.health == 2) == (finding.reason in DOWN)
+        assert finding.reason in AS_ASKED if summary.health == 0 else finding.hint
+        if summary.health == 2 or finding.reason is Reason.RELEASED:
             return
         # 4: status never says what the server contradicts.
         verdict = decision.state.run.outcome.verdict if decision.state.run else None
@@ -130,14 +130,14 @@ class Oracle:
             assert process.tuning == decision.state.kept.tuning == verdict.tuning
         if "is not kept" in finding.message:
             assert process.tuning != verdict.tuning, '"not kept" must mean not running'
-        self._check_speed(standing, decision.state)
+        self._check_speed(summary, decision.state)
         self.ran, self.edits = process.tuning, 0
         # A refusal may lift by itself: a draft appears, or a disk gets room.
         lifts = obs.blocker or finding.reason is Reason.DRAFT_UNAVAILABLE
         self.quiet = None if lifts or process.fate == "hangs" else replace(process)
 
     def _check_new_trial(self, state, obs, restarted):
-        candidate, window = state.trial.candidate, obs.desired.service.window_minutes
+        candidate, window = state.trial.candidate, obs.config.service.window_minutes
         in_place = candidate.tuning == self.world.process.tuning
         if window and not restarted and not (in_place and candidate.purpose == "apply"):
             since, length = ((each - window[0]) % 1440 for each in (obs.minute_of_day, window[1]))
@@ -151,16 +151,16 @@ class Oracle:
             trials = [entry for entry in same if entry.candidate.purpose == "speculate"]
             assert len(trials) <= (3 if self.drifted else 1)
 
-    def _check_speed(self, standing, state):
+    def _check_speed(self, summary, state):
         """5: never worse than what ran."""
-        world, asked = self.world, self.desired.speculation
-        tuning, reason = world.process.tuning, standing.finding.reason
+        world, asked = self.world, self.config.speculation
+        tuning, reason = world.process.tuning, summary.finding.reason
         if self.drifted or not asked.enabled or reason not in JUDGED:
             return
         if tuning.speculative and (
-            standing.health == 0 or tuning.speculative != world.own.speculative
+            summary.health == 0 or tuning.speculative != world.own.speculative
         ):
-            unmeasured = standing.health and not any(e.run == state.run.id for e in state.ledger)
+            unmeasured = summary.health and not any(e.run == state.run.id for e in state.ledger)
             left_running = tuning != (state.kept and state.kept.tuning)
             assert self._passes(tuning) or unmeasured or left_running, "kept without a pass"
         is_ours = (asked.method, asked.model, asked.num_speculative_tokens) == ("auto", (), "auto")
@@ -172,7 +172,7 @@ class Oracle:
 
     def _passes(self, tuning):
         alone, loaded = self.world.find_speeds(tuning)
-        return alone >= 1 + self.desired.verify.needed_gain and loaded >= 1
+        return alone >= 1 + self.config.verify.needed_gain and loaded >= 1
 
     def _could_pass(self, tuning):
         """A threshold may be lowered later; and a machine that drifts blurs them all."""

@@ -1,6 +1,6 @@
 """What the scenario tests share: files, and ways to say what happened in the operator's terms."""
 
-from jetspec.core.standing import list_warnings
+from jetspec.core.summary import list_warnings
 
 HEAD = "example/head"
 EAGLE = {"enabled": True, "method": "eagle3", "model": HEAD}
@@ -18,7 +18,7 @@ def settle(driver):
 
 def run_to_trial(driver, starts=1):
     driver.run_until(
-        lambda: len(driver.world.starts) > starts and driver.standing.phase == "measuring"
+        lambda: len(driver.world.starts) > starts and driver.summary.phase == "measuring"
     )
 
 

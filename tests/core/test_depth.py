@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetspec.core.depth import MAX_DEPTH, DepthPoint, choose_depth, predict_gain
-from jetspec.core.desired import Verify
-from jetspec.core.measurement import Acceptance, Verification
-from jetspec.core.reasons import Finding, Reason
+from jetspec.config.model import Verify
+from jetspec.core.run.depth import MAX_DEPTH, DepthPoint, choose_depth, predict_gain
+from jetspec.core.verdict.measurement import Acceptance, Verification
+from jetspec.reasons import Finding, Reason
 
 VERIFY = Verify()
 

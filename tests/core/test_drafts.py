@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from jetspec.core.checkpoints import choose_weights, parse_config
-from jetspec.core.desired import Desired
-from jetspec.core.drafts import Option, build_speculative, list_options, models_to_check
+from jetspec.config.model import Config
+from jetspec.core.drafts.checkpoints import choose_weights, parse_model_config
+from jetspec.core.drafts.options import Option, build_speculative, list_options, models_to_check
 from jetspec.core.facts import Device, ModelConfig, ModelReport
-from jetspec.core.reasons import Reason
-from jetspec.desired.catalogue import read_catalogue
+from jetspec.host.models.catalogue import read_catalogue
+from jetspec.reasons import Reason
 from tests.standins import hub
 
 QWEN, QWEN_HEAD, QWEN_SMALL = (
@@ -15,16 +15,16 @@ QWEN, QWEN_HEAD, QWEN_SMALL = (
     "RedHatAI/Qwen3-8B-speculator.eagle3",
     "Qwen/Qwen3-0.6B",
 )
-TARGET, HEAD = parse_config(hub.TARGET), parse_config(hub.HEAD)
+TARGET, HEAD = parse_model_config(hub.TARGET), parse_model_config(hub.HEAD)
 SMALL = replace(TARGET, hidden_size=1024)
 THOR = Device("thor", "38.2.0")
 LARGE = [THOR, Device("orin-agx", "36.4.3"), Device("orin-agx", "39.2.0"), Device()]
 
 
 def options(*reports, device=THOR, target=QWEN, served=TARGET, version="0.32.0", **asked):
-    desired = Desired(speculation={"enabled": True, **asked})
+    config = Config(speculation={"enabled": True, **asked})
     known = {r.model: r for r in (ModelReport(target, "local", served), *reports)}
-    return list_options(desired, device, target, 8192, version, read_catalogue(), known)
+    return list_options(config, device, target, 8192, version, read_catalogue(), known)
 
 
 def only(config, state="local", **asked):
@@ -114,7 +114,7 @@ def test_each_listed_target_finds_exactly_its_own_draft():
     ],
 )
 def test_the_models_checked_are_the_models_tried(asked, drafts):
-    assert models_to_check(Desired(speculation=asked), QWEN, read_catalogue()) == (QWEN, *drafts)
+    assert models_to_check(Config(speculation=asked), QWEN, read_catalogue()) == (QWEN, *drafts)
     assert tuple(option.model for option in options(**asked) if option.model) == drafts
 
 
@@ -246,7 +246,7 @@ def speculator(kind):
     ],
 )
 def test_a_config_tells_its_method(config, meant):
-    assert parse_config(config) == meant
+    assert parse_model_config(config) == meant
 
 
 def test_only_the_files_that_vllm_loads_are_chosen():

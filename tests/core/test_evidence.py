@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from jetspec.core.reasons import Reason
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Reason
+from jetspec.tuning import Tuning
 from tests.core.driver import Driver
 from tests.core.scenario import (
     EAGLE,
@@ -107,7 +107,7 @@ def test_a_kept_command_falls_back_to_the_share_that_was_asked_for():
     driver = Driver(speculation=EAGLE, memory={"gpu_memory_utilization": 0.6})
     settle(driver)
     driver.world.process.fate = "hangs"
-    driver.run_until(lambda: driver.standing.phase == "reverting")
+    driver.run_until(lambda: driver.summary.phase == "reverting")
     assert (settle(driver), list_restarts(driver)[1:]) == (Reason.HUNG, [(None, None, 0.6)])
 
 
@@ -126,8 +126,8 @@ def test_the_command_that_served_comes_back_if_vllm_cannot_start_without_specula
     before, starts = driver.world.process.tuning, len(driver.world.starts)
     driver.world.fates[0.8] = "rejected"
     driver.edit(speculation=OFF)
-    assert (settle(driver), driver.standing.health) == (Reason.CONFIG_REJECTED, 1)
-    assert driver.standing.finding.hint == "Upgrade."
+    assert (settle(driver), driver.summary.health) == (Reason.CONFIG_REJECTED, 1)
+    assert driver.summary.finding.hint == "Upgrade."
     driver.edit(speculation=OFF, service={"max_restarts": 5})
     assert settle(driver) is Reason.CONFIG_REJECTED
     assert driver.world.starts[starts:] == [Tuning(None, 0.8), before]

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from jetspec.core import guards
-from jetspec.core.desired import Desired
+from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device, ServerFacts
-from jetspec.core.measurement import Measurement
-from jetspec.core.reasons import Reason
-from jetspec.core.runtimes import ORIN_IMAGE, UPSTREAM_IMAGE, has_batch_limit
+from jetspec.core.rules import guards
+from jetspec.core.rules.runtimes import ORIN_IMAGE, UPSTREAM_IMAGE, has_batch_limit
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.reasons import Reason
 
 DEVICES = {
     "thor": Device("thor", "38.2.0", "MAXN"),
@@ -24,15 +24,15 @@ every_board = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
 
 
 def want(force=False, enabled=True, **tables):
-    return Desired(speculation={"enabled": enabled, "force": force}, **tables)
+    return Config(speculation={"enabled": enabled, "force": force}, **tables)
 
 
 def container(image):
     return Deployment(runtime="container", image=image, container_name="vllm")
 
 
-def judge(rule, desired=None, device=DEVICES["thor"], deployment=NATIVE, server=SERVER):
-    checks = guards.check_service(desired or want(), device, deployment, server)
+def judge(rule, config=None, device=DEVICES["thor"], deployment=NATIVE, server=SERVER):
+    checks = guards.check_service(config or want(), device, deployment, server)
     (check,) = (check for check in checks if check.rule == rule)
     return check
 
@@ -148,7 +148,7 @@ def test_headroom(available, force, result):
 
 
 @pytest.mark.parametrize(
-    ("fraction", "desired", "result"),
+    ("fraction", "config", "result"),
     [
         (0.0, want(), "ok"),
         (0.5, want(), "ok"),
@@ -161,18 +161,18 @@ def test_headroom(available, force, result):
         (0.4, want(verify={"min_throughput_gain": 2}), "refuse"),
     ],
 )
-def test_bottleneck(fraction, desired, result):
-    check = guards.check_bottleneck(desired, Measurement((), prefill_fraction=fraction))
+def test_bottleneck(fraction, config, result):
+    check = guards.check_bottleneck(config, Measurement((), prefill_fraction=fraction))
     assert_result(check, result, Reason.PREFILL_BOUND)
 
 
 @pytest.mark.parametrize("enabled", [False, None])
 def test_no_rule_blocks_the_off_switch_or_a_new_share(enabled):
-    desired = want(enabled=enabled, workload={"concurrency": 16})
+    config = want(enabled=enabled, workload={"concurrency": 16})
     checks = [
-        *guards.check_service(desired, DEVICES["thor"], container(ORIN_IMAGE), SERVER),
-        guards.check_headroom(desired, 0.1),
-        guards.check_bottleneck(desired, Measurement((), prefill_fraction=0.99)),
+        *guards.check_service(config, DEVICES["thor"], container(ORIN_IMAGE), SERVER),
+        guards.check_headroom(config, 0.1),
+        guards.check_bottleneck(config, Measurement((), prefill_fraction=0.99)),
     ]
     assert {check.result for check in checks} == {"ok"}
 
@@ -196,8 +196,8 @@ def test_warnings_about_the_deployment():
     ],
 )
 def test_no_means_to_download_matters_only_for_a_draft_on_the_hub(asked, result):
-    desired = Desired(speculation={"enabled": True, **asked})
-    check = judge("download", desired, deployment=Deployment(can_fetch=False))
+    config = Config(speculation={"enabled": True, **asked})
+    check = judge("download", config, deployment=Deployment(can_fetch=False))
     assert_result(check, result, Reason.DRAFT_NOT_FETCHED)
 
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, event, given, seed, settings
 from hypothesis import strategies as st
 
-from jetspec.core.reasons import Reason
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Reason
+from jetspec.tuning import Tuning
 from tests.core.driver import Driver, Killed
 from tests.core.world import FATES, SPEEDS, WORKLOADS, World
 
@@ -187,7 +187,7 @@ def test_the_promises_hold_through_any_history(world, file, steps):
     for turns, step in steps:
         for turn in range(150 if turns is None else turns):
             survive(driver, driver.turn)
-            if turns is None and turn > 2 and driver.standing.phase in ("settled", "paused"):
+            if turns is None and turn > 2 and driver.summary.phase in ("settled", "paused"):
                 break
         if isinstance(step, dict):
             file = {**file, **step}
@@ -200,19 +200,19 @@ def test_the_promises_hold_through_any_history(world, file, steps):
     # Left in peace, it comes to rest on a proven command...
     driver.kill_at, driver.disk_full, world.read_only, world.busy = None, False, False, False
     for _ in range(8):
-        standing = driver.settle()
-        if standing.finding.reason is not Reason.OUTSIDE_WINDOW:
+        summary = driver.settle()
+        if summary.finding.reason is not Reason.OUTSIDE_WINDOW:
             break
         driver.minute = WINDOW_OPENS - world.now / 60
-    event(standing.finding.reason.value)
+    event(summary.finding.reason.value)
     driver.oracle.check_in_force()
-    assert standing.phase != "waiting" or standing.finding.reason is Reason.UNIT_EDITED
-    if standing.health == 2 or world.process.fate == "hangs":
+    assert summary.phase != "waiting" or summary.finding.reason is Reason.UNIT_EDITED
+    if summary.health == 2 or world.process.fate == "hangs":
         return
     # ...where no remark in the file, restart of the agent or length of time costs anything.
     starts = len(world.starts)
     driver.saves += 1
     driver.kill_agent()
     pass_weeks(driver)
-    assert driver.settle().finding.reason is standing.finding.reason
+    assert driver.settle().finding.reason is summary.finding.reason
     assert len(world.starts) == starts

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jetspec.core.reasons import Reason
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Reason
+from jetspec.tuning import Tuning
 from tests.core.driver import Driver
 from tests.core.scenario import EAGLE, HEAD, NGRAM, OWN, find_warning, list_restarts, settle
 from tests.core.world import World
@@ -127,7 +127,7 @@ def test_a_kept_command_that_fails_gives_way_to_the_units_own_speculation():
     driver = Driver(World(own=DFLASH), speculation=EAGLE)
     settle(driver)
     driver.world.process.fate = "hangs"
-    driver.run_until(lambda: driver.standing.phase == "reverting")
+    driver.run_until(lambda: driver.summary.phase == "reverting")
     assert (settle(driver), list_restarts(driver)[2:]) == (Reason.HUNG, [BACK])
 
 
@@ -136,7 +136,7 @@ def test_and_to_no_speculation_if_that_fails_as_well():
     settle(driver)
     driver.world.fates.update({HEAD: "rejected", DRAFT: "rejected"})
     driver.world.start()
-    driver.run_until(lambda: driver.standing.phase == "reverting")
+    driver.run_until(lambda: driver.summary.phase == "reverting")
     assert (settle(driver), list_restarts(driver)[3:]) == (Reason.CONFIG_REJECTED, [BACK, OWN])
 
 

@@ -5,12 +5,12 @@ from itertools import count
 
 import pytest
 
-from jetspec.core.drafts import BATCH_LIMIT
-from jetspec.core.effects import Fetch
+from jetspec.core.drafts.options import BATCH_LIMIT
 from jetspec.core.facts import Device
-from jetspec.core.reasons import Reason
-from jetspec.core.standing import list_warnings
-from jetspec.core.tuning import Tuning
+from jetspec.core.state.effects import Fetch
+from jetspec.core.summary import list_warnings
+from jetspec.reasons import Reason
+from jetspec.tuning import Tuning
 from tests.core.driver import Driver, Killed
 from tests.core.scenario import EAGLE, HEAD, NGRAM, OWN, list_restarts, run_to_trial, settle
 from tests.core.world import World
@@ -62,8 +62,8 @@ def test_a_kill_at_each_effect_leaves_nothing_unproven(fate, ending, moment):
 @pytest.mark.parametrize("fate", ["fast", "deeper"])
 def test_planned_work_never_looks_unhealthy(fate):
     driver = Driver(World({HEAD: fate}), speculation=EAGLE)
-    driver.run_until(lambda: driver.standing.health or driver.standing.phase == "settled")
-    assert driver.standing.finding.reason is Reason.PASSED
+    driver.run_until(lambda: driver.summary.health or driver.summary.phase == "settled")
+    assert driver.summary.finding.reason is Reason.PASSED
 
 
 def test_a_file_saved_while_a_crashed_server_starts_again_is_not_settled_early():
@@ -73,8 +73,8 @@ def test_a_file_saved_while_a_crashed_server_starts_again_is_not_settled_early()
     assert settle(driver) is Reason.NOT_SERVING
     driver.world.start()
     driver.edit(speculation=EAGLE)
-    driver.run_until(lambda: driver.standing.phase == "settled")
-    assert driver.standing.finding.reason is Reason.PASSED
+    driver.run_until(lambda: driver.summary.phase == "settled")
+    assert driver.summary.finding.reason is Reason.PASSED
 
 
 def test_undoing_an_edit_mid_trial_goes_back_to_the_kept_command_with_no_new_search():
@@ -346,7 +346,7 @@ def test_a_busy_server_is_not_restarted_and_returning_traffic_times_the_trial_ou
     driver.world.busy = False
     run_to_trial(driver)
     driver.world.busy = True
-    driver.run_until(lambda: driver.standing.phase == "settled")
+    driver.run_until(lambda: driver.summary.phase == "settled")
     assert (settle(driver), list_restarts(driver)[1:]) == (Reason.TRIAL_TIMEOUT, [OWN])
 
 
@@ -398,7 +398,7 @@ def test_a_last_good_command_that_fails_is_retried_slowly_and_within_the_budget(
     assert len(list_restarts(driver)) == 6
     driver.world.fates[0.8] = "plain"
     driver.world.start()
-    driver.run_until(lambda: driver.standing.health < 2)
+    driver.run_until(lambda: driver.summary.health < 2)
     assert settle(driver) is Reason.NO_GAIN
 
 
@@ -407,9 +407,9 @@ def test_a_kept_command_that_hangs_while_a_trial_waits_for_idle_is_noticed():
     settle(driver)
     driver.world.busy = True
     driver.edit(speculation=NGRAM)
-    driver.run_until(lambda: driver.standing.finding.reason is Reason.BUSY)
+    driver.run_until(lambda: driver.summary.finding.reason is Reason.BUSY)
     driver.world.process.fate = "hangs"
-    driver.run_until(lambda: driver.standing.phase == "reverting")
+    driver.run_until(lambda: driver.summary.phase == "reverting")
     assert (settle(driver), list_restarts(driver)[1:]) == (Reason.HUNG, [OWN])
 
 

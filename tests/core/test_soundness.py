@@ -1,9 +1,9 @@
 import pytest
 
 from jetspec.bench.prompts import load_built_in
-from jetspec.core.flaws import count_unforeseen, find_flaws, is_valid_call
-from jetspec.core.measurement import Answer
-from jetspec.core.soundness import find_bad_output, measure_agreement
+from jetspec.core.verdict.flaws import count_unforeseen, find_flaws, is_valid_call
+from jetspec.core.verdict.measurement import Answer
+from jetspec.core.verdict.soundness import find_bad_output, measure_agreement
 
 # Tokens drawn at random from SmolLM2's vocabulary.
 SALAD = """counterfeit ab digging diph Eurasianiffs Refuge accumulates fuzzy voyage Fern NG

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from jetspec.core.statistics import (
+from jetspec.core.verdict.statistics import (
     Ratio,
     Variance,
     add_variances,

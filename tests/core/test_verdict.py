@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from jetspec.bench.summary import summarize
-from jetspec.core.desired import Verify
-from jetspec.core.measurement import Answer, Level, Measurement, Sample, Verification
-from jetspec.core.reasons import Reason
-from jetspec.core.verdict import judge_as_measured, judge_soundness
+from jetspec.config.model import Verify
+from jetspec.core.verdict.judge import judge_as_measured, judge_soundness
+from jetspec.core.verdict.measurement import Answer, Level, Measurement, Sample, Verification
+from jetspec.reasons import Reason
 
 VERIFY = Verify()
 

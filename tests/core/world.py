@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass, replace
 
-from jetspec.core.effects import Reload, Restamp, Restart, SetKept, SetOverride, Tidy
 from jetspec.core.facts import Deployment, Failure, Probe, ServerFacts
-from jetspec.core.measurement import Acceptance, Measurement, RunSummary
-from jetspec.core.observation import Ending, KeptFile, Stamp, UnitView
-from jetspec.core.reasons import Finding, Reason
-from jetspec.core.recovery import needs_restart
-from jetspec.core.tuning import Tuning
+from jetspec.core.state.effects import (
+    Reload,
+    RemovePreparation,
+    Restamp,
+    Restart,
+    SetKept,
+    SetOverride,
+)
+from jetspec.core.state.observation import Ending, KeptFile, Stamp, UnitView
+from jetspec.core.unit.recovery import needs_restart
+from jetspec.core.verdict.measurement import Acceptance, Measurement, RunSummary
+from jetspec.reasons import Finding, Reason
+from jetspec.tuning import Tuning
 
 START_SECONDS = 200
 RESTART_SECONDS = 5
@@ -243,7 +250,7 @@ class World:
                 self.override = (tuning, Stamp(kind, tuning.token), self.files) if tuning else None
             case Restamp(kind):
                 self.process.stamp = replace(self.process.stamp, kind=kind)
-            case Tidy():
+            case RemovePreparation():
                 self.prepared = False
             case Reload():
                 self.reload()
@@ -251,7 +258,7 @@ class World:
                 self.prepared = True
                 self.reload()
                 self.start()
-        self.dirty |= isinstance(effect, SetKept | SetOverride | Tidy)
+        self.dirty |= isinstance(effect, SetKept | SetOverride | RemovePreparation)
 
     def recover(self):
         trials = [self.override and self.override[1], self.loaded and self.loaded[1]]

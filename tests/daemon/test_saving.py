@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from jetspec.core.probing import LONGEST_PAUSE
+from jetspec.core.unit.probing import LONGEST_PAUSE
 from tests.daemon.stage import Stage, hash_text
 
 OLD, NEW = "[memory]\nmin_free_gib = 3\n", "[memory]\nmin_free_gib = 4\n"

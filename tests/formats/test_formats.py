@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 from jetspec.cli.main import main
-from jetspec.daemon.memory import Memory, open_store
-from jetspec.daemon.wishes import Wish
-from jetspec.host.dropins import read_record
+from jetspec.daemon.config_reader import ConfigReader, LoadedConfig
+from jetspec.daemon.state_file import StateFile, open_store
 from jetspec.host.history import read_records
 from jetspec.host.locations import find_locations
 from jetspec.host.store import FORMAT_VERSION, Store
+from jetspec.host.systemd.dropins import read_record
 from jetspec.report.document import RunRecord
 
 FORMATS = sorted(path for path in Path(__file__).parent.iterdir() if path.name.isdecimal())
@@ -45,8 +45,12 @@ def test_the_current_format_is_pinned():
 
 @each_format
 def test_the_last_valid_file_is_loaded_whole(folder, tmp_path):
-    Store(tmp_path / "saved", Wish).save(Store(folder / "desired.json", Wish).load())
-    assert list_losses(read_data(folder / "desired.json"), read_data(tmp_path / "saved")) == []
+    shutil.copy(folder / "desired.json", tmp_path)
+    reader = ConfigReader(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
+    Store(tmp_path / "saved", LoadedConfig).save(reader.loaded)
+    stored = read_data(folder / "desired.json")
+    stored["config"] = stored.pop("desired", None) or stored["config"]
+    assert list_losses(stored, read_data(tmp_path / "saved")) == []
 
 
 def load_and_save(folder, tmp_path):
@@ -88,7 +92,7 @@ def test_a_state_of_format_1_has_all_its_facts_in_the_ledger(tmp_path):
 @each_format
 def test_the_agent_takes_up_the_state_and_the_drop_in_agrees(folder, tmp_path):
     shutil.copy(folder / "state.json", tmp_path)
-    memory = Memory(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
+    memory = StateFile(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
     state = memory.load()
     assert (memory.notices, memory.too_new) == ([], None)
     assert state.trial and state.ledger and state.kept.proof.verification.verdict == "pass"

@@ -6,12 +6,12 @@ Each file in 1/states is what that release's core saved in the virtual world of 
 from dataclasses import replace
 from pathlib import Path
 
-from jetspec.core.conditions import FORMAT_1
-from jetspec.core.reasons import Reason
-from jetspec.core.standing import find_proof
-from jetspec.core.tuning import Tuning
-from jetspec.daemon.memory import open_store
+from jetspec.core.ledger.conditions import FORMAT_1
+from jetspec.core.summary import find_proof
+from jetspec.daemon.state_file import open_store
 from jetspec.host.locations import find_locations
+from jetspec.reasons import Reason
+from jetspec.tuning import Tuning
 from tests.core.driver import Driver
 from tests.core.scenario import EAGLE, HEAD, NGRAM, list_restarts, settle
 from tests.core.world import World

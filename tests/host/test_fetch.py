@@ -9,9 +9,9 @@ import pytest
 
 from jetspec.command.launch import Launch
 from jetspec.core.facts import Deployment, ModelReport
-from jetspec.core.reasons import Reason
-from jetspec.host.fetch import fetch_model
-from jetspec.host.models import check_model
+from jetspec.host.models.check import check_model
+from jetspec.host.models.fetch import fetch_model
+from jetspec.reasons import Reason
 from tests.standins.hub import run_hub
 
 REPO = "org/head"

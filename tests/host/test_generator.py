@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from jetspec.host.unitfiles import hash_files, read_files
+from jetspec.host.systemd.unitfiles import hash_files, read_files
 from tests.harness.tiers import REPO
 
 KEPT = "vllm.service.d/zz-jetspec-1-kept.conf"

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from jetspec.host.hub import Hub, HubError
+from jetspec.host.models.hub import Hub, HubError
 
 MAKE_CERTIFICATE = """
     openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=hub

@@ -1,4 +1,4 @@
-from jetspec.host.logfiles import LogFile, cut_to_last_start, measure_logs, read_logs
+from jetspec.host.systemd.logfiles import LogFile, cut_to_last_start, measure_logs, read_logs
 from jetspec.server.failures import read_failure
 from tests.harness.tiers import REPO
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from jetspec.command.launch import Launch
-from jetspec.core.checkpoints import INDEX, parse_config
+from jetspec.core.drafts.checkpoints import INDEX, parse_model_config
 from jetspec.core.facts import Deployment, ModelReport
-from jetspec.host.models import check_model
+from jetspec.host.models.check import check_model
 from tests.standins.hub import HEAD, run_hub, write_cached, write_model
 
 REPO = "org/head"
@@ -41,7 +41,9 @@ def contain(launch, *mounts):
 
 def test_a_folder_needs_no_hub(tmp_path, hub, launch):
     for model in (str(write_model(tmp_path / REPO)), f"./{REPO}", REPO):
-        assert check_model(model, launch()) == ModelReport(model, "local", parse_config(HEAD), 4096)
+        assert check_model(model, launch()) == ModelReport(
+            model, "local", parse_model_config(HEAD), 4096
+        )
     assert hub.requests == []
 
 
@@ -91,7 +93,7 @@ def test_a_partial_download_is_not_local(tmp_path, hub, launch):
     hub.add(REPO, files=SHARDS | SHARDS_INDEX | {"consolidated.safetensors": b"12345"})
     partial = {"a.safetensors": b"123", **SHARDS_INDEX}
     write_cached(tmp_path / ".cache/huggingface/hub", REPO, files=partial)
-    assert check_model(REPO, launch()) == ModelReport(REPO, "remote", parse_config(HEAD), 5)
+    assert check_model(REPO, launch()) == ModelReport(REPO, "remote", parse_model_config(HEAD), 5)
 
 
 def test_offline_is_absent_only_where_the_cache_can_be_seen(hub, launch):
@@ -134,7 +136,7 @@ def test_the_token_does_not_follow_a_redirect_elsewhere(hub, launch):
         hub.add(REPO, token="hf_right")
         storage.add(REPO)
         hub.redirect = storage.url
-        assert check_model(REPO, launch(HF_TOKEN="hf_right")).config == parse_config(HEAD)
+        assert check_model(REPO, launch(HF_TOKEN="hf_right")).config == parse_model_config(HEAD)
     assert [token for _, _, token in storage.requests] == [None]
 
 

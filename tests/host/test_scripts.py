@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from jetspec.host import scripts
+from jetspec.host.systemd import scripts
 
 GIB = 1 << 20
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from jetspec.core.reasons import Reason
-from jetspec.core.standing import Phase
+from jetspec.core.summary import Phase
+from jetspec.reasons import Reason
 from jetspec.report.document import Status
 
 PAGE = (Path(__file__).parents[2] / "docs/status.md").read_text()

@@ -6,24 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from jetspec.core.catalogue import Catalogue
-from jetspec.core.conditions import RUN, Change
-from jetspec.core.desired import Desired
+from jetspec.config.model import Config
+from jetspec.core.drafts.catalogue import Catalogue
 from jetspec.core.facts import Device, ServerFacts
-from jetspec.core.ledger import Candidate, Verdict
+from jetspec.core.ledger.conditions import RUN, Change
+from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.loop import Decision
-from jetspec.core.measurement import (
-    Acceptance,
-    IncumbentGain,
-    Interval,
-    KindGain,
-    RunSummary,
-    Verification,
-)
-from jetspec.core.observation import Observation, UnitView
-from jetspec.core.reasons import Finding, Reason
-from jetspec.core.standing import Standing
-from jetspec.core.state import (
+from jetspec.core.state.model import (
     Health,
     Identity,
     Kept,
@@ -33,16 +22,27 @@ from jetspec.core.state import (
     State,
     Trial,
 )
-from jetspec.core.tuning import Tuning
+from jetspec.core.state.observation import Observation, UnitView
+from jetspec.core.summary import Summary
+from jetspec.core.verdict.measurement import (
+    Acceptance,
+    IncumbentGain,
+    Interval,
+    KindGain,
+    RunSummary,
+    Verification,
+)
 from jetspec.daemon.publisher import Publisher
 from jetspec.host.locations import Locations
+from jetspec.reasons import Finding, Reason
+from jetspec.tuning import Tuning
 from tests.harness.agent import validate_status
 
 PINNED = Path(__file__).parent
 NOW = 1798171200
 EAGLE = {"method": "eagle3", "model": "org/head", "num_speculative_tokens": 3}
 PASSED = Finding(Reason.PASSED, "eagle3 with 3 tokens is kept.")
-SETTLED = Standing("settled", 0, PASSED)
+SETTLED = Summary("settled", 0, PASSED)
 RESULT = Verification(
     "pass",
     PASSED,
@@ -65,7 +65,7 @@ OBSERVATION = Observation(
     minute_of_day=240,
     boot="boot",
     agent="agent",
-    desired=Desired(),
+    config=Config(),
     unit=UnitView("vllm.service", "up", "one"),
     catalogue=Catalogue(),
     device=Device("thor", "38.2.0", "MAXN", 122, 21.404),
@@ -105,8 +105,8 @@ def publish(tmp_path):
     """Each call is a new agent's, which has only the last file to go by."""
     locations = Locations(tmp_path, tmp_path, tmp_path, tmp_path)
 
-    def publish(state, obs=OBSERVATION, standing=SETTLED, step=None, notices=()):
-        Publisher(locations).publish(Decision(state), obs, standing, "ab" * 32, step, notices)
+    def publish(state, obs=OBSERVATION, summary=SETTLED, step=None, notices=()):
+        Publisher(locations).publish(Decision(state), obs, summary, "ab" * 32, step, notices)
         return validate_status(json.loads(locations.status.read_text()))
 
     return publish
@@ -172,7 +172,7 @@ def test_the_longest_inputs_keep_it_under_32_kib(publish, tmp_path, letter):
         run = replace(state.run, changes=tuple(Change(name, text, text) for name in RUN))
         trial = Trial(state.kept.proof.candidate, "agent", 0)
         state = replace(state, unit="u" * 255, run=run, activity=trial)
-        standing = Standing("measuring", 0, findings[1])
-        status = publish(state, obs, standing, (text, 1, 2), findings)
+        summary = Summary("measuring", 0, findings[1])
+        status = publish(state, obs, summary, (text, 1, 2), findings)
         assert (tmp_path / "status.json").stat().st_size < 32 << 10
         assert status["service"]["speculative_config"]["method"]

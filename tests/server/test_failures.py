@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetspec.core.reasons import Reason
 from jetspec.demo.simulator.profile import START_FAULTS
+from jetspec.reasons import Reason
 from jetspec.server.failures import MAX_LINE, read_failure
 from tests.harness.simulator import run_simulator
 

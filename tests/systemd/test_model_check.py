@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.systemd
 
 CHECK = (
-    "from jetspec.command.launch import Launch; from jetspec.host.models import check_model; "
+    "from jetspec.command.launch import Launch; from jetspec.host.models.check import check_model; "
     "print(*(check_model(p, Launch()).state for p in ('/tmp/head', '/srv/head', '/srv/none')))"
 )
 

@@ -8,7 +8,7 @@ import pytest
 from jetspec.command.directives import format_directives
 from jetspec.command.launch import guess_endpoint, inspect_command
 from jetspec.command.rewrite import retune_command
-from jetspec.core.tuning import Tuning
+from jetspec.tuning import Tuning
 from tests.command.install import install_docker, install_shape, read_command, reload_and_run
 from tests.command.shapes import DOCKER, MANAGED, MODEL, REFUSED, UPSTREAM
 from tests.command.units import parse_shape

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from jetspec.bench.job import MeasureJob, MeasureResult, Progress
 from jetspec.bench.measure import measure
-from jetspec.core.reasons import Finding, Reason
+from jetspec.reasons import Finding, Reason
 
 
 def follow_parent(parent: int) -> None:

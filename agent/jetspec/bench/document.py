@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from jetspec.core.measurement import Measurement, RunSummary, Verification
-from jetspec.core.reasons import Finding, Reason, Refusal
-from jetspec.desired.opening import decode_text, open_regular
+from jetspec.config.opening import decode_text, open_regular
+from jetspec.core.verdict.measurement import Measurement, RunSummary, Verification
+from jetspec.reasons import Finding, Reason, Refusal
 
 LIMIT = 8 << 20
 HINT = "Save a baseline with `jetspec bench --json > OLD.json`."

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from jetspec.core.desired import Prompt, Verify, Workload
-from jetspec.core.measurement import Measurement
-from jetspec.core.reasons import Finding
+from jetspec.config.model import Prompt, Verify, Workload
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.reasons import Finding
 from jetspec.server.client import Endpoint
 
 

@@ -8,8 +8,8 @@ from jetspec.bench.job import MeasureJob, MeasureResult, Progress
 from jetspec.bench.prompts import name_prompt
 from jetspec.bench.sampling import Plan, Sampler
 from jetspec.bench.session import Recorded, Session
-from jetspec.core.measurement import Level, Measurement
-from jetspec.core.reasons import Finding, Reason, Refusal
+from jetspec.core.verdict.measurement import Level, Measurement
+from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Rejected, ServerError, TimedOut, open_client
 
 LOG_HINT = "vLLM's log should say why."

@@ -6,9 +6,9 @@ from typing import Any
 
 import tomli
 
-from jetspec.core.desired import Prompt
-from jetspec.core.tuning import digest
+from jetspec.config.model import Prompt
 from jetspec.server.stream import flatten
+from jetspec.tuning import digest
 
 ROUND_SIZE = 12
 

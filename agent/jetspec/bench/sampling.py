@@ -7,11 +7,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from jetspec.core.comparison import find_drift, find_step_drift
-from jetspec.core.desired import Verify, Workload
-from jetspec.core.measurement import Measurement, Round
-from jetspec.core.reasons import Finding, Reason
-from jetspec.core.verdict import find_clear_grade, format_change, is_load_clear
+from jetspec.config.model import Verify, Workload
+from jetspec.core.verdict.comparison import find_drift, find_step_drift
+from jetspec.core.verdict.judge import find_clear_grade, format_change, is_load_clear
+from jetspec.core.verdict.measurement import Measurement, Round
+from jetspec.reasons import Finding, Reason
 
 BASELINE_REQUESTS = 24
 LEAST_REQUESTS = 8

@@ -14,10 +14,10 @@ from jetspec.bench.job import MeasureJob, Progress
 from jetspec.bench.sampling import Plan, Taken
 from jetspec.bench.sender import Body, Sender
 from jetspec.bench.summary import Record, read_answer, time_reply
-from jetspec.core.desired import Prompt
-from jetspec.core.measurement import Answer, ProbeKind
-from jetspec.core.reasons import Reason, Refusal
+from jetspec.config.model import Prompt
+from jetspec.core.verdict.measurement import Answer, ProbeKind
 from jetspec.host.board import is_throttled
+from jetspec.reasons import Reason, Refusal
 from jetspec.server.client import Rejected, fetch_model
 from jetspec.server.stream import CHAT, COMPLETIONS, Reply, Route, build_body
 

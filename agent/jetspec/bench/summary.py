@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
 from jetspec.bench.prompts import name_prompt
-from jetspec.core.desired import Prompt
-from jetspec.core.flaws import count_unforeseen, find_flaws, is_valid_call
-from jetspec.core.measurement import Acceptance, Answer, Flaw, ProbeKind, Round, RunSummary, Sample
-from jetspec.core.statistics import find_percentile
-from jetspec.core.tuning import digest
+from jetspec.config.model import Prompt
+from jetspec.core.verdict.flaws import count_unforeseen, find_flaws, is_valid_call
+from jetspec.core.verdict.measurement import (
+    Acceptance,
+    Answer,
+    Flaw,
+    ProbeKind,
+    Round,
+    RunSummary,
+    Sample,
+)
+from jetspec.core.verdict.statistics import find_percentile
 from jetspec.server.metrics import Metrics
 from jetspec.server.stream import Reply, flatten
+from jetspec.tuning import digest
 
 TEMPLATE_TOKENS = 2
 """Allowed for what a lookup might find in the chat template, which the client cannot see."""

@@ -2,8 +2,8 @@
 
 import argparse
 
-from jetspec.host.recovery import recover_units
 from jetspec.host.requests import Requests
+from jetspec.host.systemd.recovery import recover_units
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,17 +17,17 @@ from jetspec.bench.measure import measure
 from jetspec.cli.bench_table import print_document
 from jetspec.cli.views import make_console
 from jetspec.command.launch import Launch
-from jetspec.core.desired import Desired
+from jetspec.config.file import read_api_key, read_config
+from jetspec.config.model import Config
+from jetspec.config.prompts import read_prompts
 from jetspec.core.facts import ServerFacts
-from jetspec.core.machine import Side
-from jetspec.core.measurement import Measurement
-from jetspec.core.reasons import Finding, Reason, Refusal
-from jetspec.core.verdict import judge_as_measured, judge_speculation
-from jetspec.desired.file import read_api_key, read_desired
-from jetspec.desired.prompts import read_prompts
+from jetspec.core.verdict.judge import judge_as_measured, judge_speculation
+from jetspec.core.verdict.machine import Side
+from jetspec.core.verdict.measurement import Measurement
 from jetspec.host.locations import Locations
-from jetspec.host.survey import Survey
-from jetspec.host.systemd import SystemdError
+from jetspec.host.systemd.manager import SystemdError
+from jetspec.host.systemd.survey import Survey
+from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Endpoint
 from jetspec.server.probe import probe_server
 
@@ -52,9 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = args.locations.config
     is_named = getattr(args, "config", None) is not None
-    desired = read_desired(config) if is_named or config.exists() else Desired()
+    config = read_config(config) if is_named or config.exists() else Config()
     old = read_document(args.compare) if args.compare else None
-    job = _write_job(args, desired, old.baseline if old else None)
+    job = _write_job(args, config, old.baseline if old else None)
     facts = _look_at(job.endpoint)
     result = _measure_with_progress(job)
     if result.measurement is None:
@@ -69,8 +69,8 @@ def run(args: argparse.Namespace) -> int:
     return int(document.verification is not None and document.verification.verdict not in kept)
 
 
-def _write_job(args: argparse.Namespace, desired: Desired, old: Measurement | None) -> MeasureJob:
-    workload, verify = desired.workload, desired.verify
+def _write_job(args: argparse.Namespace, config: Config, old: Measurement | None) -> MeasureJob:
+    workload, verify = config.workload, config.verify
     if old is not None:
         # Both sides must do the same work, whatever the file says today.
         levels = [run.concurrency for run in old.runs]
@@ -80,10 +80,10 @@ def _write_job(args: argparse.Namespace, desired: Desired, old: Measurement | No
         workload = _override(workload, concurrency=other, output_tokens=old.output_tokens or None)
     workload = _override(workload, concurrency=args.concurrency, output_tokens=args.output_tokens)
     path = args.prompts or workload.prompts
-    launch = Launch() if args.url else _read_launch(args.locations, desired)
+    launch = Launch() if args.url else _read_launch(args.locations, config)
     had_tools = any(each.probe == "tool" for each in (old.answers if old else ()))
     return MeasureJob(
-        endpoint=_find_endpoint(args, desired, launch),
+        endpoint=_find_endpoint(args, config, launch),
         workload=workload,
         verify=verify,
         prompts=read_prompts(path).prompts if path else None,
@@ -107,20 +107,20 @@ def _override(table: Table, **changes: Any) -> Table:
         raise Refusal(Reason.INVALID_CONFIG, message, hint) from error
 
 
-def _read_launch(locations: Locations, desired: Desired) -> Launch:
+def _read_launch(locations: Locations, config: Config) -> Launch:
     """What the unit says of its server, where there is a systemd and such a unit."""
     try:
-        survey = Survey(locations, desired.service.unit)
-        return survey.look(desired.service.inject).launch
+        survey = Survey(locations, config.service.unit)
+        return survey.look(config.service.inject).launch
     except (SystemdError, OSError):
         return Launch()
 
 
-def _find_endpoint(args: argparse.Namespace, desired: Desired, launch: Launch) -> Endpoint:
-    configured = desired.service.url or launch.url
-    url = _override(desired.service, url=args.url).url or configured
+def _find_endpoint(args: argparse.Namespace, config: Config, launch: Launch) -> Endpoint:
+    configured = config.service.url or launch.url
+    url = _override(config.service, url=args.url).url or configured
     # The configured key is for the configured server alone.
-    key_file = args.api_key_file or (desired.service.api_key_file if url == configured else None)
+    key_file = args.api_key_file or (config.service.api_key_file if url == configured else None)
     key = read_api_key(key_file) if key_file else launch.api_key or os.environ.get("VLLM_API_KEY")
     return Endpoint(url, key)
 

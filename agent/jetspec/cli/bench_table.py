@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.table import Table
 
 from jetspec.bench.document import BenchDocument
-from jetspec.core.measurement import Interval, RunSummary, Verification
-from jetspec.core.verdict import format_change
+from jetspec.core.verdict.judge import format_change
+from jetspec.core.verdict.measurement import Interval, RunSummary, Verification
 
 ROWS = {
     "throughput_tok_s": "throughput, tok/s",

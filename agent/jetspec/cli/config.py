@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 from pydantic import BaseModel
 
-from jetspec.desired.file import read_desired
+from jetspec.config.file import read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path = args.locations.config
-    desired = read_desired(path)
+    config = read_config(path)
     if args.json:
-        print(desired.model_dump_json(indent=2))
+        print(config.model_dump_json(indent=2))
     else:
         print(f"# {json.dumps(str(path))}, with defaults filled in. Durations are in seconds.")
-        print("\n".join(_write_table(desired)))
+        print("\n".join(_write_table(config)))
     return 0
 
 

@@ -15,16 +15,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from jetspec.cli.views import make_console, show_headline, show_verification
-from jetspec.core.desired import Desired
-from jetspec.core.reasons import Reason, Refusal
+from jetspec.config.file import read_config
+from jetspec.config.model import Config
+from jetspec.daemon.config_reader import load_config
 from jetspec.daemon.logs import configure_logs
 from jetspec.daemon.process import Daemon
-from jetspec.daemon.wishes import read_wish
 from jetspec.demo.child import ChildService
 from jetspec.demo.stage import Edit, list_edits, set_stage
-from jetspec.desired.file import read_desired
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
+from jetspec.reasons import Reason, Refusal
 from jetspec.report.document import Status
 
 LOG_LINES = 12
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             "A real command needs a desired-state file.",
             "Run `jetspec demo --config FILE -- vllm serve MODEL`.",
         )
-    wish = read_wish(read_desired(args.locations.config) if args.config else Desired())
+    loaded = load_config(read_config(args.locations.config) if args.config else Config())
     with tempfile.TemporaryDirectory(prefix="jetspec-demo-") as name:
         folder = Path(name)
         config = args.locations.config if args.config else folder / "jetspec.toml"
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
             console.print(_SIMULATED, style="bold")
             service = ChildService(*set_stage(folder), folder, directory=folder)
         try:
-            service.start_first(wish.desired)
+            service.start_first(loaded.config)
             last = _Show(console, locations, service, [] if args.config else list_edits()).play()
         finally:
             service.recover()

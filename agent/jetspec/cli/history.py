@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from jetspec.cli.views import Document, describe_changes, describe_tuning, format_gain, make_console
-from jetspec.core.reasons import Reason, Refusal
 from jetspec.host.history import read_records
+from jetspec.reasons import Reason, Refusal
 
 _BAR_WIDTH = 20
 

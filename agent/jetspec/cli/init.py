@@ -12,10 +12,10 @@ import tomli_w
 from jetspec.command.launch import inspect_command
 from jetspec.command.recipe import Recipe, format_unit
 from jetspec.command.unit import ReadFile, UnitCommand
-from jetspec.core.reasons import Reason, Refusal
 from jetspec.host.board import read_device
 from jetspec.host.files import read_text
-from jetspec.host.systemd import Systemd, SystemdError
+from jetspec.host.systemd.manager import Systemd, SystemdError
+from jetspec.reasons import Reason, Refusal
 
 DEFAULT_UNIT = "vllm.service"
 _HEADING = "# Written by `jetspec init`. `jetspec plan` says what this file would do.\n"

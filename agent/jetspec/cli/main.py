@@ -104,8 +104,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _explain(error: Exception) -> tuple[str, str | None] | None:
-    from jetspec.core.reasons import Refusal
-    from jetspec.host.systemd import SystemdError
+    from jetspec.host.systemd.manager import SystemdError
+    from jetspec.reasons import Refusal
 
     if isinstance(error, Refusal):
         return error.finding.message, error.finding.hint

@@ -10,27 +10,27 @@ from jetspec.cli.plan_view import show_plan
 from jetspec.cli.views import Document, make_console
 from jetspec.command.redact import describe_command, redact
 from jetspec.command.rewrite import retune_command
-from jetspec.core.effects import CheckModels
+from jetspec.config.file import read_config
 from jetspec.core.forecast import Forecast, forecast_run
-from jetspec.core.guards import Check
-from jetspec.core.observation import Done, Observation, Probed
-from jetspec.core.reasons import Finding, Reason, Refusal
-from jetspec.core.standing import describe_missing
-from jetspec.core.state import State
-from jetspec.core.tracking import track_world
-from jetspec.core.tuning import Tuning
-from jetspec.daemon.memory import open_store
+from jetspec.core.rules.guards import Check
+from jetspec.core.state.effects import CheckModels
+from jetspec.core.state.model import State
+from jetspec.core.state.observation import Done, Observation, Probed
+from jetspec.core.summary import describe_missing
+from jetspec.core.unit.tracking import track_world
+from jetspec.daemon.config_reader import load_config, read_key
 from jetspec.daemon.observer import Observer
-from jetspec.daemon.wishes import read_key, read_wish
-from jetspec.desired.file import read_desired
+from jetspec.daemon.state_file import open_store
 from jetspec.host.files import read_text
 from jetspec.host.locations import Locations
-from jetspec.host.models import check_model
-from jetspec.host.service import Sighting
+from jetspec.host.models.check import check_model
+from jetspec.host.service import UnitReading
 from jetspec.host.store import Corrupt, TooNew
-from jetspec.host.survey import Survey
+from jetspec.host.systemd.survey import Survey
+from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.report.records import build_note
 from jetspec.server.probe import probe_server
+from jetspec.tuning import Tuning
 
 PROBE_SECONDS = 10.0
 
@@ -44,15 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     state, warnings = _load_state(args.locations)
-    obs, sighting = _look(args.locations)
+    obs, reading = _look(args.locations)
     state = track_world(state, obs)
     forecast = forecast_run(state, obs)
     if isinstance(forecast, CheckModels):
-        reports = tuple(check_model(model, sighting.launch) for model in forecast.models)
+        reports = tuple(check_model(model, reading.launch) for model in forecast.models)
         state = track_world(state, replace(obs, done=Done(forecast, reports=reports)))
         forecast = forecast_run(state, obs)
     assert isinstance(forecast, Forecast)
-    plan = _build_plan(state, obs, sighting, forecast, warnings)
+    plan = _build_plan(state, obs, reading, forecast, warnings)
     if args.json:
         print(json.dumps(plan, indent=2))
     else:
@@ -72,23 +72,23 @@ def _load_state(locations: Locations) -> tuple[State, list[Finding]]:
         return State(), [Finding(Reason.STORAGE_FAILED, message, hint)]
 
 
-def _look(locations: Locations) -> tuple[Observation, Sighting]:
-    desired = read_desired(locations.config)
-    unit = desired.service.unit
+def _look(locations: Locations) -> tuple[Observation, UnitReading]:
+    config = read_config(locations.config)
+    unit = config.service.unit
     survey = Survey(locations, unit)
-    sighting = survey.look(desired.service.inject)
+    reading = survey.look(config.service.inject)
     _check_rights(survey)
-    if sighting.view.orphaned:
+    if reading.view.orphaned:
         message = f"systemd still has a drop-in of jetspec's loaded for {unit} that is gone."
         raise Refusal(Reason.NOT_APPLIED, message, "Run `systemctl daemon-reload`.")
-    if sighting.view.state == "missing":
+    if reading.view.state == "missing":
         missing = describe_missing(unit)
         raise Refusal(missing.reason, missing.message, missing.hint)
-    obs, endpoint = Observer(locations).observe(sighting, read_wish(desired), read_key(desired))
+    obs, endpoint = Observer(locations).observe(reading, load_config(config), read_key(config))
     probe = probe_server(endpoint, generate=False, timeout=PROBE_SECONDS)
     # Asking for a generation would disturb a benchmark, so an answer has to do for "serving".
     probe = replace(probe, state="serving") if probe.state == "healthy" else probe
-    return replace(obs, probed=Probed(obs.unit.invocation, probe)), sighting
+    return replace(obs, probed=Probed(obs.unit.invocation, probe)), reading
 
 
 def _check_rights(survey: Survey) -> None:
@@ -103,14 +103,18 @@ def _check_rights(survey: Survey) -> None:
 
 
 def _build_plan(
-    state: State, obs: Observation, sighting: Sighting, forecast: Forecast, warnings: list[Finding]
+    state: State,
+    obs: Observation,
+    reading: UnitReading,
+    forecast: Forecast,
+    warnings: list[Finding],
 ) -> Document:
-    secrets = sighting.launch.secrets
+    secrets = reading.launch.secrets
 
     def describe(tuning: Tuning) -> list[str]:
-        command = sighting.command
+        command = reading.command
         if tuning != obs.deployment.own and not obs.unmanageable:
-            command = retune_command(command, obs.desired.service.inject, read_text, tuning)
+            command = retune_command(command, obs.config.service.inject, read_text, tuning)
         return describe_command(command, secrets)
 
     def note(finding: Finding) -> Document:
@@ -120,13 +124,13 @@ def _build_plan(
         ).model_dump()
 
     idle = {"container": obs.deployment.runtime != "container", "download": obs.unmanageable}
-    checks = [*_check_unit(obs, sighting), *(c for c in forecast.checks if not idle.get(c.rule))]
+    checks = [*_check_unit(obs, reading), *(c for c in forecast.checks if not idle.get(c.rule))]
     if forecast.options and all(check.rule != _UNMEASURED.rule for check in checks):
         checks.append(_UNMEASURED)
     return {
         "device": asdict(obs.device),
         "unit": obs.unit.name,
-        "enabled": obs.desired.speculation.enabled,
+        "enabled": obs.config.speculation.enabled,
         "rules": [
             {"rule": check.rule, "result": check.result}
             | (note(check.finding) if check.finding else {"reason": None, "hint": None})
@@ -157,9 +161,9 @@ def _build_plan(
     }
 
 
-def _check_unit(obs: Observation, sighting: Sighting) -> list[Check]:
+def _check_unit(obs: Observation, reading: UnitReading) -> list[Check]:
     """What can be said of the command itself."""
-    launch, service = sighting.launch, obs.desired.service
+    launch, service = reading.launch, obs.config.service
     if obs.unmanageable:
         checks = [Check("command", "refuse", obs.unmanageable, obs.unmanageable.message)]
     elif service.inject == "environment" and not launch.takes_variables:
@@ -180,7 +184,7 @@ def _check_unit(obs: Observation, sighting: Sighting) -> list[Check]:
 
 def _list_holds(state: State, obs: Observation, forecast: Forecast) -> list[Finding]:
     unit, holds = obs.unit.name, []
-    if obs.desired.paused:
+    if obs.config.paused:
         holds.append(Finding(Reason.PAUSED, "Nothing is changed for now.", "Set paused = false."))
     if obs.release is not None:
         holds.append(Finding(Reason.RELEASED, f"{unit} is released.", "Run `jetspec retry`."))

@@ -2,9 +2,9 @@
 
 import argparse
 
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.host.recovery import recover_units
 from jetspec.host.requests import Requests
+from jetspec.host.systemd.recovery import recover_units
+from jetspec.reasons import Reason, Refusal
 
 PATIENCE_SECONDS = 5.0
 

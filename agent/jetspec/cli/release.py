@@ -6,12 +6,12 @@ import time
 from typing import Any
 
 from jetspec.cli.wait import await_status
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.host.dropins import Dropins, list_touched_units
 from jetspec.host.locations import Locations
-from jetspec.host.recovery import release_units
 from jetspec.host.requests import Requests
-from jetspec.host.systemd import Systemd
+from jetspec.host.systemd.dropins import Dropins, list_touched_units
+from jetspec.host.systemd.manager import Systemd
+from jetspec.host.systemd.recovery import release_units
+from jetspec.reasons import Reason, Refusal
 
 PATIENCE_SECONDS = 90.0
 LOOK_SECONDS = 3.0

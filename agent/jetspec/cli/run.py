@@ -5,7 +5,7 @@ import argparse
 from jetspec.daemon.logs import configure_logs
 from jetspec.daemon.process import Daemon
 from jetspec.daemon.settings import read_settings
-from jetspec.host.managed import ManagedUnit
+from jetspec.host.systemd.managed import ManagedUnit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

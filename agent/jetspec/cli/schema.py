@@ -20,9 +20,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def build_config_schema() -> dict[str, Any]:
-    from jetspec.core.desired import Desired
+    from jetspec.config.model import Config
 
-    return {"$schema": DIALECT, **Desired.model_json_schema(), "title": "jetspec.toml"}
+    return {"$schema": DIALECT, **Config.model_json_schema(), "title": "jetspec.toml"}
 
 
 def build_status_schema() -> dict[str, Any]:

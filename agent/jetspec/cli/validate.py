@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jetspec.core.desired import Desired
-from jetspec.core.reasons import Finding, Refusal
-from jetspec.core.tuning import loads_weights
-from jetspec.desired.file import InvalidFile, read_api_key, read_desired
-from jetspec.desired.prompts import read_prompts
+from jetspec.config.file import InvalidFile, read_api_key, read_config
+from jetspec.config.model import Config
+from jetspec.config.prompts import read_prompts
+from jetspec.reasons import Finding, Refusal
+from jetspec.tuning import loads_weights
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +26,12 @@ def run(args: argparse.Namespace) -> int:
     notes: list[str] = []
     prompts = None
     try:
-        desired = read_desired(path)
+        config = read_config(path)
     except Refusal as refusal:
         errors = refusal.findings if isinstance(refusal, InvalidFile) else [refusal.finding]
     else:
-        notes += _list_notes(desired)
-        prompts = _check_named_files(desired, path, args.locations.config, errors, notes)
+        notes += _list_notes(config)
+        prompts = _check_named_files(config, path, args.locations.config, errors, notes)
     if args.json:
         rows = [{"reason": e.reason.value, "message": e.message, "hint": e.hint} for e in errors]
         result = {"file": str(path), "valid": not errors, "errors": rows, "notes": notes}
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_named_files(
-    desired: Desired, path: Path, installed: Path, errors: list[Finding], notes: list[str]
+    config: Config, path: Path, installed: Path, errors: list[Finding], notes: list[str]
 ) -> dict[str, Any] | None:
     def locate(name: str) -> Path:
         """A temporary copy, as Ansible makes, has its relative files by the installed one."""
@@ -55,13 +55,13 @@ def _check_named_files(
         return named
 
     try:
-        if desired.service.api_key_file:
-            read_api_key(locate(desired.service.api_key_file))
+        if config.service.api_key_file:
+            read_api_key(locate(config.service.api_key_file))
     except Refusal as refusal:
         errors.append(refusal.finding)
     try:
-        if desired.workload.prompts:
-            found = read_prompts(locate(desired.workload.prompts))
+        if config.workload.prompts:
+            found = read_prompts(locate(config.workload.prompts))
             return {"total": found.total, "sampled": len(found.prompts), "digest": found.digest}
     except Refusal as refusal:
         errors.append(refusal.finding)
@@ -75,9 +75,9 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _list_notes(desired: Desired) -> list[str]:
+def _list_notes(config: Config) -> list[str]:
     """Settings that are valid and will have no effect."""
-    asked = desired.speculation
+    asked = config.speculation
     if asked.enabled is None and asked.model_fields_set:
         return ["[speculation] has no effect until it has enabled = true."]
     if asked.enabled and asked.model and not loads_weights(asked.method):

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jetspec.core.tuning import Tuning
+from jetspec.tuning import Tuning
 
 Document = dict[str, Any]
 

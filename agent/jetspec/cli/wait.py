@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from jetspec.cli.status import UNKNOWN, print_status
-from jetspec.core.spellings import BadValue, parse_duration
+from jetspec.config.spellings import BadValue, parse_duration
 from jetspec.host.locations import Locations
 from jetspec.host.requests import Requests
 from jetspec.report.reader import StatusUnreadable, read_status

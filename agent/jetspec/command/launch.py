@@ -27,7 +27,7 @@ from jetspec.command.survey import Reader, Survey, list_secrets, redact_refusals
 from jetspec.command.unit import VARIABLES, Inject, ReadFile, UnitCommand, Unmanageable
 from jetspec.command.words import UNKNOWN
 from jetspec.core.facts import Deployment
-from jetspec.core.tuning import Tuning, digest
+from jetspec.tuning import Tuning, digest
 
 # If these two can be written, so can any other.
 _REHEARSALS = (Tuning(), Tuning({"method": "rehearsal", "num_speculative_tokens": 1}, 0.0123))

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from jetspec.command.directives import escape_literal, format_exec_line
 from jetspec.command.unit import ExecLine
 from jetspec.core.facts import Device
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.core.runtimes import (
+from jetspec.core.rules.runtimes import (
     ORIN_IMAGE,
     SMALL_BOARDS,
     UPSTREAM_IMAGE,
     describe_runtime,
     needs_upstream,
 )
+from jetspec.reasons import Reason, Refusal
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w+)?", re.A)
 _IMAGE = re.compile(r"[a-z0-9][\w.:/@-]*", re.A)

@@ -28,8 +28,8 @@ from jetspec.command.unit import (
     Unmanageable,
 )
 from jetspec.command.words import Word, edit_line, is_borrowed, list_texts, make_word
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Reason, Refusal
+from jetspec.tuning import Tuning
 
 # vLLM reads the flag's value as JSON, so this cancels an earlier one that we cannot remove.
 _NO_SPECULATION = "null"

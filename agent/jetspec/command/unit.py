@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jetspec.core.reasons import Reason, Refusal
+from jetspec.reasons import Reason, Refusal
 
 ReadFile = Callable[[str], str | None]
 """The text of the file at a host path; None if it cannot be read."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jetspec.core.reasons import Finding
-from jetspec.core.tuning import Tuning
+from jetspec.reasons import Finding
+from jetspec.tuning import Tuning
 
 Board = Literal["thor", "orin-agx", "orin-nx", "orin-nano", "unknown"]
 

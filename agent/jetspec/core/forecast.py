@@ -2,23 +2,23 @@
 
 from dataclasses import dataclass, replace
 
-from jetspec.core import activity
-from jetspec.core.checks import check_baseline, check_service, find_options
-from jetspec.core.drafts import Option
-from jetspec.core.effects import CheckModels
-from jetspec.core.guards import Check
-from jetspec.core.kept import review_kept
-from jetspec.core.ledger import Candidate
-from jetspec.core.observation import Observation
-from jetspec.core.planner import plan_run
-from jetspec.core.position import find_kept, find_running
-from jetspec.core.reasons import Finding
-from jetspec.core.runs import open_run
-from jetspec.core.search import open_option
-from jetspec.core.situation import Situation, Trials, describe_situation
-from jetspec.core.state import Outcome, Running, State
-from jetspec.core.tuning import Tuning
-from jetspec.core.window import check_window, estimate_trial
+from jetspec.core.drafts.options import Option
+from jetspec.core.ledger.entries import Candidate
+from jetspec.core.rules.guards import Check
+from jetspec.core.run.checks import check_baseline, check_service, find_options
+from jetspec.core.run.planner import plan_run
+from jetspec.core.run.runs import open_run
+from jetspec.core.run.search import open_option
+from jetspec.core.run.situation import Situation, Trials, describe_situation
+from jetspec.core.run.window import check_window, estimate_trial
+from jetspec.core.state.effects import CheckModels
+from jetspec.core.state.model import Outcome, Running, State
+from jetspec.core.state.observation import Observation
+from jetspec.core.unit import activity
+from jetspec.core.unit.kept import review_kept
+from jetspec.core.unit.position import find_kept, find_running
+from jetspec.reasons import Finding
+from jetspec.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ def forecast_run(state: State, obs: Observation) -> Forecast | CheckModels:
             restarts_at_most=restarts,
         )
     forecast = _count_restarts(situation, forecast, plan.step.candidates)
-    if obs.desired.speculation.enabled is False and before.speculative:
+    if obs.config.speculation.enabled is False and before.speculative:
         return forecast
     seconds = estimate_trial(plan.step.candidates[0], state.ledger, state.start_seconds)
-    closed = check_window(obs.desired.service, obs.minute_of_day, seconds)
+    closed = check_window(obs.config.service, obs.minute_of_day, seconds)
     return replace(forecast, closed_window=closed)
 
 
@@ -74,7 +74,7 @@ def _clear_the_way(state: State, obs: Observation, running: Tuning) -> Situation
     """As if nothing held the run up: `plan` says separately what does."""
     obs = replace(
         obs,
-        desired=obs.desired.model_copy(update={"paused": False}),
+        config=obs.config.model_copy(update={"paused": False}),
         unit=replace(obs.unit, state="up", edited=False, kept=None),
         retry=obs.retry if obs.release is None else "the retry that ends a release",
         release=None,
@@ -87,13 +87,13 @@ def _clear_the_way(state: State, obs: Observation, running: Tuning) -> Situation
 
 
 def _judge_rules(situation: Situation, forecast: Forecast) -> Forecast | CheckModels:
-    desired = situation.desired
-    if desired.speculation.enabled is None:
-        speculation = desired.speculation.model_copy(update={"enabled": True})
-        desired = desired.model_copy(update={"speculation": speculation})
-        situation = replace(situation, desired=desired)
+    config = situation.config
+    if config.speculation.enabled is None:
+        speculation = config.speculation.model_copy(update={"enabled": True})
+        config = config.model_copy(update={"speculation": speculation})
+        situation = replace(situation, config=config)
     checks = check_service(situation)
-    if situation.unmanageable or not desired.speculation.enabled:
+    if situation.unmanageable or not config.speculation.enabled:
         return replace(forecast, checks=tuple(checks))
     options = find_options(situation)
     if isinstance(options, CheckModels):
@@ -108,7 +108,7 @@ def _judge_rules(situation: Situation, forecast: Forecast) -> Forecast | CheckMo
 def _count_restarts(
     situation: Situation, forecast: Forecast, candidates: tuple[Candidate, ...]
 ) -> Forecast:
-    last, most = candidates[-1], situation.desired.service.max_restarts
+    last, most = candidates[-1], situation.config.service.max_restarts
     kept = situation.count_restarts(candidates, and_back=False)
     # Any start with speculation may need its share adjusted, so only the budget bounds it.
     return replace(

@@ -17,26 +17,26 @@ leads back.
 
 from dataclasses import dataclass, replace
 
-from jetspec.core import activity
-from jetspec.core.converger import clear_orphans, converge
-from jetspec.core.drain import begin_drain, is_busy, is_drained, stop_drain
-from jetspec.core.effects import CheckModels, Effect, Look, Measure, Work
-from jetspec.core.kept import review_kept, set_kept
-from jetspec.core.ledger import Candidate
-from jetspec.core.observation import Observation
-from jetspec.core.outcomes import end_early
-from jetspec.core.planner import find_interruption, plan_run
-from jetspec.core.position import find_kept, find_running, is_away, is_serving, runs_kept
-from jetspec.core.probing import name_look
-from jetspec.core.reasons import Finding, Reason
-from jetspec.core.records import close_run, publish_verdicts
-from jetspec.core.runs import may_work, obey_operator
-from jetspec.core.situation import Plan, Trials, describe_situation
-from jetspec.core.state import Outcome, State, update_run
-from jetspec.core.tracking import track_arrival, track_world
-from jetspec.core.trial import advance_trial, name_measurement, resume_trial
-from jetspec.core.watch import watch_kept
-from jetspec.core.window import check_window, estimate_start, estimate_trial
+from jetspec.core.ledger.entries import Candidate
+from jetspec.core.run.outcomes import end_early
+from jetspec.core.run.planner import find_interruption, plan_run
+from jetspec.core.run.runs import may_work, obey_operator
+from jetspec.core.run.situation import Plan, Trials, describe_situation
+from jetspec.core.run.trial import advance_trial, request_measurement, resume_trial
+from jetspec.core.run.window import check_window, estimate_start, estimate_trial
+from jetspec.core.state.effects import CheckModels, Effect, Measure, SendProbe, Work
+from jetspec.core.state.model import Outcome, State, update_run
+from jetspec.core.state.observation import Observation
+from jetspec.core.state.recording import close_run, publish_verdicts
+from jetspec.core.unit import activity
+from jetspec.core.unit.converger import clear_orphans, converge
+from jetspec.core.unit.drain import begin_drain, is_busy, is_drained, stop_drain
+from jetspec.core.unit.kept import review_kept, set_kept
+from jetspec.core.unit.position import find_kept, find_running, is_away, is_serving, runs_kept
+from jetspec.core.unit.probing import request_probe
+from jetspec.core.unit.tracking import track_arrival, track_world
+from jetspec.core.unit.watch import watch_kept
+from jetspec.reasons import Finding, Reason
 
 RECHECK_INTERVALS = 10
 
@@ -52,7 +52,7 @@ _BUSY = Finding(
 class Decision:
     state: State
     effect: Effect | None = None
-    look: Look | None = None
+    look: SendProbe | None = None
     work: Work | None = None
     waiting: Finding | None = None
     """What keeps the next step from beginning."""
@@ -70,8 +70,8 @@ def decide(state: State, obs: Observation) -> Decision:
     state = review_kept(watch_kept(state, obs), obs)
     planned = _work_on_run(state, obs)
     state, effect = converge(planned.state, obs, planned.hold)
-    work = planned.work or name_measurement(state, obs)
-    look = name_look(state, obs, measuring=isinstance(work, Measure))
+    work = planned.work or request_measurement(state, obs)
+    look = request_probe(state, obs, measuring=isinstance(work, Measure))
     return replace(planned, state=state, effect=effect, look=look, work=work)
 
 
@@ -109,11 +109,11 @@ def _is_ready(state: State, obs: Observation) -> bool:
 def _check_removal(state: State, obs: Observation, plan: Plan) -> Finding | None:
     """Taking a serving command away is an outage too. Only the off switch does not wait."""
     keep = plan.keep.tuning if plan.keep else obs.deployment.own
-    if obs.desired.speculation.enabled is False or keep == find_kept(state, obs):
+    if obs.config.speculation.enabled is False or keep == find_kept(state, obs):
         return None
     if not runs_kept(state, obs):
         return None
-    return check_window(obs.desired.service, obs.minute_of_day, estimate_start(state.start_seconds))
+    return check_window(obs.config.service, obs.minute_of_day, estimate_start(state.start_seconds))
 
 
 def _end_run(state: State, obs: Observation, outcome: Outcome) -> Decision:
@@ -123,13 +123,13 @@ def _end_run(state: State, obs: Observation, outcome: Outcome) -> Decision:
     if rejected and state.is_resting and rejected.tuning == running != find_kept(state, obs):
         # It was left running by a release, or by someone who removed its drop-in.
         seconds = estimate_start(state.start_seconds)
-        if closed := check_window(obs.desired.service, obs.minute_of_day, seconds):
+        if closed := check_window(obs.config.service, obs.minute_of_day, seconds):
             return Decision(state, waiting=closed)
         state = activity.leave(state)
     # A refusal that stands is not written again for each small change in its figures.
     if before is None or before.finding.reason is not outcome.finding.reason:
         state = close_run(state, obs, outcome)
-    due = obs.now - state.live.checked_at >= RECHECK_INTERVALS * obs.desired.verify.watch_interval
+    due = obs.now - state.live.checked_at >= RECHECK_INTERVALS * obs.config.verify.watch_interval
     if outcome.provisional and due and outcome.finding.reason in _MAY_APPEAR and state.live.reports:
         return Decision(state, work=CheckModels(tuple(state.live.reports)))
     return Decision(stop_drain(state))
@@ -144,9 +144,9 @@ def _begin_when_allowed(state: State, obs: Observation, candidate: Candidate) ->
     if obs.settling:
         return Decision(state, hold=away)
     seconds = estimate_trial(candidate, state.ledger, state.start_seconds)
-    closed = check_window(obs.desired.service, obs.minute_of_day, seconds)
+    closed = check_window(obs.config.service, obs.minute_of_day, seconds)
     switched_off = (
-        is_kept and candidate.purpose == "apply" and obs.desired.speculation.enabled is False
+        is_kept and candidate.purpose == "apply" and obs.config.speculation.enabled is False
     )
     if closed and not switched_off:
         outcome = end_early(state.run, state.kept, Outcome(closed, False))

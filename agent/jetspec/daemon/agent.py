@@ -6,28 +6,28 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from jetspec.core.activity import come_to_rest
-from jetspec.core.effects import Effect, Fetch, Restart, SetKept, SetOverride
 from jetspec.core.loop import Decision, decide
-from jetspec.core.observation import Observation
-from jetspec.core.position import runs_kept
-from jetspec.core.probing import find_pause
-from jetspec.core.reasons import Finding, Reason, Refusal
-from jetspec.core.standing import Standing, describe_standing
-from jetspec.core.state import Live
-from jetspec.core.tracking import note_clean_stop
+from jetspec.core.state.effects import Effect, Fetch, Restart, SetKept, SetOverride
+from jetspec.core.state.model import Live
+from jetspec.core.state.observation import Observation
+from jetspec.core.summary import Summary, summarize_decision
+from jetspec.core.unit.activity import come_to_rest
+from jetspec.core.unit.position import runs_kept
+from jetspec.core.unit.probing import find_pause
+from jetspec.core.unit.tracking import note_clean_stop
+from jetspec.daemon.config_reader import ConfigReader
 from jetspec.daemon.logs import log
-from jetspec.daemon.lookout import Lookout
-from jetspec.daemon.memory import Memory, explain_storage
-from jetspec.daemon.observer import NO_WISH, Observer
+from jetspec.daemon.observer import DEFAULTS, Observer
 from jetspec.daemon.prober import Prober
 from jetspec.daemon.publisher import Publisher
-from jetspec.daemon.wishes import Wishes
-from jetspec.daemon.worker import Means, Worker
+from jetspec.daemon.state_file import StateFile, explain_storage
+from jetspec.daemon.unit_cache import UnitCache
+from jetspec.daemon.worker import WorkContext, Worker
 from jetspec.host.locations import Locations
 from jetspec.host.requests import Requests
 from jetspec.host.service import Service
-from jetspec.host.systemd import SystemdError
+from jetspec.host.systemd.manager import SystemdError
+from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.report.document import Status
 
 AFTER_ERROR_SECONDS = 1.0
@@ -38,34 +38,38 @@ _STOPPED = Finding(Reason.AGENT_STOPPED, "The agent is stopped.", "Run `systemct
 class Agent:
     def __init__(self, locations: Locations, service: Service, wake: Callable[[], None]) -> None:
         self._locations, self._service = locations, service
-        self._memory, self._wishes = Memory(locations), Wishes(locations)
+        self._state_file, self._config_reader = StateFile(locations), ConfigReader(locations)
         self._observer, self._publisher = Observer(locations), Publisher(locations)
         self._prober, self._worker = Prober(wake), Worker(wake)
-        self._lookout, self._requests, self._wake_seen = Lookout(service), Requests(locations), ""
-        self._state = self._memory.load()
+        self._unit_cache, self._requests, self._wake_seen = (
+            UnitCache(service),
+            Requests(locations),
+            "",
+        )
+        self._state = self._state_file.load()
         self._last: tuple[Decision, Observation] | None = None
         self._blocker: Finding | None = None
         self._blocked_until = 0.0
 
     def run_cycle(self, reread: bool, woken: bool = True) -> tuple[Status, float]:
         """Returns the status, and how long to sleep if nothing happens."""
-        began, wishes = time.time(), self._wishes
-        wishes.refresh(time.monotonic(), at_once=reread)
-        wish = wishes.wish or NO_WISH
+        began, reader = time.time(), self._config_reader
+        reader.refresh(time.monotonic(), at_once=reread)
+        loaded = reader.loaded or DEFAULTS
         # The unit that we have disturbed is put right before another is taken on.
-        stay = self._state.unit and (not self._state.is_resting or wishes.wish is None)
-        unit = self._state.unit if stay else wish.desired.service.unit
+        stay = self._state.unit and (not self._state.is_resting or reader.loaded is None)
+        unit = self._state.unit if stay else loaded.config.service.unit
         # `jetspec wait` takes this cycle's status as fresh, even before the watcher has told us.
         wake = self._requests.read_wake()
         woken, self._wake_seen = woken or wake != self._wake_seen, wake
-        sighting = self._lookout.look(unit, wish.desired.service.inject, woken)
-        obs, endpoint = self._observer.observe(sighting, wishes.wish, wishes.api_key)
+        reading = self._unit_cache.look(unit, loaded.config.service.inject, woken)
+        obs, endpoint = self._observer.observe(reading, reader.loaded, reader.api_key)
         obs = replace(
             obs,
             now_unix=began,
-            settling=wishes.settling,
-            config_digest=wishes.digest,
-            config_error=wishes.error,
+            settling=reader.settling,
+            config_digest=reader.digest,
+            config_error=reader.error,
             blocker=self._find_blocker(obs),
             probed=self._prober.take_result(),
             work_is_busy=self._worker.busy,
@@ -76,24 +80,25 @@ class Agent:
         self._service.save_notes()
         sysroot = str(self._locations.sysroot)
         self._worker.keep_doing(
-            decision.work, Means(wish, endpoint, sighting.launch, sysroot, self._service.spawn)
+            decision.work,
+            WorkContext(loaded, endpoint, reading.launch, sysroot, self._service.spawn),
         )
         if decision.look:
             self._prober.look(decision.look, endpoint)
-        status = self._publish(decision, obs, describe_standing(decision, obs))
-        self._lookout.note(status)
+        status = self._publish(decision, obs, summarize_decision(decision, obs))
+        self._unit_cache.note(status)
         if decision.effect:
             return status, 0.0 if self._apply(decision.effect, obs) else AFTER_ERROR_SECONDS
         return status, find_pause(decision.state, obs, working=decision.work is not None)
 
     def list_paths(self) -> list[Path]:
         requests = self._requests.list_paths()
-        return [*self._wishes.list_paths(), *requests, *self._service.list_paths()]
+        return [*self._config_reader.list_paths(), *requests, *self._service.list_paths()]
 
     def stop(self) -> None:
         self._worker.stop()
         with suppress(OSError):
-            self._memory.save(note_clean_stop(self._state))
+            self._state_file.save(note_clean_stop(self._state))
         try:
             self._service.recover()
         except (OSError, SystemdError) as error:
@@ -106,7 +111,7 @@ class Agent:
                 state = replace(state, running=None, live=Live())
             at_rest = Decision(come_to_rest(state))
             self._publish(
-                at_rest, replace(obs, now_unix=time.time()), Standing("stopped", 1, _STOPPED)
+                at_rest, replace(obs, now_unix=time.time()), Summary("stopped", 1, _STOPPED)
             )
 
     def _decide_durably(self, obs: Observation) -> tuple[Decision, Observation]:
@@ -117,7 +122,7 @@ class Agent:
         try:
             if (began or after.kept != before.kept) and not obs.blocker:
                 self._check_room()
-            self._memory.save(after)
+            self._state_file.save(after)
         except OSError as error:
             if obs.blocker is None:
                 obs = replace(obs, blocker=self._block(explain_storage(error), obs))
@@ -125,11 +130,11 @@ class Agent:
         return decision, obs
 
     def _check_room(self) -> None:
-        self._memory.check_room()
+        self._state_file.check_room()
         self._service.check_room()
 
     def _block(self, finding: Finding, obs: Observation) -> Finding:
-        self._blocker, self._blocked_until = finding, obs.now + obs.desired.verify.watch_interval
+        self._blocker, self._blocked_until = finding, obs.now + obs.config.verify.watch_interval
         return finding
 
     def _find_blocker(self, obs: Observation) -> Finding | None:
@@ -139,12 +144,12 @@ class Agent:
                 self._blocker = None
             except OSError as error:
                 self._block(explain_storage(error), obs)
-        return self._memory.too_new or self._blocker
+        return self._state_file.too_new or self._blocker
 
     def _apply(self, effect: Effect, obs: Observation) -> bool:
         (log.info if isinstance(effect, Restart) else log.debug)(_describe(effect, obs.unit.name))
         try:
-            self._service.apply(effect, obs.desired, obs.device)
+            self._service.apply(effect, obs.config, obs.device)
         except (OSError, Refusal, SystemdError) as error:
             log.error(f"{type(effect).__name__} failed: {error}")
             if not isinstance(error, SystemdError):
@@ -154,9 +159,11 @@ class Agent:
             return False
         return True
 
-    def _publish(self, decision: Decision, obs: Observation, standing: Standing) -> Status:
-        sha256, step = self._wishes.sha256, self._worker.step
-        return self._publisher.publish(decision, obs, standing, sha256, step, self._memory.notices)
+    def _publish(self, decision: Decision, obs: Observation, summary: Summary) -> Status:
+        sha256, step = self._config_reader.sha256, self._worker.step
+        return self._publisher.publish(
+            decision, obs, summary, sha256, step, self._state_file.notices
+        )
 
 
 def _describe(effect: Effect, unit: str) -> str:

@@ -4,18 +4,18 @@ import os
 import time
 from pathlib import Path
 
-from jetspec.core.desired import Desired
-from jetspec.core.observation import Observation
-from jetspec.core.tuning import digest
-from jetspec.daemon.wishes import Wish
-from jetspec.desired.catalogue import read_catalogue
+from jetspec.config.model import Config
+from jetspec.core.state.observation import Observation
+from jetspec.daemon.config_reader import LoadedConfig
 from jetspec.host.board import read_device
 from jetspec.host.locations import Locations
+from jetspec.host.models.catalogue import read_catalogue
 from jetspec.host.requests import Requests
-from jetspec.host.service import Sighting
+from jetspec.host.service import UnitReading
 from jetspec.server.client import Endpoint
+from jetspec.tuning import digest
 
-NO_WISH = Wish(Desired())
+DEFAULTS = LoadedConfig(Config())
 
 
 class Observer:
@@ -27,12 +27,12 @@ class Observer:
         self._agent = os.urandom(8).hex()
 
     def observe(
-        self, sighting: Sighting, wish: Wish | None, api_key: str | None
+        self, reading: UnitReading, loaded: LoadedConfig | None, api_key: str | None
     ) -> tuple[Observation, Endpoint]:
         now, now_unix, local = time.monotonic(), time.time(), time.localtime()
-        desired = (wish or NO_WISH).desired
-        launch = sighting.launch
-        url = desired.service.url if sighting.view.name == desired.service.unit else None
+        config = (loaded or DEFAULTS).config
+        launch = reading.launch
+        url = config.service.url if reading.view.name == config.service.unit else None
         endpoint = Endpoint(url or launch.url, api_key or launch.api_key)
         observation = Observation(
             now=now,
@@ -40,15 +40,15 @@ class Observer:
             minute_of_day=local.tm_hour * 60 + local.tm_min + local.tm_sec / 60,
             boot=self._boot,
             agent=self._agent,
-            desired=desired,
-            unit=sighting.view,
+            config=config,
+            unit=reading.view,
             catalogue=self._catalogue,
-            has_desired=wish is not None,
-            prompts_digest=wish.prompts_digest if wish else "",
+            has_config=loaded is not None,
+            prompts_digest=loaded.prompts_digest if loaded else "",
             endpoint_digest=digest(endpoint.url, endpoint.api_key),
             device=read_device(self._sysroot),
             deployment=launch.deployment,
-            unmanageable=sighting.unmanageable,
+            unmanageable=reading.unmanageable,
             retry=self._requests.read_retry(),
             abort=self._requests.read_abort(),
             release=self._requests.read_release(),

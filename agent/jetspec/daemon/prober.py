@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable
 
-from jetspec.core.effects import Look
-from jetspec.core.observation import Probed
+from jetspec.core.state.effects import SendProbe
+from jetspec.core.state.observation import Probed
 from jetspec.server.client import Endpoint
 from jetspec.server.probe import probe_server
 
@@ -16,7 +16,7 @@ class Prober:
         self._invocation = ""
         self._results: list[Probed] = []
 
-    def look(self, look: Look, endpoint: Endpoint) -> None:
+    def look(self, look: SendProbe, endpoint: Endpoint) -> None:
         under_way = self._results or (self._thread and self._thread.is_alive())
         if under_way and look.invocation == self._invocation:
             return

@@ -8,14 +8,14 @@ from contextlib import suppress
 
 import sdnotify
 
-from jetspec.core.reasons import Reason, Refusal
 from jetspec.daemon.agent import Agent
 from jetspec.daemon.logs import log
 from jetspec.daemon.watcher import Watcher
 from jetspec.host.locations import Locations
 from jetspec.host.requests import Requests
 from jetspec.host.service import Service
-from jetspec.host.systemd import SystemdError
+from jetspec.host.systemd.manager import SystemdError
+from jetspec.reasons import Reason, Refusal
 from jetspec.report.document import Status
 
 AFTER_FAILURE_SECONDS = 2.0

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from jetspec.core.loop import Decision
-from jetspec.core.observation import Observation
-from jetspec.core.reasons import Finding
-from jetspec.core.standing import Standing
+from jetspec.core.state.observation import Observation
+from jetspec.core.summary import Summary
 from jetspec.daemon.logs import log
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
+from jetspec.reasons import Finding
 from jetspec.report.document import Conditions, Status
 from jetspec.report.prometheus import render_metrics
 from jetspec.report.reader import StatusUnreadable, read_status
@@ -28,12 +28,12 @@ class Publisher:
         self,
         decision: Decision,
         obs: Observation,
-        standing: Standing,
+        summary: Summary,
         sha256: str | None,
         step: Step | None,
         notices: Sequence[Finding],
     ) -> Status:
-        status = build_status(decision, obs, standing, sha256, step, notices, self._conditions)
+        status = build_status(decision, obs, summary, sha256, step, notices, self._conditions)
         self._conditions = status.conditions
         self._say(status)
         try:

@@ -16,14 +16,14 @@ from pydantic import TypeAdapter
 from jetspec.bench.job import MeasureJob, MeasureResult
 from jetspec.command.launch import Launch
 from jetspec.command.redact import redact
-from jetspec.core.effects import CheckModels, Fetch, Measure, Work
 from jetspec.core.facts import ModelReport
-from jetspec.core.observation import Done
-from jetspec.core.reasons import Finding, Reason
+from jetspec.core.state.effects import CheckModels, Fetch, Measure, Work
+from jetspec.core.state.observation import Done
+from jetspec.daemon.config_reader import LoadedConfig
 from jetspec.daemon.logs import log
-from jetspec.daemon.wishes import Wish
-from jetspec.host.fetch import Spawn, fetch_model
-from jetspec.host.models import check_model
+from jetspec.host.models.check import check_model
+from jetspec.host.models.fetch import Spawn, fetch_model
+from jetspec.reasons import Finding, Reason
 from jetspec.report.status import Step
 from jetspec.server.client import Endpoint
 
@@ -37,10 +37,10 @@ _BENCHMARK_DIED = Finding(
 
 
 @dataclass(frozen=True)
-class Means:
+class WorkContext:
     """What work needs that decisions do not: secrets, prompts, and a way to run programs."""
 
-    wish: Wish
+    loaded: LoadedConfig
     endpoint: Endpoint
     launch: Launch
     sysroot: str
@@ -60,11 +60,11 @@ class Worker:
     def busy(self) -> bool:
         return self._job is not None and self._job.busy
 
-    def keep_doing(self, work: Work | None, means: Means) -> None:
+    def keep_doing(self, work: Work | None, context: WorkContext) -> None:
         if self._job and self._job.work == work:
             return
         self.stop()
-        self._job = _Job(work, means, self._wake) if work else None
+        self._job = _Job(work, context, self._wake) if work else None
 
     def take_result(self) -> Done | None:
         done = self._job.done if self._job else None
@@ -79,12 +79,12 @@ class Worker:
 
 
 class _Job:
-    def __init__(self, work: Work, means: Means, wake: Callable[[], None]) -> None:
+    def __init__(self, work: Work, context: WorkContext, wake: Callable[[], None]) -> None:
         self.work = work
         self.step: Step | None = None
         self.busy = False
         self.done: Done | None = None
-        self._means, self._wake = means, wake
+        self._context, self._wake = context, wake
         self._cancelled = threading.Event()
         self._child = _start_benchmark() if isinstance(work, Measure) else None
         threading.Thread(target=self._run, name="work", daemon=True).start()
@@ -102,14 +102,14 @@ class _Job:
             log.exception("A piece of work failed.")
             done = _fail(self.work)
         if done.problem:
-            secrets = (*self._means.launch.secrets, self._means.endpoint.api_key or "")
+            secrets = (*self._context.launch.secrets, self._context.endpoint.api_key or "")
             message = redact(done.problem.message, secrets)
             done = replace(done, problem=replace(done.problem, message=message))
         self.done = done
         self._wake()
 
     def _do(self, work: Work) -> Done:
-        launch = self._means.launch
+        launch = self._context.launch
         if isinstance(work, CheckModels):
             return Done(work, reports=tuple(check_model(model, launch) for model in work.models))
         if isinstance(work, Measure):
@@ -122,23 +122,23 @@ class _Job:
         with _FETCHING:
             if self._cancelled.is_set():
                 return _fail(work)
-            problem = fetch_model(work.report, launch, self._means.spawn, tell, self._cancelled)
+            problem = fetch_model(work.report, launch, self._context.spawn, tell, self._cancelled)
         return Done(work, problem)
 
     def _measure(self, work: Measure) -> Done:
-        child, means, desired = self._child, self._means, self._means.wish.desired
+        child, context, config = self._child, self._context, self._context.loaded.config
         assert child and child.stdin and child.stdout
         job = MeasureJob(
-            means.endpoint,
-            desired.workload,
-            desired.verify,
-            means.wish.prompts,
-            means.sysroot,
-            means.launch.deployment.tools,
+            context.endpoint,
+            config.workload,
+            config.verify,
+            context.loaded.prompts,
+            context.sysroot,
+            context.launch.deployment.tools,
             work.baseline,
             soundness_only=work.soundness_only,
             stall_seconds=work.stall_seconds,
-            budget_seconds=desired.service.trial_timeout / 2,
+            budget_seconds=config.service.trial_timeout / 2,
         )
         done = _fail(work)
         with suppress(BrokenPipeError), child:

@@ -15,18 +15,18 @@ from jetspec.command.expand import expand_line
 from jetspec.command.redact import redact
 from jetspec.command.rewrite import retune_command
 from jetspec.command.unit import ExecLine, Inject, UnitCommand
-from jetspec.core.desired import Desired
-from jetspec.core.effects import Effect, Restamp, Restart, SetKept, SetOverride
+from jetspec.config.model import Config
 from jetspec.core.facts import Device
-from jetspec.core.observation import Ending, KeptFile, Stamp, UnitView
-from jetspec.core.reasons import Reason, Refusal
-from jetspec.core.state import Kept
-from jetspec.core.tuning import Tuning
+from jetspec.core.state.effects import Effect, Restamp, Restart, SetKept, SetOverride
+from jetspec.core.state.model import Kept
+from jetspec.core.state.observation import Ending, KeptFile, Stamp, UnitView
 from jetspec.host.files import read_text
-from jetspec.host.journal import Exit
-from jetspec.host.lifecycle import explain_exit
-from jetspec.host.logfiles import LogFile, read_logs
-from jetspec.host.service import Sighting, study_command
+from jetspec.host.service import UnitReading, study_command
+from jetspec.host.systemd.journal import Exit
+from jetspec.host.systemd.lifecycle import explain_exit
+from jetspec.host.systemd.logfiles import LogFile, read_logs
+from jetspec.reasons import Reason, Refusal
+from jetspec.tuning import Tuning
 
 STOP_SECONDS = 30.0
 
@@ -55,9 +55,9 @@ class ChildService:
     def log(self) -> Path:
         return self._logs / f"vllm-{self._starts}.log"
 
-    def start_first(self, desired: Desired) -> None:
+    def start_first(self, config: Config) -> None:
         """Refuses a command that could never be followed, so that nobody waits for it."""
-        self._study(desired.service.inject)
+        self._study(config.service.inject)
         if problem := self._unmanageable:
             raise Refusal(problem.reason, problem.message, problem.hint)
         if _is_listening(self._launch.url):
@@ -69,7 +69,7 @@ class ChildService:
         """The latest process's, without its key."""
         return redact(self._read_raw_log(), self._launch.secrets)
 
-    def observe(self, unit: str, inject: Inject) -> Sighting:
+    def observe(self, unit: str, inject: Inject) -> UnitReading:
         self._study(inject)
         if self._process is None:
             self._start()
@@ -84,9 +84,9 @@ class ChildService:
             kept=KeptFile(self._kept) if self._kept else None,
             override=self._override and self._override[0],
         )
-        return Sighting(view, self.command, self._launch, self._unmanageable)
+        return UnitReading(view, self.command, self._launch, self._unmanageable)
 
-    def apply(self, effect: Effect, desired: Desired, device: Device) -> None:
+    def apply(self, effect: Effect, config: Config, device: Device) -> None:
         match effect:
             case SetKept(kept):
                 self._kept = kept

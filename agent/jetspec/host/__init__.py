@@ -1,1 +1,1 @@
-"""systemd, the board, model caches and durable files."""
+"""The device: systemd, models, the board and durable files."""

@@ -8,16 +8,16 @@ from typing import Protocol
 
 from jetspec.command.launch import Launch, guess_endpoint, guess_secrets, inspect_command
 from jetspec.command.unit import Inject, ReadFile, UnitCommand
-from jetspec.core.desired import Desired
-from jetspec.core.effects import Effect
+from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device
-from jetspec.core.observation import UnitView
-from jetspec.core.reasons import Finding, Refusal
-from jetspec.core.tuning import digest
+from jetspec.core.state.effects import Effect
+from jetspec.core.state.observation import UnitView
+from jetspec.reasons import Finding, Refusal
+from jetspec.tuning import digest
 
 
 @dataclass(frozen=True)
-class Sighting:
+class UnitReading:
     view: UnitView
     command: UnitCommand = field(default_factory=lambda: UnitCommand(()))
     """The operator's own, whatever drop-in of ours overrides it."""
@@ -27,13 +27,13 @@ class Sighting:
 
 
 class Service(Protocol):
-    def observe(self, unit: str, inject: Inject) -> Sighting:
+    def observe(self, unit: str, inject: Inject) -> UnitReading:
         """It changes nothing."""
 
     def save_notes(self) -> None:
         """Store what the last observation learnt, and a later agent could not."""
 
-    def apply(self, effect: Effect, desired: Desired, device: Device) -> None:
+    def apply(self, effect: Effect, config: Config, device: Device) -> None:
         """Carry out an effect on the unit that was last observed."""
 
     def check_room(self) -> None:

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from jetspec.core.conditions import Value
 from jetspec.core.facts import Board
-from jetspec.core.measurement import RunSummary
-from jetspec.core.standing import Phase
+from jetspec.core.ledger.conditions import Value
+from jetspec.core.summary import Phase
+from jetspec.core.verdict.measurement import RunSummary
 
 
 class _Part(BaseModel):

@@ -6,12 +6,12 @@ import time
 from contextlib import suppress
 from typing import Any, Literal
 
-from jetspec.core.conditions import VERSION, Value
-from jetspec.core.ledger import Candidate, Entry, Verdict
-from jetspec.core.machine import count_tokens_per_step
-from jetspec.core.measurement import IncumbentGain, Interval
-from jetspec.core.reasons import Finding
-from jetspec.core.state import Run, State
+from jetspec.core.ledger.conditions import VERSION, Value
+from jetspec.core.ledger.entries import Candidate, Entry, Verdict
+from jetspec.core.state.model import Run, State
+from jetspec.core.verdict.machine import count_tokens_per_step
+from jetspec.core.verdict.measurement import IncumbentGain, Interval
+from jetspec.reasons import Finding
 from jetspec.report.document import (
     AttemptRecord,
     ChangeRecord,

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from jetspec.core.loop import Decision
-from jetspec.core.observation import Observation
-from jetspec.core.position import find_running, is_serving
-from jetspec.core.reasons import Finding, Reason
-from jetspec.core.standing import Standing, find_explanation, find_proof, list_warnings
-from jetspec.core.state import Run, State
+from jetspec.core.state.model import Run, State
+from jetspec.core.state.observation import Observation
+from jetspec.core.summary import Summary, find_explanation, find_proof, list_warnings
+from jetspec.core.unit.position import find_running, is_serving
+from jetspec.reasons import Finding, Reason
 from jetspec.report.document import (
     Condition,
     Conditions,
@@ -38,7 +38,7 @@ Step = tuple[str, int | None, int | None]
 def build_status(
     decision: Decision,
     obs: Observation,
-    standing: Standing,
+    summary: Summary,
     sha256: str | None,
     step: Step | None,
     notices: Sequence[Finding],
@@ -47,21 +47,21 @@ def build_status(
     state, device, error = decision.state, obs.device, obs.config_error
     verdict = find_explanation(state, obs)
     stale = verdict is not None and verdict.power_mode != device.power_mode
-    warnings = [w for w in (*notices, *list_warnings(state, obs)) if w != standing.finding]
+    warnings = [w for w in (*notices, *list_warnings(state, obs)) if w != summary.finding]
     available = device.memory_available_gib
     return Status(
         updated_at=format_time(obs.now_unix),
         updated_at_unix=int(obs.now_unix),
         observed_at_unix=obs.now_unix,
         generation=state.generation,
-        phase=standing.phase,
-        health=standing.health,
+        phase=summary.phase,
+        health=summary.health,
         serving=1 if is_serving(state, obs.unit) else 0,
-        **dict(build_note(standing.finding)),
+        **dict(build_note(summary.finding)),
         config=Config(
             sha256=sha256, valid=error is None, error=shorten(error.message) if error else None
         ),
-        conditions=_build_conditions(state, obs, standing, before),
+        conditions=_build_conditions(state, obs, summary, before),
         device=DeviceStatus(
             board=device.board,
             l4t=device.l4t and shorten(device.l4t, MOST_NAME),
@@ -69,8 +69,8 @@ def build_status(
             memory_available_gib=None if available is None else round(available, 2),
         ),
         service=_build_service(state, obs),
-        run=_build_run(state.run, obs.desired.service.max_restarts) if state.run else None,
-        progress=_build_progress(state, standing, step),
+        run=_build_run(state.run, obs.config.service.max_restarts) if state.run else None,
+        progress=_build_progress(state, summary, step),
         verification=build_verification(verdict, stale) if verdict else None,
         warnings=[build_note(warning) for warning in warnings[:MOST_WARNINGS]],
         restarts_total=state.restarts_total,
@@ -108,10 +108,10 @@ def _build_service(state: State, obs: Observation) -> ServiceStatus:
     )
 
 
-def _build_progress(state: State, standing: Standing, step: Step | None) -> Progress | None:
-    if standing.phase in ("settled", "paused") or (state.is_resting and not step):
+def _build_progress(state: State, summary: Summary, step: Step | None) -> Progress | None:
+    if summary.phase in ("settled", "paused") or (state.is_resting and not step):
         return None
-    name, done, total = step or (standing.phase, None, None)
+    name, done, total = step or (summary.phase, None, None)
     return Progress(
         step=shorten(name),
         done=done,
@@ -122,20 +122,20 @@ def _build_progress(state: State, standing: Standing, step: Step | None) -> Prog
 
 
 def _build_conditions(
-    state: State, obs: Observation, standing: Standing, before: Conditions | None
+    state: State, obs: Observation, summary: Summary, before: Conditions | None
 ) -> Conditions:
     def build(name: str, status: bool, reason: str) -> Condition:
         last: Condition | None = getattr(before, name, None)
         since = last.since if last and last.status == status else format_time(obs.now_unix)
         return Condition(status=status, reason=reason, since=since)
 
-    reason, serving = standing.finding.reason.value, is_serving(state, obs.unit)
+    reason, serving = summary.finding.reason.value, is_serving(state, obs.unit)
     proof = find_proof(state, obs)
     fresh = proof is not None and proof.power_mode == obs.device.power_mode
     proven = "Unverified" if proof is None else proof.finding.reason.value
     return Conditions(
         Serving=build("Serving", serving, "Ready" if serving else reason),
-        InSync=build("InSync", standing.phase == "settled" and standing.health == 0, reason),
+        InSync=build("InSync", summary.phase == "settled" and summary.health == 0, reason),
         Verified=build(
             "Verified", fresh, Reason.STALE_VERDICT.value if proof and not fresh else proven
         ),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jetspec.core.facts import Failure
-from jetspec.core.reasons import Finding, Reason
+from jetspec.reasons import Finding, Reason
 
 MAX_LINE = 400
 _MAX_RAW_LINE = 4000

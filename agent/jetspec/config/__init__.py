@@ -1,0 +1,1 @@
+"""The TOML file and the files that it names: their model, and reading them."""

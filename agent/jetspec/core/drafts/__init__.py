@@ -1,0 +1,1 @@
+"""Methods and drafts: those that are published, and whether one fits the served model."""

@@ -1,0 +1,1 @@
+"""Measurements and failures under named conditions, and the verdicts derived from them."""

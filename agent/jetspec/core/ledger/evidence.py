@@ -1,0 +1,209 @@
+"""Verdicts, derived from the entries of the ledger that hold under the present conditions.
+
+A command is judged by its measurements in one run, against the baselines of that run or else the
+latest one before it. So repeats are pooled, and a later baseline changes no earlier verdict.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby, takewhile
+
+from jetspec.config.model import Verify
+from jetspec.core.drafts.options import name_method
+from jetspec.core.ledger.conditions import VERSION, Conditions, holds
+from jetspec.core.ledger.entries import Entry, Ledger, Verdict
+from jetspec.core.verdict.judge import format_change, judge_soundness, judge_speculation
+from jetspec.core.verdict.machine import Side, find_ceiling
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.reasons import Finding, Reason
+from jetspec.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Evidence:
+    ledger: Ledger
+    present: Conditions
+    verify: Verify
+    run: int
+    power_mode: str | None
+    _verdicts: dict[str, Verdict | None] = field(default_factory=dict, init=False, compare=False)
+
+    def list_entries(self, tuning: Tuning | None = None) -> list[Entry]:
+        return [
+            entry
+            for entry in self.ledger
+            if (tuning is None or entry.tuning == tuning) and holds(entry.conditions, self.present)
+        ]
+
+    def list_this_run(self) -> list[Entry]:
+        return [entry for entry in self.list_entries() if entry.run == self.run]
+
+    def find_baseline(self, like: Tuning) -> Entry | None:
+        """The latest baseline with this speculation, at any share, in the present power mode."""
+        return next(reversed(self._list_baselines(like, self.power_mode)), None)
+
+    def list_measured(self, tuning: Tuning) -> list[Entry]:
+        """The full measurements of a command in the latest run that has any."""
+        entries = [
+            entry
+            for entry in self.list_entries(tuning)
+            if entry.measurement
+            and entry.candidate.purpose != "apply"
+            and entry.power_mode == self.power_mode
+        ]
+        return [entry for entry in entries if entry.run == entries[-1].run]
+
+    def get_entries(self, numbers: Sequence[int]) -> list[Entry]:
+        return [entry for entry in self.ledger if entry.number in numbers]
+
+    def has_failed(self, tuning: Tuning) -> bool:
+        entries = self.list_entries(tuning)
+        return bool(entries) and entries[-1].is_failure
+
+    def judge(self, tuning: Tuning) -> Verdict | None:
+        """The verdict on a speculating command; None until it and a baseline are measured."""
+        if tuning.token not in self._verdicts:
+            entries = self._choose_run(tuning)
+            self._verdicts[tuning.token] = self._judge_entries(entries) if entries else None
+        return self._verdicts[tuning.token]
+
+    def judge_applied(self, tuning: Tuning) -> Verdict | None:
+        """The verdict on a command that promises no speed."""
+        entries = self.list_entries(tuning)
+        entries = [e for e in entries if e.candidate.purpose == "apply" or e.while_kept]
+        if not entries:
+            return None
+        last = entries[-1]
+        if last.measurement is None or last.verdict:
+            return self.restate(last)
+        baselines = self._match_baselines(tuning, last)[-1:]
+        before = baselines[0].measurement if baselines else None
+        verification = judge_soundness(before, last.measurement)
+        return replace(
+            self._describe([last], baselines, verification.finding), verification=verification
+        )
+
+    def judge_on_earlier_vllm(self, tuning: Tuning) -> Verdict | None:
+        """The latest verdict under conditions that differ only in vLLM's version."""
+        versions = dict.fromkeys(entry.conditions.get(VERSION) for entry in reversed(self.ledger))
+        for version in versions:
+            earlier = replace(self, present={**self.present, VERSION: version})
+            entries = earlier._choose_run(tuning)
+            if version == self.present.get(VERSION) or not entries:
+                continue
+            last = entries[-1]
+            if last.problem or last.verdict or earlier._match_baselines(Tuning(), last):
+                return earlier.judge(tuning)
+        return None
+
+    def restate(self, entry: Entry) -> Verdict:
+        """The verdict of an entry that needs no comparison: a failure, or one from format 1."""
+        if entry.verdict:
+            recalled = entry.run != self.run
+            return replace(entry.verdict, conditions=entry.conditions, recalled=recalled)
+        assert entry.problem is not None
+        return replace(self._describe([entry], [], entry.problem), failure=entry.failure)
+
+    def _judge_entries(self, entries: list[Entry]) -> Verdict | None:
+        last = entries[-1]
+        if last.problem or last.verdict:
+            return self.restate(last)
+        own = [*takewhile(lambda entry: _is_repeat(entry, last), reversed(entries))][::-1]
+        baselines = self._match_baselines(Tuning(), last)
+        if not baselines:
+            return self._judge_after_upgrade(last)
+        verification = judge_speculation(make_side(baselines), make_side(own), self.verify)
+        verdict = self._describe(own, baselines, verification.finding)
+        return replace(verdict, verification=verification)
+
+    def _choose_run(self, tuning: Tuning) -> list[Entry]:
+        """The entries to judge a command by.
+
+        An incumbent is measured in each run, to compare candidates with. Unless that run has a
+        baseline too, this is weaker evidence of its own gain than the trial that it once passed.
+        """
+        entries = [
+            entry
+            for entry in self.list_entries(tuning)
+            if entry.candidate.purpose == "speculate"
+            or entry.while_kept
+            or (entry.candidate.purpose == "baseline" and (entry.measurement or entry.is_failure))
+        ]
+        runs = [list(each) for _, each in groupby(entries, lambda entry: entry.run)]
+        return max(reversed(runs), key=self._stands_alone, default=[])
+
+    def _stands_alone(self, entries: list[Entry]) -> bool:
+        if any(entry.problem or entry.candidate.purpose == "speculate" for entry in entries):
+            return True
+        last = entries[-1]
+        return any(each.run == last.run for each in self._match_baselines(Tuning(), last))
+
+    def _list_baselines(self, like: Tuning, power_mode: str | None) -> list[Entry]:
+        return [
+            entry
+            for entry in self.list_entries()
+            if entry.measurement
+            and entry.candidate.purpose == "baseline"
+            and (entry.tuning.speculative, entry.power_mode) == (like.speculative, power_mode)
+        ]
+
+    def _match_baselines(self, like: Tuning, entry: Entry) -> list[Entry]:
+        baselines = self._list_baselines(like, entry.power_mode)
+        same_run = [each for each in baselines if each.run == entry.run]
+        return same_run or [each for each in baselines if each.number < entry.number][-1:]
+
+    def _judge_after_upgrade(self, entry: Entry) -> Verdict | None:
+        """An earlier vLLM's verdict carries over to a command that is sound and no slower."""
+        earlier = self.judge_on_earlier_vllm(entry.tuning)
+        if not (earlier and earlier.verification and earlier.is_acceptable(self.verify)):
+            return None
+        then, now = self.get_entries(earlier.entries)[-1], _get_measurement(entry)
+        check = judge_soundness(then.measurement, now)
+        slower = any(warning.reason is Reason.SLOWER for warning in check.warnings)
+        # The earlier gain must still be possible with the tokens that a step yields now.
+        as_plain = replace(now, prefill_fraction=earlier.prefill_fraction / (1 + earlier.gain))
+        ceiling = find_ceiling(as_plain, now)
+        gain = round(min(earlier.gain, ceiling - 1), 4) if ceiling else earlier.gain
+        if slower or check.verdict == "fail" or gain < min(earlier.gain, self.verify.needed_gain):
+            return None
+        message = (
+            f"throughput {format_change(gain)} as measured on vLLM "
+            f"{earlier.conditions.get(VERSION)}, and it is sound and no slower on this version "
+            f"({format_change(check.throughput_gain or 0.0)})"
+        )
+        finding = replace(earlier.finding, message=message)
+        return replace(
+            self._describe([entry], [], finding),
+            verification=replace(earlier.verification, finding=finding, throughput_gain=gain),
+            kv_cache_tokens_before=earlier.kv_cache_tokens_before,
+            compared_with=(*earlier.entries, *earlier.compared_with),
+        )
+
+    def _describe(self, own: list[Entry], baselines: list[Entry], finding: Finding) -> Verdict:
+        last = own[-1]
+        return Verdict(
+            own[0].candidate,
+            finding,
+            last.conditions,
+            prefill_fraction=last.measurement.prefill_fraction if last.measurement else 0.0,
+            kv_cache_tokens_before=baselines[-1].kv_cache_tokens if baselines else None,
+            kv_cache_tokens_after=last.kv_cache_tokens,
+            power_mode=last.power_mode,
+            at_unix=last.at_unix,
+            recalled=last.run != self.run,
+            entries=tuple(entry.number for entry in own),
+            compared_with=tuple(entry.number for entry in baselines),
+        )
+
+
+def make_side(entries: Sequence[Entry]) -> Side:
+    return Side(tuple(map(_get_measurement, entries)), name_method(entries[-1].tuning))
+
+
+def _get_measurement(entry: Entry) -> Measurement:
+    assert entry.measurement is not None
+    return entry.measurement
+
+
+def _is_repeat(entry: Entry, of: Entry) -> bool:
+    return entry.measurement is not None and entry.power_mode == of.power_mode

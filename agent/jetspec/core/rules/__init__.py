@@ -1,0 +1,1 @@
+"""NVIDIA's guidance, as rules that can be judged before any restart."""

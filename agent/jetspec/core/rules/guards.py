@@ -1,0 +1,224 @@
+"""The rules that can be judged before any restart. Those about a draft are in drafts.py."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jetspec.config.model import Config
+from jetspec.core.facts import Deployment, Device, ServerFacts
+from jetspec.core.rules.runtimes import (
+    BOARD_NAMES,
+    SMALL_BOARDS,
+    describe_runtime,
+    judge_runtime,
+)
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.reasons import Finding, Reason
+from jetspec.tuning import loads_weights
+
+_WARN_STREAMS = 3
+_REFUSE_STREAMS = 8
+_WARN_PREFILL = 0.5
+
+
+@dataclass(frozen=True)
+class Check:
+    rule: str
+    result: Literal["ok", "warn", "refuse"]
+    finding: Finding | None
+    detail: str
+    """One sentence for `plan`, whatever the result."""
+
+
+def starting_depth(device: Device) -> int:
+    return 5 if device.board == "thor" else 3
+
+
+def lift_refusal(finding: Finding) -> Finding:
+    """The warning that `force` leaves of a refusal."""
+    return Finding(finding.reason, f"{finding.message.rstrip('.')}; force = true overrides this.")
+
+
+def check_service(
+    config: Config, device: Device, deployment: Deployment, server: ServerFacts | None
+) -> list[Check]:
+    """Rules about speculation apply only when it is asked for: nothing blocks the off switch."""
+    speculation = [
+        _check_board(device),
+        _check_runtime(config, device, deployment, server),
+        _check_concurrency(config),
+        _check_power_mode(device),
+        _check_request(config),
+        _check_fetching(config, deployment),
+    ]
+    return [
+        *(_limit_to_speculation(config, check) for check in speculation),
+        _check_container(deployment),
+        _check_metrics(server),
+    ]
+
+
+def check_headroom(config: Config, available_gib: float | None) -> Check:
+    """`available_gib` is the figure seen while the service ran without speculation."""
+    needed = config.memory.min_free_gib
+    if available_gib is None:
+        return _ok("headroom", "Available memory without speculation is not known.")
+    if available_gib >= needed:
+        return _ok("headroom", f"{available_gib:.1f} GiB is available; {needed:g} is needed.")
+    finding = Finding(
+        Reason.LOW_MEMORY,
+        f"{int(available_gib * 100) / 100:g} GiB is available without speculation, and "
+        f"min_free_gib asks for {needed:g}.",
+        "Stop other programs or the desktop, or lower gpu_memory_utilization or --max-model-len; "
+        "NVIDIA's jetson-inference-mem-tune shows what to free.",
+    )
+    return _limit_to_speculation(config, _refuse(config, "headroom", finding))
+
+
+def check_bottleneck(config: Config, baseline: Measurement) -> Check:
+    fraction, verify = baseline.prefill_fraction, config.verify
+    spent = f"Time to first token is {fraction:.0%} of a request"
+    hint = "Speculation speeds up decoding only: shorten the prompts, or raise output_tokens if "
+    hint += "real answers are longer."
+    ceiling = 1 / fraction - 1 if fraction > 0 else float("inf")
+    needed = verify.needed_gain
+    if ceiling < needed:
+        message = f"{spent}, so instant decoding would gain {ceiling:.1%}, not {needed:.0%}."
+        check = _refuse(config, "bottleneck", Finding(Reason.PREFILL_BOUND, message, hint))
+    elif fraction > _WARN_PREFILL:
+        message = f"{spent}, so speculation can gain {ceiling:.0%} at most."
+        check = _warn("bottleneck", Finding(Reason.PREFILL_BOUND, message, hint))
+    else:
+        check = _ok("bottleneck", f"{spent}.")
+    return _limit_to_speculation(config, check)
+
+
+def _check_board(device: Device) -> Check:
+    if device.board == "unknown":
+        message = "This is not a Jetson Thor or Orin, so the rules for boards are skipped."
+        return _warn("board", Finding(Reason.UNSUPPORTED_BOARD, message))
+    name = BOARD_NAMES[device.board]
+    if device.board in SMALL_BOARDS:
+        return _ok("board", f"{name} has room only for methods with no weights, such as ngram.")
+    return _ok("board", f"{name} supports speculative decoding.")
+
+
+def _check_runtime(
+    config: Config, device: Device, deployment: Deployment, server: ServerFacts | None
+) -> Check:
+    result, message = judge_runtime(device, deployment, server.version if server else None)
+    if result == "ok":
+        return _ok("runtime", message)
+    finding = Finding(Reason.WRONG_RUNTIME, message, describe_runtime(device))
+    return _warn("runtime", finding) if result == "warn" else _refuse(config, "runtime", finding)
+
+
+def _check_concurrency(config: Config) -> Check:
+    streams = config.workload.concurrency
+    if streams < _WARN_STREAMS:
+        return _ok("concurrency", f"Concurrency {streams} suits speculation.")
+    lead = f"Speculation is meant for at most {_WARN_STREAMS - 1} streams"
+    if streams < _REFUSE_STREAMS:
+        message = f"{lead}, so concurrency {streams} is measured too and must not get slower."
+        return _warn("concurrency", Finding(Reason.HIGH_CONCURRENCY, message))
+    finding = Finding(
+        Reason.HIGH_CONCURRENCY,
+        f"{lead}, and this device serves {streams}.",
+        "Leave speculation off, or set force = true to measure it anyway.",
+    )
+    return _refuse(config, "concurrency", finding)
+
+
+def _check_power_mode(device: Device) -> Check:
+    mode = device.power_mode
+    if mode is None:
+        return _ok("power mode", "The power mode is not known.")
+    if mode.upper() == "MAXN" or mode.upper().startswith("MAXN_"):
+        return _ok("power mode", f"The power mode is {mode}.")
+    finding = Finding(
+        Reason.POWER_MODE,
+        f"The power mode is {mode}, not MAXN, and a verdict holds only for the mode it was "
+        "reached in.",
+        "If the power supply allows, choose MAXN with nvpmodel; /etc/nvpmodel.conf has its number.",
+    )
+    return _warn("power mode", finding)
+
+
+def _check_request(config: Config) -> Check:
+    request = config.workload.request
+    if rejected := [key for key in ("min_p", "logit_bias") if request.get(key)]:
+        finding = Finding(
+            Reason.REQUEST_PARAMETERS,
+            f"With speculation on, vLLM answers {' and '.join(rejected)} with HTTP 400.",
+            "Take it out of your clients and [workload.request], or leave speculation off.",
+        )
+    elif looping := [key for key in ("ignore_eos", "min_tokens") if request.get(key)]:
+        finding = Finding(
+            Reason.REQUEST_PARAMETERS,
+            f"{looping[0]} can drive a model into loops, which make speculation look faster.",
+            "Take it out of [workload.request] unless your clients send it.",
+        )
+    else:
+        return _ok("request parameters", "No request parameter clashes with speculation.")
+    return _warn("request parameters", finding)
+
+
+def _check_fetching(config: Config, deployment: Deployment) -> Check:
+    method, models = config.speculation.method, config.speculation.model
+    own_weights = all(m.startswith(("/", ".")) for m in models) if models else method == "mtp"
+    if own_weights or not loads_weights(method):
+        return _ok("download", "Nothing has to be downloaded.")
+    if deployment.can_fetch:
+        return _ok("download", "A draft can be downloaded while vLLM serves.")
+    finding = Finding(
+        Reason.DRAFT_NOT_FETCHED,
+        "jetspec cannot download into this service's cache, so vLLM would fetch a missing draft "
+        "during the outage.",
+        "Download the draft into that cache first; a container needs the cache mounted.",
+    )
+    return _warn("download", finding)
+
+
+def _check_container(deployment: Deployment) -> Check:
+    if deployment.runtime != "container":
+        return _ok("container", "The unit starts no container itself.")
+    if deployment.container_name:
+        return _ok("container", f"The container is named {deployment.container_name}.")
+    finding = Finding(
+        Reason.UNNAMED_CONTAINER,
+        "The container has no name, so jetspec cannot remove it if it hangs and keeps its memory.",
+        "Add --name vllm to the unit's run command.",
+    )
+    return _warn("container", finding)
+
+
+def _check_metrics(server: ServerFacts | None) -> Check:
+    if server is None:
+        return _ok("metrics", "The server has not answered yet.")
+    if server.in_flight is not None:
+        return _ok("metrics", "The server publishes its metrics.")
+    finding = Finding(
+        Reason.NO_METRICS,
+        "The server publishes no metrics, so live traffic and acceptance cannot be seen.",
+        "Remove --disable-log-stats from the unit, and let /metrics through any proxy.",
+    )
+    return _warn("metrics", finding)
+
+
+def _limit_to_speculation(config: Config, check: Check) -> Check:
+    if config.speculation.enabled or check.result == "ok":
+        return check
+    return _ok(check.rule, f"Matters only with enabled = true: {check.detail}")
+
+
+def _ok(rule: str, detail: str) -> Check:
+    return Check(rule, "ok", None, detail)
+
+
+def _warn(rule: str, finding: Finding) -> Check:
+    return Check(rule, "warn", finding, finding.message)
+
+
+def _refuse(config: Config, rule: str, finding: Finding) -> Check:
+    if config.speculation.force:
+        return _warn(rule, lift_refusal(finding))
+    return Check(rule, "refuse", finding, finding.message)

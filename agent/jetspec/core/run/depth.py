@@ -1,0 +1,223 @@
+"""Which depth to try next, predicted from the depths already measured.
+
+Decoding is plain steps, where the method had no draft, and drafting steps. A drafting step at
+depth k yields one token plus the chance of surviving to each of k positions, and costs a plain
+step plus an extra that grows with the tokens drafted. One trial gives the survival chances, from
+the server's counters, and the extra, from the time that is left to explain. Other depths follow:
+the plain steps stay, and the rest of the text takes more or fewer drafting steps.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from jetspec.config.model import Verify
+from jetspec.core.verdict.measurement import Verification
+from jetspec.reasons import Reason
+
+MAX_DEPTH = 16
+MIN_ACCEPTANCE = 0.6
+"""The depth goes higher only above this."""
+
+MIN_IMPROVEMENT = 0.02
+"""What a restart must be predicted to add to the best throughput so far."""
+
+_PASS_MARGIN = 0.03
+"""A prediction this close to passing could pass."""
+
+_FIXED_SHARE_UP = 0.4
+_FIXED_SHARE_DOWN = 0.0
+"""How much of the extra is taken not to grow with depth, which one trial cannot tell.
+
+Each direction gets the hopeful guess: a wrong one costs restarts, and never speed.
+"""
+
+_SLOPE_TRUST = 2.0
+"""Two depths this far apart say as much about the slope as that assumption does."""
+
+_TAIL_POSITIONS = 3
+_TAIL_FADE = 0.99
+
+
+@dataclass(frozen=True)
+class DepthPoint:
+    depth: int
+    verification: Verification
+    prefill_fraction: float = 0.0
+    """Of the benchmark at this depth, not of the baseline's."""
+
+
+@dataclass(frozen=True)
+class DepthChoice:
+    depth: int
+    predicted_gain: float
+    """The `throughput_gain` over the baseline that a trial should measure."""
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """One trial. Steps are per token decoded; times are shares of a baseline request."""
+
+    depth: int
+    rate: float
+    survival: tuple[float, ...]
+    reach: float
+    """The chance that a draft goes on for one more token; below 1 for ngram."""
+
+    plain_steps: float
+    drafting_steps: float
+    prefill: float
+    decode: float
+    tpot_drop: float | None
+
+    @property
+    def width(self) -> float:
+        return _sum_powers(self.reach, self.depth)
+
+    @property
+    def step_cost(self) -> float:
+        return (self.decode / (1 - self.prefill) - self.plain_steps) / self.drafting_steps
+
+
+def choose_depth(
+    points: Sequence[DepthPoint], verify: Verify, excluded: Collection[int] = ()
+) -> DepthChoice | None:
+    """The depth worth one more trial, or None to stop.
+
+    `points` are of one method and draft; `excluded` are depths that failed to start or run.
+    """
+    fits = _fit_all(points)
+    if not fits:
+        return None
+    if any(p.verification.finding.reason is Reason.BAD_OUTPUT for p in points):
+        return None
+    measured = {point.depth for point in points}
+    choices = []
+    for depth in range(1, _find_ceiling(points, fits, excluded) + 1):
+        if depth in measured or depth in excluded:
+            continue
+        gain, tpot_drop = _predict(fits, depth)
+        if _could_be_kept(gain, tpot_drop, verify):
+            choices.append(DepthChoice(depth, gain))
+    best = max(choices, key=lambda choice: choice.predicted_gain, default=None)
+    if best is None or 1 + best.predicted_gain < (1 + _find_best_gain(points)) * (
+        1 + MIN_IMPROVEMENT
+    ):
+        return None
+    return best
+
+
+def predict_gain(points: Sequence[DepthPoint], depth: int) -> float | None:
+    """The throughput gain that these trials predict for a depth; None without acceptance."""
+    fits = _fit_all(points)
+    return _predict(fits, depth)[0] if fits else None
+
+
+def _find_ceiling(points: Sequence[DepthPoint], fits: list[_Fit], excluded: Collection[int]) -> int:
+    deepest = fits[-1]
+    ceiling = MAX_DEPTH if deepest.rate > MIN_ACCEPTANCE else min(deepest.depth, MAX_DEPTH)
+    # What failed beyond the measured depths, or fell under load, only gets worse with depth.
+    # Where it starts to fail is not known, so the next trial goes half way at most.
+    failed = [(deepest.depth + depth) // 2 + 1 for depth in excluded if depth > deepest.depth]
+    latest = {point.depth: point.verification.finding.reason for point in points}
+    failed += [depth for depth, reason in latest.items() if reason is Reason.LOAD_REGRESSION]
+    return min([ceiling, *(depth - 1 for depth in failed)])
+
+
+def _find_best_gain(points: Sequence[DepthPoint]) -> float:
+    results = [p.verification for p in points if p.verification.throughput_gain is not None]
+    passed = [result for result in results if result.verdict == "pass"]
+    return max(result.throughput_gain or 0.0 for result in passed or results)
+
+
+def _could_be_kept(gain: float, tpot_drop: float | None, verify: Verify) -> bool:
+    speed = (1 + gain) * (1 + _PASS_MARGIN)
+    if verify.on_marginal == "keep":
+        return speed >= 1 + verify.disable_below
+    if tpot_drop is not None and (1 - tpot_drop) / (1 + _PASS_MARGIN) > 1 - verify.min_tpot_drop:
+        return False
+    return speed >= 1 + verify.min_throughput_gain
+
+
+def _fit_all(points: Sequence[DepthPoint]) -> list[_Fit]:
+    fits = {point.depth: fit for point in points if (fit := _fit(point))}
+    return [fits[depth] for depth in sorted(fits)]
+
+
+def _fit(point: DepthPoint) -> _Fit | None:
+    gain, counts = point.verification.throughput_gain, point.verification.acceptance
+    if gain is None or gain <= -1 or counts is None or min(counts.drafts, counts.draft_tokens) < 1:
+        return None
+    # Each request's first token comes from its prefill.
+    drafted_for = counts.drafts + counts.accepted_tokens
+    plain = max(0, counts.generated_tokens - counts.requests - drafted_for)
+    tokens = min(plain + drafted_for, max(counts.generated_tokens - counts.requests, counts.drafts))
+    survival = tuple(n / counts.drafts for n in counts.accepted_per_position[: point.depth])
+    if not survival:
+        chance = _solve_ratio(drafted_for / counts.drafts, point.depth + 1)
+        survival = tuple(chance ** (position + 1) for position in range(point.depth))
+    time = 1 / (1 + gain)
+    prefill = min(time, 1) * min(max(point.prefill_fraction, 0.0), 0.99)
+    return _Fit(
+        depth=point.depth,
+        rate=counts.rate,
+        survival=survival,
+        reach=_solve_ratio(counts.draft_tokens / counts.drafts, point.depth),
+        plain_steps=plain / tokens,
+        drafting_steps=counts.drafts / tokens,
+        prefill=prefill,
+        decode=time - prefill,
+        tpot_drop=point.verification.tpot_drop,
+    )
+
+
+def _predict(fits: list[_Fit], depth: int) -> tuple[float, float | None]:
+    """Throughput gain and TPOT drop, as a change from the nearest trial."""
+    near = min(fits, key=lambda fit: (abs(fit.depth - depth), -fit.depth))
+    survival = _extend_survival(fits[-1].survival)
+    steps = near.drafting_steps * (1 + sum(survival[: near.depth])) / (1 + sum(survival[:depth]))
+    growth = _sum_powers(fits[-1].reach, depth) - _sum_powers(fits[-1].reach, near.depth)
+    # No step is cheaper than a plain one, so no prediction is above the tokens that steps yield.
+    cost = max(near.step_cost + _find_slope(fits, near, depth) * growth, 1)
+    decode = (near.plain_steps + steps * cost) * (1 - near.prefill)
+    decode = max(decode, near.decode / MAX_DEPTH)
+    drop = None if near.tpot_drop is None else 1 - (1 - near.tpot_drop) * decode / near.decode
+    return 1 / (near.prefill + decode) - 1, drop
+
+
+def _find_slope(fits: list[_Fit], near: _Fit, depth: int) -> float:
+    """What one more drafted token costs, between the nearest trial and this depth."""
+    fixed = _FIXED_SHARE_UP if depth > near.depth else _FIXED_SHARE_DOWN
+    assumed = (1 - fixed) * max(near.step_cost - 1, 0) / near.width
+    others = [fit for fit in fits if abs(fit.width - near.width) > 0.1]
+    if not others:
+        return assumed
+    across = [fit for fit in others if (fit.depth - depth) * (near.depth - depth) < 0]
+    other = min(across or others, key=lambda fit: abs(fit.depth - depth))
+    span = other.width - near.width
+    seen = max((other.step_cost - near.step_cost) / span, 0)
+    trust = 1.0 if across else span**2 / (span**2 + _SLOPE_TRUST**2)
+    return trust * seen + (1 - trust) * assumed
+
+
+def _extend_survival(survival: tuple[float, ...]) -> list[float]:
+    """Past the last measured position, the last few positions' acceptance goes on, and fades."""
+    chain = [1.0, *survival][-_TAIL_POSITIONS - 1 :]
+    chance = min(sum(chain[1:]) / sum(chain[:-1]), 1.0) if chain[-1] else 0.0
+    extended = list(survival)
+    while len(extended) < MAX_DEPTH:
+        chance *= _TAIL_FADE
+        extended.append(extended[-1] * chance)
+    return extended
+
+
+def _sum_powers(ratio: float, terms: int) -> float:
+    return sum(ratio**power for power in range(terms))
+
+
+def _solve_ratio(total: float, terms: int) -> float:
+    """The ratio from 0 to 1 whose first powers add up to `total`."""
+    low, high = 0.0, 1.0
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _sum_powers(middle, terms) <= total else (low, middle)
+    return high

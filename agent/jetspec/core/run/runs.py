@@ -1,0 +1,97 @@
+"""Opening a run when the conditions change, and ending one on the operator's word."""
+
+from dataclasses import replace
+
+from jetspec.core.ledger.conditions import RUN, SERVER, SHARE, holds, list_changes, pick
+from jetspec.core.run.outcomes import end_early
+from jetspec.core.run.trial import fail_trial
+from jetspec.core.state.model import Down, Outcome, Run, State, update_live
+from jetspec.core.state.observation import Observation, read_conditions
+from jetspec.core.state.recording import close_run
+from jetspec.core.unit import activity
+from jetspec.core.unit.position import find_kept, find_running
+from jetspec.reasons import RETRY_HINT, Finding, Reason
+
+BURST_SECONDS = 300.0
+"""Edits closer together than this share one limit, until one of their runs reaches its end."""
+
+
+def may_work(state: State, obs: Observation) -> bool:
+    """Whether jetspec is allowed to do more than go back."""
+    return (
+        obs.has_config
+        and not obs.config.paused
+        and obs.release is None
+        and not obs.unit.edited
+        and not (obs.unit.kept and obs.unit.kept.stale)
+        and obs.unit.state != "missing"
+        and obs.config.service.unit == state.unit
+    )
+
+
+def obey_operator(state: State, obs: Observation) -> State:
+    state = _obey_abort(open_run(_obey_release(state, obs), obs), obs)
+    return activity.end_trial(state) if obs.blocker or not may_work(state, obs) else state
+
+
+def open_run(state: State, obs: Observation) -> State:
+    """A new run supersedes the old, and inherits whatever its trial left running."""
+    if not may_work(state, obs):
+        return state
+    old, kept, present = state.run, state.kept, read_conditions(obs, state.identity)
+    # A run that is under way deals with a new vLLM itself.
+    if old and holds(old.conditions, present, ignoring=() if old.outcome else SERVER):
+        return state
+    changes = list_changes(old.conditions, present) if old else ()
+    retried = any(change.name == "retry" for change in changes)
+    running = find_running(state, obs.unit) if state.is_resting else None
+    incumbent = running or find_kept(state, obs)
+    run = Run(
+        state.runs + 1,
+        pick(present, RUN),
+        obs.now_unix,
+        obs.now,
+        changes,
+        incumbent,
+        incumbent_has_share=kept is not None
+        and kept.tuning == incumbent
+        and pick(kept.conditions, SHARE) == pick(present, SHARE),
+        inherited_restarts=0 if retried else _count_inherited(state, obs.now),
+    )
+    state = replace(activity.end_trial(state), runs=run.id, run=run)
+    return update_live(state, reports={}, fetched={}, drain_since=None)
+
+
+def _count_inherited(state: State, now: float) -> int:
+    """Otherwise each save of the file would bring a new allowance of restarts."""
+    old = state.run
+    kept_failed = bool(state.ledger) and state.ledger[-1].while_kept
+    if old is None or isinstance(state.activity, Down) or (kept_failed and old.outcome):
+        return 0
+    unfinished = old.outcome is None or old.outcome.finding.reason is Reason.RESTART_LIMIT
+    in_burst = unfinished and 0 <= now - old.started_at < BURST_SECONDS
+    return old.inherited_restarts + old.restarts if in_burst or not state.is_resting else 0
+
+
+def _obey_abort(state: State, obs: Observation) -> State:
+    # An abort that follows a save is meant for the run that the save is about to open.
+    if obs.abort in ("", state.abort_seen) or obs.settling:
+        return state
+    state = replace(state, abort_seen=obs.abort)
+    if state.trial:
+        return fail_trial(state, obs, Finding(Reason.ABORTED, "the run was aborted", RETRY_HINT))
+    if state.run is None or state.run.is_over:
+        return state
+    aborted = Outcome(Finding(Reason.ABORTED, "The run was aborted.", RETRY_HINT), False)
+    return close_run(state, obs, end_early(state.run, state.kept, aborted))
+
+
+def _obey_release(state: State, obs: Observation) -> State:
+    if obs.release is None:
+        return state
+    if state.run and state.run.outcome is None:
+        released = Finding(Reason.RELEASED, "The unit was released.")
+        state = close_run(state, obs, Outcome(released, False))
+    if obs.release in ("", state.release_seen):
+        return state
+    return activity.leave(replace(state, release_seen=obs.release))

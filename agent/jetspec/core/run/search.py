@@ -1,0 +1,131 @@
+"""The next thing to try with one method and draft: a first depth, another share, another depth."""
+
+from dataclasses import replace
+
+from jetspec.config.model import Verify
+from jetspec.core.drafts.options import BATCH_LIMIT, Option, build_speculative, is_option
+from jetspec.core.ledger.entries import Candidate, Verdict
+from jetspec.core.ledger.evidence import Evidence
+from jetspec.core.rules.guards import starting_depth
+from jetspec.core.rules.runtimes import has_batch_limit
+from jetspec.core.run.depth import MIN_IMPROVEMENT, DepthPoint, choose_depth
+from jetspec.core.run.situation import Situation
+from jetspec.reasons import Reason
+from jetspec.tuning import Tuning
+
+MOST_ADJUSTMENTS = 2
+MOST_SEQUENCES = 256
+
+
+def find_winner(verdicts: list[Verdict], verify: Verify) -> Verdict | None:
+    def rank(verdict: Verdict) -> tuple[bool, bool, float]:
+        # One that was set beside the incumbent and is still acceptable has beaten it, which
+        # counts for more than gains over baselines that may be from different runs.
+        weighed = bool(verdict.verification and verdict.verification.incumbent)
+        return weighed, verdict.finding.reason is Reason.PASSED, verdict.gain
+
+    return max((each for each in verdicts if each.is_acceptable(verify)), key=rank, default=None)
+
+
+def open_option(situation: Situation, option: Option) -> Candidate:
+    """The first candidate. A search begins where the incumbent, or the unit's own setting, is."""
+    known = next((t for t in (situation.incumbent, situation.own) if is_option(t, option)), None)
+    asked = situation.config.speculation.num_speculative_tokens
+    depth: int | None
+    if isinstance(asked, int):
+        depth = asked
+    else:
+        depth = known.depth if known else option.fixed_depth or starting_depth(situation.device)
+    limited = bool(known and known.depth == depth and _is_limited(known) and _can_limit(situation))
+    candidate = _build(situation, option, depth, situation.shares.derive(option.method), limited)
+    incumbent = situation.incumbent
+    if situation.run.incumbent_has_share and candidate.tuning.speculative == incumbent.speculative:
+        return replace(candidate, tuning=incumbent)
+    return candidate
+
+
+def continue_option(situation: Situation, option: Option, tried: list[Verdict]) -> Candidate | None:
+    measured = [each for each in tried if each.verification]
+    if not measured:
+        return mend_start(situation, tried)
+    if any(each.finding.reason is Reason.BAD_OUTPUT for each in measured):
+        return None
+    last = measured[-1]
+    if last.tuning.depth and _deserves_rescue(situation, tried):
+        return _build(situation, option, last.tuning.depth, last.tuning.share, limited=True)
+    if situation.config.speculation.num_speculative_tokens != "auto" or option.fixed_depth:
+        return None
+    limited = _is_limited(last.tuning)
+    if limited and last.finding.reason is Reason.LOAD_REGRESSION:
+        return None
+    points = {
+        each.tuning.depth: DepthPoint(each.tuning.depth, each.verification, each.prefill_fraction)
+        for each in measured
+        if each.verification and each.tuning.depth
+    }
+    failed = {each.tuning.depth or 0 for each in tried} - set(points)
+    choice = choose_depth(list(points.values()), situation.config.verify, failed)
+    if choice is None:
+        return None
+    candidate = _build(situation, option, choice.depth, last.tuning.share, limited)
+    return replace(candidate, predicted_gain=choice.predicted_gain)
+
+
+def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
+    """The same command again, or with its share moved the way that the failure points."""
+    last = tried[-1]
+    if last.failure is None:
+        return None
+    if last.failure.remedy == "again":
+        return last.candidate if _count_trials(situation.evidence, last.tuning) == 1 else None
+    if last.candidate.purpose != "speculate":
+        return None
+    shares = {each.tuning.share or situation.shares.default for each in tried}
+    share = situation.shares.adjust(last.tuning, last.failure)
+    if share is None or share in shares or len(shares) > MOST_ADJUSTMENTS:
+        return None
+    return replace(last.candidate, tuning=replace(last.tuning, share=share))
+
+
+def _count_trials(evidence: Evidence, tuning: Tuning) -> int:
+    return sum(entry.tuning == tuning for entry in evidence.list_this_run())
+
+
+def _deserves_rescue(situation: Situation, tried: list[Verdict]) -> bool:
+    last = tried[-1]
+    if last.finding.reason is not Reason.LOAD_REGRESSION:
+        return False
+    if not (last.verification and last.verification.single_stream_passed):
+        return False
+    if any(_is_limited(each.tuning) for each in tried) or not _can_limit(situation):
+        return False
+    winner = find_winner(tried, situation.config.verify)
+    return winner is None or 1 + last.gain >= (1 + winner.gain) * (1 + MIN_IMPROVEMENT)
+
+
+def _can_limit(situation: Situation) -> bool:
+    config, identity = situation.config, situation.identity
+    return (
+        has_batch_limit(identity.version if identity else None)
+        and BATCH_LIMIT not in config.speculation.extra
+        and _count_small_batch(situation) < config.verify.load_concurrency
+    )
+
+
+def _is_limited(tuning: Tuning) -> bool:
+    return BATCH_LIMIT in (tuning.speculative or {})
+
+
+def _count_small_batch(situation: Situation) -> int:
+    return max(2, situation.config.workload.concurrency)
+
+
+def _build(
+    situation: Situation, option: Option, depth: int | None, share: float | None, limited: bool
+) -> Candidate:
+    extra = situation.config.speculation.extra
+    speculative = build_speculative(option, depth, extra, situation.own)
+    if limited and BATCH_LIMIT not in speculative:
+        small = _count_small_batch(situation)
+        speculative[BATCH_LIMIT] = [[1, small, depth], [small + 1, MOST_SEQUENCES, 0]]
+    return Candidate(Tuning(speculative, share), "speculate")

@@ -1,0 +1,58 @@
+"""The memory share that a command gets, and how a failed start moves it."""
+
+import math
+from dataclasses import dataclass
+
+from jetspec.config.model import Memory
+from jetspec.core.facts import Deployment, Failure
+from jetspec.tuning import Tuning, loads_weights
+
+SHARE_STEP = 0.05
+LEAST_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Shares:
+    memory: Memory
+    deployment: Deployment
+    default: float | None
+    """What vLLM was seen to take when it is given no share."""
+
+    @property
+    def asked(self) -> float | None:
+        return self.memory.gpu_memory_utilization
+
+    @property
+    def plain(self) -> Tuning:
+        """The command without speculation, as the file asks for it."""
+        return Tuning(None, self.asked or self.deployment.own.share)
+
+    @property
+    def as_unit_has_it(self) -> Tuning:
+        """The unit's own speculation, or lack of it, at the share that the file asks for."""
+        own = self.deployment.own
+        return Tuning(own.speculative, self.derive(own.method)) if own.speculative else self.plain
+
+    def derive(self, method: str | None) -> float | None:
+        """Always from the non-speculative share, so that repeated runs never ratchet it down."""
+        own, plain = self.deployment.own, self.plain.share or self.default
+        if self.asked is None and own.speculative is not None:
+            return own.share
+        if plain is None or not loads_weights(method) or self.deployment.fixed_kv_cache:
+            return self.plain.share
+        return round(max(plain - self.memory.draft_reserve, min(plain, LEAST_SHARE)), 4)
+
+    def adjust(self, tuning: Tuning, failure: Failure) -> float | None:
+        """The share moved the way that the failure points; None if it cannot help."""
+        share, highest = tuning.share or self.default, self.plain.share or self.default
+        fitting = failure.fitting_share
+        if share is None or highest is None:
+            return None
+        if failure.remedy == "lower":
+            lower = fitting if fitting and fitting < share else share - SHARE_STEP
+            lower = math.floor(lower * 100 + 1e-6) / 100
+            return lower if lower >= LEAST_SHARE else None
+        if failure.remedy == "raise" and not self.deployment.fixed_kv_cache and share < highest:
+            known = fitting and fitting > share and math.ceil(fitting * 100 - 1e-6) / 100
+            return min(known or highest, highest)
+        return None

@@ -1,0 +1,175 @@
+"""The trial: one candidate, taken to one entry in the ledger.
+
+It restarts nothing and judges nothing. While there is a trial its command is the wanted one, and
+the converger does the rest; so ending a trial, for whatever cause, is all that going back takes.
+"""
+
+from dataclasses import replace
+
+from jetspec.core.facts import Failure, ServerFacts
+from jetspec.core.rules.runtimes import describe_runtime
+from jetspec.core.state.effects import Measure
+from jetspec.core.state.model import State, Trial, update_run
+from jetspec.core.state.observation import Observation
+from jetspec.core.state.recording import gather_evidence, record_entry
+from jetspec.core.unit.activity import end_trial, update_trial
+from jetspec.core.unit.converger import has_given_up
+from jetspec.core.unit.position import find_kept, find_running
+from jetspec.core.unit.probing import MOST_MISSES, find_probe_timeout
+from jetspec.reasons import RETRY_HINT, Finding, Reason
+from jetspec.tuning import Tuning
+
+CRASH_GRACE_SECONDS = 3.0
+
+
+def resume_trial(state: State, obs: Observation) -> State:
+    """Take up a trial that another agent process began."""
+    trial = state.trial
+    if trial is None or trial.agent == obs.agent:
+        return state
+    assert state.run is not None
+    if trial.candidate.tuning == find_kept(state, obs):
+        return end_trial(state)  # Nothing unproven ran, so there is nothing to fear.
+    if not trial.agent:
+        message = "the device went down during the trial, which may have frozen it"
+    elif state.run.redone:
+        message = "the agent was stopped twice during the run"
+    else:
+        return update_run(end_trial(state), redone=True)
+    return fail_trial(state, obs, Finding(Reason.INTERRUPTED, message, RETRY_HINT))
+
+
+def advance_trial(state: State, obs: Observation) -> State:
+    trial, unit = state.trial, obs.unit
+    if trial is None:
+        return state
+    if unit.state in ("stopped", "missing"):
+        return end_trial(state)
+    trial = _bind(trial, find_running(state, unit), unit.invocation)
+    state = update_trial(state, trial)
+    ending = unit.ending
+    if ending and not ending.asked and ending.invocation == trial.invocation:
+        return fail_trial(state, obs, ending.failure.finding, ending.failure)
+    if trial.invocation and unit.invocation not in ("", trial.invocation):
+        # The operator's own restart: the same command starts over.
+        return update_trial(state, replace(trial, invocation=unit.invocation, started_at=obs.now))
+    if trial.invocation and unit.state == "up" and state.live.health.ready_at is not None:
+        return _advance_ready(state, obs, trial)
+    late = _check_start(state, obs, trial)
+    return fail_trial(state, obs, late) if late else state
+
+
+def request_measurement(state: State, obs: Observation) -> Measure | None:
+    trial = state.trial
+    if trial is None or trial.invocation != obs.unit.invocation or obs.unit.state != "up":
+        return None
+    if state.live.health.ready_at is None or trial.problem:
+        return None
+    purpose = trial.candidate.purpose
+    like = trial.candidate.tuning if purpose == "apply" else Tuning()
+    baseline = None if purpose == "baseline" else gather_evidence(state, obs).find_baseline(like)
+    return Measure(
+        obs.unit.invocation,
+        trial.started_at,
+        baseline.measurement if baseline else None,
+        soundness_only=purpose == "apply",
+        stall_seconds=2 * find_probe_timeout(obs.config.verify),
+    )
+
+
+def fail_trial(
+    state: State, obs: Observation, finding: Finding, failure: Failure | None = None
+) -> State:
+    assert state.trial is not None
+    candidate = state.trial.candidate
+    if finding.reason is Reason.CONFIG_REJECTED and failure and candidate.tuning.speculative:
+        hint = f"Check speculation.method and [speculation.extra]. {describe_runtime(obs.device)}"
+        finding = replace(finding, hint=hint)
+    return record_entry(end_trial(state), obs, candidate, problem=finding, failure=failure)
+
+
+def _bind(trial: Trial, running: Tuning | None, invocation: str) -> Trial:
+    """Tie the trial to a process, so that any other one means that it ended."""
+    if trial.invocation:
+        return trial
+    if trial.intent:
+        return replace(trial, invocation=trial.intent.invocation)
+    return replace(trial, invocation=invocation) if running == trial.candidate.tuning else trial
+
+
+def _check_start(state: State, obs: Observation, trial: Trial) -> Finding | None:
+    if has_given_up(trial.intent, obs):
+        return Finding(
+            Reason.NOT_APPLIED,
+            "systemd did not start the unit",
+            f"See `systemctl status {state.unit}`, then run `jetspec retry`.",
+        )
+    health = state.live.health
+    if trial.invocation and health.stuck and health.misses >= MOST_MISSES:
+        return Finding(Reason.HUNG, "vLLM answered /health but produced no token", RETRY_HINT)
+    limit = obs.config.service.start_timeout
+    if obs.now - trial.started_at > limit:
+        return Finding(
+            Reason.START_TIMEOUT,
+            f"vLLM was not ready after {limit:.0f} s",
+            f"See `journalctl -u {state.unit}`; raise service.start_timeout if it was only slow.",
+        )
+    return None
+
+
+def _advance_ready(state: State, obs: Observation, trial: Trial) -> State:
+    candidate, health = trial.candidate, state.live.health
+    assert health.ready_at is not None
+    running, asked = find_running(state, obs.unit), obs.config.speculation.enabled is not None
+    if mismatch := _find_mismatch(candidate.tuning, running, health.facts, asked):
+        hint = "Check that the unit passes jetspec's settings on to vLLM, then `jetspec retry`."
+        return fail_trial(state, obs, Finding(Reason.NOT_APPLIED, mismatch, hint))
+    if trial.problem:
+        # The client sees a crash before systemd does, and the log says more than it can.
+        if obs.now - trial.problem_at < CRASH_GRACE_SECONDS:
+            return state
+        return fail_trial(state, obs, trial.problem)
+    if obs.done and obs.done.work == request_measurement(state, obs):
+        if obs.done.measurement is None:
+            return update_trial(state, replace(trial, problem=obs.done.problem, problem_at=obs.now))
+        return record_entry(
+            end_trial(state),
+            obs,
+            candidate,
+            measurement=obs.done.measurement,
+            kv_cache_tokens=health.facts.kv_cache_tokens if health.facts else None,
+            available_gib=obs.device.memory_available_gib,
+        )
+    limit = obs.config.service.trial_timeout
+    waited = obs.now - max(health.ready_at, trial.started_at)
+    if waited > limit and candidate.tuning != find_kept(state, obs):
+        cause = "other requests kept the server busy" if obs.work_is_busy else "it was too slow"
+        finding = Finding(
+            Reason.TRIAL_TIMEOUT,
+            f"there was no verdict after {limit:.0f} s, as {cause}",
+            "Set service.restart_window to a quiet time, or raise service.trial_timeout.",
+        )
+        return fail_trial(state, obs, finding)
+    return state
+
+
+def _find_mismatch(
+    tuning: Tuning, running: Tuning | None, facts: ServerFacts | None, asked: bool
+) -> str | None:
+    """How the server differs from what it was told, by its own account.
+
+    `asked`: the file says whether to speculate. If not, a model may be its own speculator.
+    """
+    if running != tuning:
+        return "the unit started without jetspec's drop-in"
+    if facts is None:
+        return None
+    if tuning.speculative is not None and facts.speculating is False:
+        return "the server's metrics show no speculation"
+    if tuning.speculative is None and facts.speculating and asked:
+        return "the server speculates though its command does not ask for that"
+    if tuning.depth and facts.depth and facts.depth != tuning.depth:
+        return f"the server drafts {facts.depth} tokens"
+    if tuning.share and facts.share and abs(facts.share - tuning.share) > 1e-3:
+        return f"the server's memory share is {facts.share:g}, not {tuning.share:g}"
+    return None

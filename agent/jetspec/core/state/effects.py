@@ -1,0 +1,83 @@
+"""What the core can ask of the shell.
+
+An effect is done once, at once, and is harmless to repeat. Work is slow: the shell keeps it
+going for as long as each decision names it, and ends it when one does not.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jetspec.core.facts import ModelReport
+from jetspec.core.state.model import Kept
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class SetKept:
+    kept: Kept | None
+
+
+@dataclass(frozen=True)
+class SetOverride:
+    """The drop-in under /run: a trial, or the kept command when /etc cannot take it."""
+
+    tuning: Tuning | None
+    kind: Literal["trial", "kept"] = "trial"
+
+
+@dataclass(frozen=True)
+class Restamp:
+    """Mark the running process as proven, so that `recover` leaves it alone, or as unproven."""
+
+    kind: Literal["trial", "kept"]
+
+
+@dataclass(frozen=True)
+class Reload:
+    pass
+
+
+@dataclass(frozen=True)
+class Restart:
+    share: float | None
+    """How much of the memory the next start needs free."""
+
+    revive: bool
+
+
+@dataclass(frozen=True)
+class RemovePreparation:
+    """Remove the drop-in that prepares memory for our restarts."""
+
+
+Effect = SetKept | SetOverride | Restamp | Reload | Restart | RemovePreparation
+
+
+@dataclass(frozen=True)
+class SendProbe:
+    invocation: str
+    generate: bool
+    timeout: float
+
+
+@dataclass(frozen=True)
+class CheckModels:
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Fetch:
+    report: ModelReport
+
+
+@dataclass(frozen=True)
+class Measure:
+    invocation: str
+    trial_started_at: float
+    baseline: Measurement | None
+    soundness_only: bool
+    stall_seconds: float
+
+
+Work = CheckModels | Fetch | Measure

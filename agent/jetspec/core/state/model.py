@@ -1,0 +1,236 @@
+"""What jetspec remembers. All of it but `Live` is saved before the effect that it explains.
+
+Times are on the boot clock, which NTP cannot move, unless their name ends in `_unix`.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from jetspec.core.facts import Failure, ModelReport, ServerFacts
+from jetspec.core.ledger.conditions import Change, Conditions
+from jetspec.core.ledger.entries import Candidate, Ledger, Verdict
+from jetspec.reasons import Finding
+from jetspec.tuning import Tuning
+
+NEVER = float("-inf")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a unit can change without its files changing, by pulling a new image."""
+
+    model: str
+    version: str | None = None
+    max_model_len: int | None = None
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The command to run whenever there is no trial. With none, the unit's own runs."""
+
+    tuning: Tuning
+    fallbacks: tuple[Tuning, ...] = ()
+    """What to keep instead if it fails, in order."""
+
+    conditions: Conditions = field(default_factory=dict)
+    """Those that it was chosen under."""
+
+    proof: Verdict | None = None
+    is_own: bool = False
+    """It is the unit's own command, so it needs no drop-in, and lapses if the unit changes."""
+
+    written: bool = False
+    """Its drop-in has been seen on disk, so its absence is someone's doing."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    finding: Finding
+    as_asked: bool
+    verdict: Verdict | None = None
+    """The verdict that explains it."""
+
+    provisional: bool = False
+    """A refusal whose cause may pass: the planner is asked again."""
+
+    warnings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    """The work on one set of conditions."""
+
+    id: int
+    conditions: Conditions
+    started_unix: float
+    started_at: float = 0.0
+    changes: tuple[Change, ...] = ()
+    """Why it began. Empty for a unit's first run."""
+
+    incumbent: Tuning | None = None
+    """What ran when it began; None for the kept command."""
+
+    incumbent_has_share: bool = False
+    """The incumbent was kept for the share that is asked for now, though maybe adjusted to fit."""
+
+    verdicts: tuple[Verdict, ...] = ()
+    """Those that the planner has drawn on, as they are published."""
+
+    restarts: int = 0
+    inherited_restarts: int = 0
+    """Of the runs that it cut short. They count toward its limit."""
+
+    redone: bool = False
+    outcome: Outcome | None = None
+    ended_unix: float | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.outcome is not None and not self.outcome.provisional
+
+
+@dataclass(frozen=True)
+class Intent:
+    """The intent to restart, by which a resumed agent neither repeats nor forgets it."""
+
+    tuning: Tuning
+    from_invocation: str
+    at: float
+    issues: int = 1
+    invocation: str | None = None
+    """The process that it brought, once seen."""
+
+
+@dataclass(frozen=True)
+class Resting:
+    """jetspec owes the unit nothing."""
+
+    kind: Literal["resting"] = "resting"
+    intent: None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate is being started or measured."""
+
+    candidate: Candidate
+    agent: str
+    """The agent process that began it; empty once the device has rebooted since."""
+
+    started_at: float
+    intent: Intent | None = None
+    invocation: str | None = None
+    problem: Finding | None = None
+    """Why its benchmark ended with no figures."""
+
+    problem_at: float = 0.0
+    kind: Literal["trial"] = "trial"
+
+
+@dataclass(frozen=True)
+class Away:
+    """The unit may run another command than the kept one. A trial or the way back is next."""
+
+    intent: Intent | None = None
+    kind: Literal["away"] = "away"
+
+
+@dataclass(frozen=True)
+class Returning:
+    """The unit has been restarted on the kept command, which does not serve yet."""
+
+    intent: Intent | None = None
+    kind: Literal["returning"] = "returning"
+
+
+@dataclass(frozen=True)
+class Down:
+    """Even the kept command does not serve, and it has no fallback."""
+
+    finding: Finding
+    intent: Intent | None = None
+    kind: Literal["down"] = "down"
+
+
+Activity = Resting | Trial | Away | Returning | Down
+
+
+@dataclass(frozen=True)
+class Running:
+    invocation: str
+    tuning: Tuning | None
+    """None: one of ours that we no longer have a record of."""
+
+
+@dataclass(frozen=True)
+class Health:
+    """What probes have shown of one process."""
+
+    invocation: str = ""
+    ready_at: float | None = None
+    answered_at: float | None = None
+    answering: bool = False
+    facts: ServerFacts | None = None
+    probed_at: float = NEVER
+    generated_at: float = NEVER
+    misses: int = 0
+    """Failed probes in a row; those at a port not yet open do not count toward a hang."""
+
+    stuck: bool = False
+
+
+@dataclass(frozen=True)
+class Live:
+    """What is cheap to learn again, and so never costs a write to disk."""
+
+    health: Health = field(default_factory=Health)
+    deaths: tuple[float, ...] = ()
+    last_dead_invocation: str = ""
+    last_failure: Failure | None = None
+    drain_since: float | None = None
+    reports: dict[str, ModelReport] = field(default_factory=dict)
+    fetched: dict[str, Finding | None] = field(default_factory=dict)
+    checked_at: float = NEVER
+
+
+@dataclass(frozen=True)
+class State:
+    unit: str = ""
+    boot: str = ""
+    inputs: str = ""
+    generation: int = 0
+    runs: int = 0
+    identity: Identity | None = None
+    default_share: float | None = None
+    running: Running | None = None
+    kept: Kept | None = None
+    ledger: Ledger = ()
+    run: Run | None = None
+    activity: Activity = field(default_factory=Resting)
+    survived_boot: bool = True
+    """This boot has not been taken down by the kept command."""
+
+    boots_lost: int = 0
+    abort_seen: str = ""
+    release_seen: str = ""
+    down_since: float | None = None
+    start_seconds: float | None = None
+    restarts_total: int = 0
+    outage_seconds_total: float = 0.0
+    live: Live = field(default_factory=Live)
+
+    @property
+    def trial(self) -> Trial | None:
+        return self.activity if isinstance(self.activity, Trial) else None
+
+    @property
+    def is_resting(self) -> bool:
+        return isinstance(self.activity, Resting)
+
+
+def update_live(state: State, **changes: Any) -> State:
+    return replace(state, live=replace(state.live, **changes))
+
+
+def update_run(state: State, **changes: Any) -> State:
+    return replace(state, run=replace(state.run, **changes)) if state.run else state

@@ -1,0 +1,174 @@
+"""Everything that one decision may know of the world."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jetspec.config.model import Config
+from jetspec.core.drafts.catalogue import Catalogue
+from jetspec.core.facts import Deployment, Device, Failure, ModelReport, Probe
+from jetspec.core.ledger.conditions import VERSION, Conditions
+from jetspec.core.state.effects import Work
+from jetspec.core.state.model import Identity, Kept
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.reasons import Finding
+from jetspec.tuning import digest
+
+UnitState = Literal["missing", "stopped", "dead", "stopping", "launching", "up"]
+"""stopped: by someone. dead: by itself. launching: its main process is yet to be started."""
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What a drop-in of ours says it runs, and what it leaves behind when it has."""
+
+    kind: Literal["trial", "kept"]
+    token: str
+
+
+@dataclass(frozen=True)
+class Ending:
+    invocation: str
+    asked: bool
+    """It was stopped or restarted through systemd."""
+
+    failure: Failure
+    clean: bool = False
+    """It exited as after a polite signal, such as `docker stop` sends."""
+
+
+@dataclass(frozen=True)
+class KeptFile:
+    kept: Kept
+    stale: bool = False
+    """The operator's unit files changed since it was written, so the generator shadows it."""
+
+    outdated: bool = False
+    """Written again today, its directives would differ."""
+
+
+@dataclass(frozen=True)
+class UnitView:
+    name: str
+    state: UnitState
+    invocation: str = ""
+    uptime: float = 0.0
+    retrying: bool = False
+    """systemd will start it again by itself."""
+
+    stamp: Stamp | None = None
+    """None: this invocation began with no drop-in of ours."""
+
+    stamp_outdated: bool = False
+    """On disk the stamp still says that this process is proven, though it is not."""
+
+    ending: Ending | None = None
+    files: str = ""
+    """A hash of the operator's unit files."""
+
+    edited: bool = False
+    """They hold an edit that the running process has not taken up."""
+
+    kept: KeptFile | None = None
+    override: Stamp | None = None
+    prepared: bool = False
+    reload_needed: bool = False
+    kept_locked: bool = False
+    """The kept drop-in could not be changed just now."""
+
+    orphaned: bool = False
+    """systemd has a drop-in of ours loaded that no longer says which command it overrides."""
+
+
+@dataclass(frozen=True)
+class Probed:
+    invocation: str
+    probe: Probe
+
+
+@dataclass(frozen=True)
+class Done:
+    """The result of a piece of work."""
+
+    work: Work
+    problem: Finding | None = None
+    measurement: Measurement | None = None
+    reports: tuple[ModelReport, ...] = ()
+
+
+@dataclass(frozen=True)
+class Observation:
+    now: float
+    now_unix: float
+    minute_of_day: float
+    boot: str
+    agent: str
+    config: Config
+    unit: UnitView
+    catalogue: Catalogue
+    has_config: bool = True
+    """False until a valid file has been read: the defaults would undo a kept change."""
+
+    settling: bool = False
+    """The files have just changed, and `desired` waits for the burst of saves to end."""
+
+    config_digest: str = ""
+    """Of the file and the prompts as last read, valid or not."""
+
+    config_error: Finding | None = None
+    prompts_digest: str = ""
+    endpoint_digest: str = ""
+    device: Device = field(default_factory=Device)
+    deployment: Deployment = field(default_factory=Deployment)
+    unmanageable: Finding | None = None
+    blocker: Finding | None = None
+    """Why no trial may run now: the state or a drop-in cannot be written."""
+
+    retry: str = ""
+    abort: str = ""
+    release: str | None = None
+    """Released when not None; a new non-empty value asks for the restart too."""
+
+    probed: Probed | None = None
+    done: Done | None = None
+    work_is_busy: bool = False
+    """The benchmark is waiting for other people's requests to end."""
+
+
+def read_conditions(obs: Observation, identity: Identity | None) -> Conditions:
+    """An input that is left out here begins no run, and so costs no restart."""
+    config = obs.config
+    service, speculation, memory = config.service, config.speculation, config.memory
+    workload, verify = config.workload, config.verify
+    asked: Conditions = {
+        "speculation.method": speculation.method,
+        "speculation.model": ", ".join(speculation.model) or None,
+        "speculation.num_speculative_tokens": speculation.num_speculative_tokens,
+        "speculation.extra": digest(speculation.extra),
+    }
+    return {
+        **({"model": identity.model, VERSION: identity.version} if identity else {}),
+        "command": obs.deployment.fingerprint,
+        "unit_files": obs.unit.files,
+        "endpoint": obs.endpoint_digest,
+        "manageable": obs.unmanageable is None,
+        "retry": obs.retry,
+        "service.unit": service.unit,
+        "service.start_timeout": service.start_timeout,
+        "service.trial_timeout": service.trial_timeout,
+        "service.max_restarts": service.max_restarts,
+        "speculation.enabled": speculation.enabled,
+        "speculation.force": speculation.force,
+        **(asked if speculation.enabled else {}),
+        "memory.gpu_memory_utilization": memory.gpu_memory_utilization,
+        "memory.draft_reserve": memory.draft_reserve,
+        "memory.min_free_gib": memory.min_free_gib,
+        "workload.concurrency": workload.concurrency,
+        "workload.output_tokens": workload.output_tokens,
+        "workload.prompts": obs.prompts_digest,
+        "workload.request": digest(workload.request),
+        "verify.load_concurrency": verify.load_concurrency,
+        "verify.min_throughput_gain": verify.min_throughput_gain,
+        "verify.min_tpot_drop": verify.min_tpot_drop,
+        "verify.disable_below": verify.disable_below,
+        "verify.on_marginal": verify.on_marginal,
+    }

@@ -1,0 +1,189 @@
+"""Phase, health and reason. They are derived from a decision, and never stored."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jetspec.core.ledger.conditions import holds
+from jetspec.core.ledger.entries import Verdict
+from jetspec.core.loop import Decision
+from jetspec.core.run.checks import check_baseline, check_service, find_options
+from jetspec.core.run.planner import is_change_asked
+from jetspec.core.run.situation import Situation, describe_situation
+from jetspec.core.state.effects import Fetch, Measure
+from jetspec.core.state.model import NEVER, Down, State
+from jetspec.core.state.observation import Observation, read_conditions
+from jetspec.core.unit.position import find_kept, find_running, is_serving, runs_kept
+from jetspec.core.unit.watch import CRASH_LOOP
+from jetspec.reasons import Finding, Reason
+
+Phase = Literal["settled", "waiting", "measuring", "restarting", "reverting", "paused", "stopped"]
+
+_PREPARING = Finding(Reason.PREPARING, "Preparing the next step.")
+
+
+@dataclass(frozen=True)
+class Summary:
+    phase: Phase
+    health: Literal[0, 1, 2]
+    finding: Finding
+
+
+def summarize_decision(decision: Decision, obs: Observation) -> Summary:
+    if obs.unit.orphaned:
+        return Summary("measuring", 0, _PREPARING)
+    summary = (
+        _describe_motion(decision, obs)
+        or _describe_outage(decision, obs)
+        or _describe_hands_off(decision.state, obs)
+        or _describe_run(decision, obs)
+    )
+    if summary.phase in ("settled", "paused") and (obs.settling or decision.effect):
+        return Summary("measuring", 2 if summary.health == 2 else 0, _PREPARING)
+    return summary
+
+
+def describe_missing(unit: str) -> Finding:
+    return Finding(
+        Reason.UNIT_NOT_FOUND,
+        f"systemd has no usable unit named {unit}.",
+        "Set service.unit, or have `jetspec init --model MODEL` write one.",
+    )
+
+
+def find_explanation(state: State, obs: Observation) -> Verdict | None:
+    """The verdict that explains what runs or, after a rejection, the rejected one."""
+    outcome = state.run.outcome if state.run else None
+    if outcome and outcome.verdict and obs.release is None:
+        return outcome.verdict
+    return state.kept.proof if state.kept else None
+
+
+def find_proof(state: State, obs: Observation) -> Verdict | None:
+    """The verdict on what runs, while it is about this vLLM, this model and this workload."""
+    proof = state.kept.proof if state.kept and runs_kept(state, obs) else None
+    if proof is None or proof.verification is None:
+        return None
+    return proof if holds(proof.conditions, read_conditions(obs, state.identity)) else None
+
+
+def list_warnings(state: State, obs: Observation) -> list[Finding]:
+    warnings = list(state.run.outcome.warnings) if state.run and state.run.outcome else []
+    verdict = find_explanation(state, obs)
+    if verdict and verdict.verification:
+        warnings += verdict.verification.warnings
+        if verdict.power_mode != obs.device.power_mode:
+            message = (
+                f"The verdict was reached in power mode {verdict.power_mode}, "
+                f"and the board is now in {obs.device.power_mode}."
+            )
+            warnings.append(Finding(Reason.STALE_VERDICT, message, "Run `jetspec retry`."))
+    manageable = not obs.unmanageable and obs.unit.state != "missing"
+    if obs.config.speculation.enabled and manageable and state.run:
+        warnings += _warn_of_speculation(describe_situation(state, obs), verdict is not None)
+    if obs.blocker:
+        warnings.append(obs.blocker)
+    return list(dict.fromkeys(warnings))
+
+
+def _warn_of_speculation(situation: Situation, measured: bool) -> list[Finding]:
+    checks = check_service(situation) + (check_baseline(situation) if measured else [])
+    warnings = [check.finding for check in checks if check.result == "warn" and check.finding]
+    options = find_options(situation)
+    if isinstance(options, list):
+        usable = [option for option in options if option.refusal is None]
+        warnings += usable[0].warnings if usable else ()
+        if not any(option.model for option in usable):
+            # With no draft to download, it is no matter that one could not be.
+            warnings = [w for w in warnings if w.reason is not Reason.DRAFT_NOT_FETCHED]
+    return warnings + [problem for problem in situation.fetched.values() if problem]
+
+
+def _describe_motion(decision: Decision, obs: Observation) -> Summary | None:
+    state = decision.state
+    if state.trial:
+        name = state.trial.candidate.tuning.describe()
+        if obs.work_is_busy and isinstance(decision.work, Measure):
+            message = f"Measuring {name} waits for other requests to end."
+            return Summary("waiting", 1, Finding(Reason.BUSY, message))
+        if (
+            is_serving(state, obs.unit)
+            and find_running(state, obs.unit) == state.trial.candidate.tuning
+        ):
+            return Summary("measuring", 0, Finding(Reason.MEASURING, f"Measuring {name}."))
+        return Summary("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
+    arrived = runs_kept(state, obs) and is_serving(state, obs.unit)
+    if state.is_resting or isinstance(state.activity, Down) or decision.hold or arrived:
+        return None
+    outcome, name = state.run.outcome if state.run else None, find_kept(state, obs).describe()
+    off = outcome is None and obs.config.speculation.enabled is False
+    if off or (outcome and outcome.as_asked):
+        return Summary("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
+    going = Finding(Reason.STARTING, f"Going back to {name}.")
+    return Summary("reverting", 1, outcome.finding if outcome else going)
+
+
+def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
+    state, unit = decision.state, obs.unit
+    phase: Phase = "paused" if obs.config.paused else "settled"
+    if unit.state == "missing":
+        return Summary(phase, 1, obs.config_error or describe_missing(unit.name))
+    if is_serving(state, obs.unit) or decision.hold:
+        return None
+    if isinstance(state.activity, Down):
+        return Summary(phase, 2, state.activity.finding)
+    if unit.state == "stopped":
+        message = f"{unit.name} is stopped, and jetspec leaves it so."
+        hint = f"Run `systemctl start {unit.name}`."
+        return Summary(phase, 2, Finding(Reason.UNIT_STOPPED, message, hint))
+    health, failure = state.live.health, state.live.last_failure
+    if unit.state == "up" and health.probed_at == NEVER and failure is None:
+        return Summary("measuring", 0, Finding(Reason.PREPARING, "Looking at the server."))
+    young = health.ready_at is None and unit.uptime <= obs.config.service.start_timeout
+    starting = unit.state == "stopping" or (unit.state != "dead" and young)
+    if starting and failure is None:
+        return Summary("waiting", 1, Finding(Reason.STARTING, f"{unit.name} is starting."))
+    cause = failure.finding.message.rstrip(".") if failure else "it does not answer"
+    hint = f"See `journalctl -u {unit.name}`, and check service.url."
+    down = Finding(Reason.NOT_SERVING, f"vLLM is down: {cause}.", hint)
+    # After a crash it is down until it serves, but a start may yet let a run go on.
+    hopeful = starting and len(state.live.deaths) < CRASH_LOOP
+    return Summary("waiting" if hopeful else phase, 2, down)
+
+
+def _describe_hands_off(state: State, obs: Observation) -> Summary | None:
+    if obs.release is not None:
+        running = find_running(state, obs.unit)
+        until = "" if running == obs.deployment.own else "; its next restart runs its own command"
+        message = f"jetspec has let go of {state.unit}{until}."
+        finding = Finding(Reason.RELEASED, message, "Run `jetspec retry` to hand it back.")
+        return Summary("settled", 1, finding)
+    if obs.config.paused:
+        paused = Finding(Reason.PAUSED, "jetspec only observes.", "Set paused = false.")
+        return Summary("paused", 1 if obs.config_error else 0, obs.config_error or paused)
+    if not obs.unit.edited:
+        return None
+    if not is_change_asked(obs.config) and state.kept is None:
+        observing = Finding(Reason.OBSERVING, "No change is asked for.")
+        return Summary("settled", 1 if obs.config_error else 0, obs.config_error or observing)
+    finding = Finding(
+        Reason.UNIT_EDITED,
+        f"{state.unit} was edited since vLLM started, and jetspec will not deploy that for you.",
+        f"Run `systemctl daemon-reload` and `systemctl restart {state.unit}`.",
+    )
+    return Summary("waiting", 1, finding)
+
+
+def _describe_run(decision: Decision, obs: Observation) -> Summary:
+    run = decision.state.run
+    if decision.waiting:
+        return Summary("waiting", 1, decision.waiting)
+    if isinstance(decision.work, Fetch):
+        message = f"Downloading {decision.work.report.model} while the server still serves."
+        return Summary("measuring", 0, Finding(Reason.PREPARING, message))
+    outcome = run.outcome if run and decision.state.unit == obs.config.service.unit else None
+    if outcome is None and obs.has_config:
+        return Summary("measuring", 0, _PREPARING)
+    if obs.config_error:
+        return Summary("settled", 1, obs.config_error)
+    assert outcome is not None
+    return Summary("settled", 0 if outcome.as_asked else 1, outcome.finding)

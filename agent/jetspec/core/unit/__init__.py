@@ -1,0 +1,1 @@
+"""The unit: what runs, whether it serves, and the next effect that it needs."""

@@ -1,0 +1,125 @@
+"""The converger: from the wanted command and what is on disk and running, to the next effect.
+
+The order is what makes a kill at any point safe. The kept drop-in is written before the trial's
+is removed; systemd is reloaded before it is asked to restart; and the intent to restart is in
+the returned state, which the shell saves before it acts.
+"""
+
+from dataclasses import replace
+
+from jetspec.core.state.effects import (
+    Effect,
+    Reload,
+    RemovePreparation,
+    Restamp,
+    Restart,
+    SetKept,
+    SetOverride,
+)
+from jetspec.core.state.model import Intent, Kept, State, update_live
+from jetspec.core.state.observation import Observation, Stamp, UnitView
+from jetspec.core.unit import activity
+from jetspec.core.unit.drain import begin_drain, is_drain_over, is_drained
+from jetspec.core.unit.position import find_kept, find_running
+from jetspec.core.unit.tracking import count_restart
+from jetspec.tuning import Tuning
+
+REISSUE_SECONDS = 5.0
+MOST_ISSUES = 3
+
+
+def converge(state: State, obs: Observation, hold: bool) -> tuple[State, Effect | None]:
+    """`hold`: the next trial is moments away, so do not go back in between."""
+    unit = obs.unit
+    if unit.stamp_outdated and not obs.blocker:
+        return state, Restamp("trial")
+    if effect := _converge_kept(state.kept, obs) or _converge_override(state, obs):
+        return state, effect
+    if unit.prepared and state.is_resting and not _runs_unproven(unit):
+        return state, RemovePreparation()
+    if unit.reload_needed:
+        return state, Reload()
+    if hold or unit.state not in ("up", "dead"):
+        return state, None
+    return _converge_process(state, obs)
+
+
+def clear_orphans(unit: UnitView) -> Effect:
+    """The unit's own command shows again only once systemd has none of our drop-ins loaded."""
+    return SetKept(None) if unit.kept else SetOverride(None) if unit.override else Reload()
+
+
+def has_given_up(intent: Intent | None, obs: Observation) -> bool:
+    """systemd took our restart several times, and no new process came of it."""
+    return intent is not None and intent.issues >= MOST_ISSUES and _is_overdue(intent, obs)
+
+
+def was_undone(state: State, unit: UnitView) -> bool:
+    """Another restart got in ahead of ours, or came after it, with another command."""
+    intent = state.activity.intent
+    if intent is None or intent.invocation is None or state.trial or unit.state != "up":
+        return False
+    raced = _runs_unproven(unit) or unit.invocation != intent.invocation
+    return raced and find_running(state, unit) != intent.tuning
+
+
+def _converge_kept(kept: Kept | None, obs: Observation) -> Effect | None:
+    file = obs.unit.kept
+    if obs.unit.kept_locked or (kept and file and file.stale):
+        return None
+    if kept is None or (kept.tuning == obs.deployment.own and not obs.unit.edited):
+        return SetKept(None) if file else None
+    wanted = replace(kept, proof=None, written=False)
+    if obs.unit.edited or (file and file.kept == wanted and not file.outdated):
+        return None
+    return SetKept(wanted)
+
+
+def _converge_override(state: State, obs: Observation) -> Effect | None:
+    unit, kept = obs.unit, find_kept(state, obs)
+    durable = unit.kept.kept.tuning if unit.kept and not unit.kept.stale else obs.deployment.own
+    if unit.stamp == Stamp("trial", kept.token) and unit.state == "up":
+        return Restamp("kept")
+    if state.trial and state.trial.candidate.tuning != kept:
+        wanted = SetOverride(state.trial.candidate.tuning, "trial")
+    elif durable != kept and not unit.edited:
+        wanted = SetOverride(kept, "kept")
+    else:
+        return SetOverride(None) if unit.override else None
+    assert wanted.tuning is not None
+    return None if unit.override == Stamp(wanted.kind, wanted.tuning.token) else wanted
+
+
+def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | None]:
+    wanted = state.trial.candidate.tuning if state.trial else find_kept(state, obs)
+    unit, intent = obs.unit, state.activity.intent
+    if intent and intent.tuning == wanted and not was_undone(state, unit):
+        if intent.issues < MOST_ISSUES and _is_overdue(intent, obs):
+            again = replace(intent, at=obs.now, issues=intent.issues + 1)
+            return activity.note_restart(state, again), _restart(state, obs, wanted)
+        return state, None
+    if (state.is_resting and not _runs_unproven(unit)) or find_running(state, unit) == wanted:
+        return state, None
+    if state.is_resting:
+        state = activity.leave(state)
+    if state.trial is None:
+        state = begin_drain(state, obs.now)
+        if not (is_drained(state, obs) or is_drain_over(state, obs)):
+            return state, None
+    state = count_restart(update_live(state, drain_since=None), obs.now)
+    state = activity.note_restart(state, Intent(wanted, unit.invocation, obs.now))
+    return state, _restart(state, obs, wanted)
+
+
+def _runs_unproven(unit: UnitView) -> bool:
+    return unit.stamp is not None and unit.stamp.kind == "trial" and unit.state != "stopped"
+
+
+def _is_overdue(intent: Intent, obs: Observation) -> bool:
+    idle = obs.unit.state in ("up", "dead")
+    return intent.invocation is None and idle and obs.now - intent.at >= REISSUE_SECONDS
+
+
+def _restart(state: State, obs: Observation, tuning: Tuning) -> Restart:
+    share = None if obs.deployment.fixed_kv_cache else tuning.share or state.default_share
+    return Restart(share, revive=obs.unit.state == "dead")

@@ -1,0 +1,92 @@
+"""Which command is kept. `set_kept` is the one place that changes it.
+
+The planner's plan names the command to keep. Between plans, `review_kept` follows the facts that
+need no plan, and that must count even while jetspec may not work.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from jetspec.core.state.model import Kept, Outcome, State, update_live
+from jetspec.core.state.observation import Observation
+from jetspec.core.state.recording import close_run, gather_evidence, publish_verdicts
+from jetspec.core.unit import activity
+from jetspec.core.unit.position import find_kept, find_running, runs_kept
+from jetspec.reasons import Finding, Reason
+from jetspec.tuning import Tuning
+
+
+def build_kept(commands: Iterable[Tuning], own: Tuning) -> Kept | None:
+    """The first command, with the others as its fallbacks. The unit's own alone needs no record."""
+    first, *rest = {tuning.token: tuning for tuning in commands}.values()
+    if first == own and not rest:
+        return None
+    return Kept(first, tuple(rest), is_own=first == own)
+
+
+def set_kept(state: State, obs: Observation, kept: Kept | None, restart: bool = True) -> State:
+    """`restart=False` leaves what runs alone until someone else restarts the unit."""
+    before, old = find_kept(state, obs), state.kept
+    if kept and old and (kept.tuning, kept.is_own) == (old.tuning, old.is_own):
+        kept = replace(kept, written=kept.written or old.written)
+    state = replace(state, kept=kept)
+    if find_kept(state, obs) == before:
+        return state
+    state = update_live(replace(state, survived_boot=True, boots_lost=0), deaths=())
+    return activity.leave(state) if restart and not runs_kept(state, obs) else state
+
+
+def review_kept(state: State, obs: Observation) -> State:
+    kept, file, unit = state.kept, obs.unit.kept, obs.unit
+    if kept is None:
+        return state
+    on_disk = file is not None and file.kept.tuning == kept.tuning
+    if obs.release is not None:
+        return _let_go(state, obs)
+    if kept.is_own and kept.tuning != obs.deployment.own and unit.state != "missing":
+        return set_kept(state, obs, None, restart=False)
+    # Until their restart the operator may still undo an edit, and nothing is lost.
+    if file and file.stale and not (unit.edited and on_disk):
+        return set_kept(state, obs, None, restart=False)
+    if kept.fallbacks and _has_just_failed(state, kept):
+        return _fall_back(state, obs, kept)
+    if on_disk and not kept.written and not kept.is_own:
+        return set_kept(state, obs, replace(kept, written=True))
+    if file or not kept.written:
+        return state
+    finding = Finding(
+        Reason.NOT_APPLIED,
+        f"Someone removed the drop-in that kept {kept.tuning.describe()}.",
+        "Run `jetspec retry` to put it back, or `jetspec release` to leave the unit alone.",
+    )
+    state = set_kept(activity.end_trial(state), obs, None, restart=False)
+    return close_run(state, obs, Outcome(finding, False))
+
+
+def _let_go(state: State, obs: Observation) -> State:
+    intent = state.activity.intent
+    if runs_kept(state, obs) and not (intent and not intent.invocation):
+        state = activity.come_to_rest(state)  # What runs is proven: leave it be.
+    return set_kept(state, obs, None, restart=False)
+
+
+def _has_just_failed(state: State, kept: Kept) -> bool:
+    last = state.ledger[-1] if state.ledger else None
+    if last is None or (last.tuning, last.run) != (kept.tuning, state.runs):
+        return False
+    return last.is_failure
+
+
+def _fall_back(state: State, obs: Observation, kept: Kept) -> State:
+    verdict = gather_evidence(state, obs).restate(state.ledger[-1])
+    cause = verdict.finding
+    verb = "failed after it was kept" if kept.proof else "failed"
+    message = (
+        f"{kept.tuning.describe()} {verb}, and gave way to {kept.fallbacks[0].describe()}: "
+        f"{cause.message.rstrip('.')}."
+    )
+    state = set_kept(state, obs, build_kept(kept.fallbacks, obs.deployment.own))
+    if find_running(state, obs.unit) != find_kept(state, obs):
+        state = activity.forget_restart(state)
+    outcome = Outcome(replace(cause, message=message), False, verdict)
+    return close_run(publish_verdicts(state, (verdict,)), obs, outcome)

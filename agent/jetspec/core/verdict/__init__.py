@@ -1,0 +1,1 @@
+"""From the timings and answers of two commands to a verdict."""

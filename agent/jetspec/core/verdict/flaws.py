@@ -1,0 +1,123 @@
+"""Reading one answer's text for signs of a broken model."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from itertools import groupby, pairwise
+
+from jetspec.core.verdict.measurement import Flaw
+
+TAIL = 4000
+"""Characters read, from the end: a model that breaks stays broken."""
+
+ONSET = 8
+THRESHOLDS: dict[Flaw, tuple[float, float]] = {
+    "stutter": (0.25, 0.5),
+    "loop": (0.25, 0.5),
+    "garbled": (0.02, 0.08),
+    "jumbled": (0.3, 0.6),
+    "salad": (0.68, 0.78),
+}
+"""The score at which an answer leans towards a flaw, and at which it has it."""
+
+EAST_ASIAN = frozenset({"CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC"})
+UNPRINTABLE = frozenset({"Cc", "Co", "Cs"})
+
+
+def find_flaws(text: str) -> tuple[tuple[Flaw, ...], tuple[Flaw, ...]]:
+    """The flaws that the text has, and those that it has or leans towards."""
+    if not text.strip():
+        return ("empty",), ("empty",)
+    text = text[-TAIL:]
+    start, share = _find_stutter(text)
+    scores: dict[Flaw, float] = {
+        # A small model can slide into a stutter. Only a broken one begins with it.
+        "stutter": share if start < ONSET and len(text) < TAIL else 0.0,
+        "loop": max(share, _score_loop(text)),
+        "garbled": _score_garble(text),
+        "jumbled": _score_jumble(text),
+        "salad": _score_salad(text),
+    }
+    flaws = tuple(flaw for flaw, score in scores.items() if score >= THRESHOLDS[flaw][1])
+    leanings = tuple(flaw for flaw, score in scores.items() if score >= THRESHOLDS[flaw][0])
+    if "loop" in flaws and "stutter" not in leanings:
+        # A model that loops on long phrases may as well loop on short ones.
+        leanings += ("stutter",)
+    return flaws, leanings
+
+
+def is_valid_call(name: str, arguments: str, offered: Collection[str]) -> bool:
+    if not name or (offered and name not in offered):
+        return False
+    try:
+        return isinstance(json.loads(arguments or "{}"), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def count_unforeseen(prompt: str, pieces: Sequence[str]) -> int:
+    """How many of an answer's tokens, after the first, no n-gram lookup could have drafted.
+
+    A lookup can offer a token only where it has followed the previous token before.
+    """
+    context = prompt + "\n" + "".join(pieces[:1])
+    count = 0
+    for previous, piece in pairwise(pieces):
+        count += (previous + piece).strip() not in context
+        context += piece
+    return count
+
+
+def _find_stutter(text: str) -> tuple[int, float]:
+    """Where the longest run of a few words or characters starts, and its share of the text."""
+    runs = ((len(run[0]), run.start()) for run in re.finditer(r"(?s)(.{1,32}?)\1{5,}", text))
+    length, start = max(runs, default=(0, 0))
+    return start, length / len(text) if length >= 16 else 0.0
+
+
+def _score_loop(text: str) -> float:
+    """The share of the text that repeats an earlier stretch of it."""
+    size = 24
+    stretches = [text[start : start + size] for start in range(len(text) - size + 1)]
+    return 1 - len(set(stretches)) / len(stretches) if len(stretches) > size else 0.0
+
+
+def _score_garble(text: str) -> float:
+    """Undecodable characters, and hops between more scripts than a translation needs."""
+    # The token limit can cut the last character in two.
+    text = text.removesuffix("\ufffd")
+    broken = sum(
+        char == "\ufffd" or (unicodedata.category(char) in UNPRINTABLE and not char.isspace())
+        for char in text
+    )
+    scripts = [script for script, _ in groupby(_name_script(c) for c in text if c.isalpha())]
+    hops = len(scripts) if len(set(scripts)) > 3 else 0
+    return (broken + hops) / len(text) if broken + hops > 2 else 0.0
+
+
+def _name_script(letter: str) -> str:
+    script = "LATIN" if letter.isascii() else unicodedata.name(letter, "?").split()[0]
+    return "CJK" if script in EAST_ASIAN else script
+
+
+def _score_jumble(text: str) -> float:
+    """The share of ASCII words that are no kind of word: no vowel, or a mix of characters."""
+    words = [word for word in text.split() if word.isascii() and len(word) > 2]
+    if len(words) < 6:
+        return 0.0
+
+    def is_odd(word: str) -> bool:
+        if word.isalpha():
+            return re.search("[b-df-hj-np-tv-xz]{5}|^[^aeiouy]+$", word.lower()) is not None
+        return len(re.findall(r"[A-Za-z_]+|\d+|\W+", word)) > 3 or not re.search(r"\w", word)
+
+    return sum(map(is_odd, words)) / len(words)
+
+
+def _score_salad(text: str) -> float:
+    """Tokens drawn at random make words that are long and never recur; language does neither."""
+    words = [word for word in re.findall(r"[^\W\d_]+", text.lower()) if word.isascii()]
+    if len(words) < 15:
+        return 0.0
+    return len({word for word in words if len(word) > 3}) / len(words)

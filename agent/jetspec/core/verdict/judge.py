@@ -1,0 +1,280 @@
+"""From the measurements of two commands to a verdict, and whether more could change it."""
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+from jetspec.config.model import Verify
+from jetspec.core.verdict.comparison import (
+    Rounds,
+    compare_kinds,
+    compare_speed,
+    compare_throughput,
+    compare_tpot,
+    compare_waves,
+    divide,
+    pair_rounds,
+)
+from jetspec.core.verdict.machine import Estimate, Side, drop_impossible, estimate_ratio
+from jetspec.core.verdict.measurement import Interval, KindGain, LoadGain, Measurement, Verification
+from jetspec.core.verdict.soundness import find_bad_output, measure_agreement
+from jetspec.core.verdict.statistics import Ratio
+from jetspec.reasons import Finding, Reason
+
+Grade = Literal["pass", "marginal", "fail"]
+
+CONFIDENCE = 0.95
+STOP_CONFIDENCE = 0.99
+"""Stricter than what is reported, since every round is another chance to stop on a fluke."""
+
+FALL_CONFIDENCE = 0.98
+FALL_STOP_CONFIDENCE = 0.995
+"""The same for a fall under load, where up to five looks must share 3% of false alarms."""
+
+LEAST_FALL = 0.03
+"""A restart alone can move throughput this much, however quiet each side is."""
+
+SMALL_FALL = 0.05
+LARGE_FALL = 0.10
+
+SURE_ERRORS = 2.6
+HOPEFUL_ERRORS = 1.0
+"""On an unsteady machine, a command is kept if it is faster by the first count of standard
+errors, and measured again if it falls short by less than the second."""
+
+QUIET_HINT = "Run `jetspec retry` when the device is otherwise quiet."
+
+
+def judge_speculation(baseline: Side, candidate: Side, verify: Verify) -> Verification:
+    baseline, candidate = drop_impossible(baseline, candidate)
+    return _judge(baseline.latest, candidate.latest, estimate_ratio(baseline, candidate), verify)
+
+
+def judge_as_measured(before: Measurement, after: Measurement, verify: Verify) -> Verification:
+    """For any other change than turning speculation on, where prefill may well get faster."""
+    return _judge(before, after, Estimate(compare_speed(before, after).value), verify)
+
+
+def _judge(
+    before: Measurement, after: Measurement, estimate: Estimate, verify: Verify
+) -> Verification:
+    throughput, tpot = _compare_single(before, after, estimate)
+    grade = grade_speed(throughput.value, tpot.value, verify)
+    result = _tabulate(before, after, verify.load_concurrency, estimate)
+    result = replace(result, single_stream_passed=grade == "pass")
+    if bad := find_bad_output(before.answers, after.answers):
+        return replace(result, verdict="fail", finding=bad)
+    figures = result.finding.message
+    if _is_in_doubt(estimate, grade, verify):
+        return replace(result, verdict="fail", close=True, finding=explain_doubt(figures))
+    if grade != "fail" and any(load.regressed for load in result.loads):
+        hint = "Speculation costs throughput under load here; a smaller depth or draft may not."
+        return replace(
+            result, verdict="fail", finding=Finding(Reason.LOAD_REGRESSION, figures, hint)
+        )
+    close = not _is_decided(throughput, tpot, verify, CONFIDENCE)
+    if close:
+        figures += " (a close call)"
+    return replace(result, verdict=grade, close=close, finding=_explain(grade, figures, verify))
+
+
+def judge_soundness(baseline: Measurement | None, candidate: Measurement) -> Verification:
+    """For a change that promises no speed: it stands if it serves soundly."""
+    if baseline is None:
+        run = candidate.runs[0]
+        figures = f"throughput {run.throughput_tok_s:.1f} tok/s, TPOT {run.tpot_ms_p50:.1f} ms"
+        result = Verification(
+            "pass",
+            Finding(Reason.APPLIED, figures),
+            candidate=candidate.runs,
+            acceptance=candidate.acceptance,
+            warnings=candidate.warnings,
+        )
+    else:
+        as_measured = Estimate(compare_speed(baseline, candidate).value)
+        result = _tabulate(baseline, candidate, None, as_measured)
+        result = replace(result, warnings=result.warnings + _warn_of_slowdown(result))
+    bad = find_bad_output(baseline.answers if baseline else (), candidate.answers)
+    return replace(result, verdict="fail", finding=bad) if bad else result
+
+
+def is_surely_faster(estimate: Estimate) -> bool:
+    """Beyond what the machine's own changes of speed could explain."""
+    return estimate.ratio > math.exp(SURE_ERRORS * estimate.error)
+
+
+def explain_doubt(figures: str) -> Finding:
+    message = f"the machine's own speed changed too much to tell ({figures}, as an estimate)"
+    return Finding(Reason.INCONCLUSIVE, message, QUIET_HINT)
+
+
+def grade_speed(throughput_ratio: float, tpot_ratio: float, verify: Verify) -> Grade:
+    # Rounded as they are reported, so that a figure shown on a threshold meets it.
+    gain, drop = round(throughput_ratio - 1, 4), round(1 - tpot_ratio, 4)
+    if gain >= verify.min_throughput_gain and drop >= verify.min_tpot_drop:
+        return "pass"
+    return "fail" if gain < verify.disable_below else "marginal"
+
+
+def find_clear_grade(baseline: Rounds, candidate: Rounds, verify: Verify) -> Grade | None:
+    """The grade at concurrency 1, once more rounds could hardly change it."""
+    throughput, tpot = compare_throughput(baseline, candidate), compare_tpot(baseline, candidate)
+    if not _is_decided(throughput, tpot, verify, STOP_CONFIDENCE):
+        return None
+    return grade_speed(throughput.value, tpot.value, verify)
+
+
+def is_load_clear(baseline: Rounds, candidate: Rounds) -> bool:
+    """No number of waves proves that nothing changed, so it is enough that little did."""
+    ratio = compare_waves(baseline, candidate)
+    return ratio.value > 1 - SMALL_FALL or ratio.bound(FALL_STOP_CONFIDENCE)[1] < 1
+
+
+def _is_decided(throughput: Ratio, tpot: Ratio, verify: Verify, confidence: float) -> bool:
+    least, most = throughput.bound(confidence)
+    best, worst = tpot.bound(confidence)
+    return grade_speed(least, worst, verify) == grade_speed(most, best, verify)
+
+
+def _explain(grade: Grade, figures: str, verify: Verify) -> Finding:
+    if grade == "pass":
+        return Finding(Reason.PASSED, figures)
+    if grade == "fail":
+        hint = "Try another method or draft, or set workload.prompts to the device's real prompts."
+        return Finding(Reason.NO_GAIN, figures, hint)
+    bar = f"A pass needs throughput {verify.min_throughput_gain:+.0%} and TPOT "
+    bar += f"{-verify.min_tpot_drop:+.0%}"
+    if verify.on_marginal == "keep":
+        return Finding(Reason.MARGINAL, figures, f"{bar}.")
+    return Finding(Reason.MARGINAL, figures, f'{bar}; verify.on_marginal = "keep" accepts less.')
+
+
+def _is_in_doubt(estimate: Estimate, grade: Grade, verify: Verify) -> bool:
+    if not estimate.error:
+        return False
+    if grade == "pass" or (grade == "marginal" and verify.on_marginal == "keep"):
+        return not is_surely_faster(estimate)
+    hope = estimate.at_best * math.exp(HOPEFUL_ERRORS * estimate.error)
+    return min(hope, estimate.ceiling or math.inf) >= 1 + verify.needed_gain
+
+
+def _restate(ratio: Ratio, factor: float, estimate: Estimate) -> Ratio:
+    """A measured ratio times `factor`, with the error that an unsteady machine adds."""
+    if not estimate.error:
+        return replace(ratio, value=ratio.value * factor)
+    return Ratio(ratio.value * factor, math.hypot(ratio.error, estimate.error))
+
+
+def _compare_single(
+    baseline: Measurement, candidate: Measurement, estimate: Estimate
+) -> tuple[Ratio, Ratio]:
+    speed, pair = compare_speed(baseline, candidate), pair_rounds(baseline, candidate, 1)
+    summaries = (candidate.runs[0].tpot_ms_p50, baseline.runs[0].tpot_ms_p50)
+    tpot = compare_tpot(*pair) if pair else divide(*summaries)
+    machine = speed.value / estimate.ratio
+    return _restate(speed, 1 / machine, estimate), _restate(tpot, machine, estimate)
+
+
+def _compare_loads(
+    baseline: Measurement, candidate: Measurement, machine: float, estimate: Estimate
+) -> tuple[LoadGain, ...]:
+    before = {run.concurrency: run.throughput_tok_s for run in baseline.runs[1:]}
+    loads = []
+    for run in candidate.runs[1:]:
+        if run.concurrency not in before:
+            continue
+        pair = pair_rounds(baseline, candidate, run.concurrency)
+        plain = divide(run.throughput_tok_s, before[run.concurrency])
+        ratio = _restate(compare_waves(*pair) if pair else plain, 1 / machine, estimate)
+        fell = ratio.value < 1 - LEAST_FALL and ratio.bound(FALL_CONFIDENCE)[1] < 1
+        interval = _bound_gain(ratio) if pair else None
+        loads.append(LoadGain(run.concurrency, round(ratio.value - 1, 4), interval, fell))
+    return tuple(loads)
+
+
+def _bound_gain(ratio: Ratio, ceiling: float | None = None) -> Interval:
+    low, high = ratio.bound(CONFIDENCE)
+    return Interval(round(low - 1, 4), round(min(high, ceiling or high) - 1, 4))
+
+
+def _bound_drop(ratio: Ratio) -> Interval:
+    low, high = ratio.bound(CONFIDENCE)
+    return Interval(round(1 - high, 4), round(1 - low, 4))
+
+
+def _tabulate(
+    baseline: Measurement, candidate: Measurement, level: int | None, estimate: Estimate
+) -> Verification:
+    """Every figure of the comparison, as yet with nothing against it."""
+    throughput, tpot = _compare_single(baseline, candidate, estimate)
+    machine = compare_speed(baseline, candidate).value / estimate.ratio
+    loads = _compare_loads(baseline, candidate, machine, estimate)
+    load = next((each for each in loads if each.concurrency == level), loads[-1] if loads else None)
+    pair = pair_rounds(baseline, candidate, 1)
+    kinds = compare_kinds(*pair, baseline.kinds) if pair and baseline.kinds else {}
+    figures = [
+        f"throughput {format_change(throughput.value - 1)}",
+        f"TPOT {format_change(tpot.value - 1)}",
+        *(f"{format_change(e.throughput_gain)} at concurrency {e.concurrency}" for e in loads),
+    ]
+    warnings = {each.reason: each for each in baseline.warnings + candidate.warnings}
+    return Verification(
+        "pass",
+        Finding(Reason.APPLIED, ", ".join(figures)),
+        baseline=baseline.runs,
+        candidate=candidate.runs,
+        throughput_gain=round(throughput.value - 1, 4),
+        tpot_drop=round(1 - tpot.value, 4),
+        load_throughput_gain=load.throughput_gain if load else None,
+        acceptance=candidate.acceptance,
+        warnings=(*warnings.values(), *_warn_of_machine(estimate, machine), *_warn_of_doubt(loads)),
+        throughput_gain_interval=_bound_gain(throughput, estimate.ceiling) if pair else None,
+        tpot_drop_interval=_bound_drop(tpot) if pair else None,
+        load_throughput_gain_interval=load.interval if load else None,
+        loads=loads,
+        gain_per_kind=tuple(KindGain(k, round(each / machine - 1, 4)) for k, each in kinds.items()),
+        agreement=measure_agreement(baseline.answers, candidate.answers),
+        throughput_gain_ceiling=estimate.ceiling and round(estimate.ceiling - 1, 4),
+        machine_change=round(machine - 1, 4) if estimate.error else None,
+    )
+
+
+def format_change(change: float) -> str:
+    return f"{round(change * 100):+d}%"
+
+
+def _warn_of_machine(estimate: Estimate, machine: float) -> tuple[Finding, ...]:
+    if not estimate.error:
+        return ()
+    message = (
+        "The machine's own speed changed between the measurements, so the gains are estimates, "
+        f"with {format_change(machine - 1)} put down to the machine."
+    )
+    return (Finding(Reason.UNSTEADY, message, QUIET_HINT),)
+
+
+def _warn_of_doubt(loads: tuple[LoadGain, ...]) -> tuple[Finding, ...]:
+    return tuple(
+        Finding(
+            Reason.UNSTEADY,
+            f"Throughput at concurrency {load.concurrency} measured "
+            f"{format_change(load.throughput_gain)}, but the waves varied too much to tell.",
+            "Measure again when the device is otherwise quiet.",
+        )
+        for load in loads
+        if load.throughput_gain < -LARGE_FALL and not load.regressed
+    )
+
+
+def _warn_of_slowdown(result: Verification) -> tuple[Finding, ...]:
+    gain, interval = result.throughput_gain or 0.0, result.throughput_gain_interval
+    single = LoadGain(1, gain, interval, interval is None or interval.high < 0)
+    falls = [
+        f"{-each.throughput_gain:.0%} at concurrency {each.concurrency}"
+        for each in (single, *result.loads)
+        if each.regressed and each.throughput_gain < -SMALL_FALL
+    ]
+    if not falls:
+        return ()
+    message = f"Throughput fell {' and '.join(falls)}."
+    return (Finding(Reason.SLOWER, message, "Undo the edit if that is more than you expected."),)

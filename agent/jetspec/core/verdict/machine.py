@@ -1,0 +1,221 @@
+"""Telling a change in the machine's speed from the effect of a command.
+
+Two measurements are minutes and a restart apart, and other load, heat or a slow start can make
+either of them slower. Three things show that this happened:
+
+    the ceiling    Decoding cannot speed up by more than the tokens that a step yields.
+    prefill        Speculation does not speed it up, and slows it only a little.
+    repeats        One command, measured twice, should be as fast both times.
+
+If none of them shows a change, the measured ratio stands. Otherwise the change of prefill speed
+is taken out of it. Prefill follows the machine only roughly, so the result has a much wider error,
+which further starts of each command narrow.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+
+from jetspec.core.verdict.comparison import compare_prefill, compare_speed
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.core.verdict.statistics import Ratio, average
+
+CONFIDENCE = 0.95
+SAME_SPEED = 0.02
+"""A restart alone moves speed this much. A change must be beyond both this and the noise."""
+
+CEILING_SLACK = 1.10
+"""The first and last steps of a short answer blur the count of steps."""
+
+LEAST_PREFILL_MS = 20.0
+"""A shorter wait for the first token is mostly HTTP, and says nothing of the machine."""
+
+# All that follow are logarithms of ratios, and errors are standard deviations.
+PREFILL_ERROR = 0.125
+"""How far prefill strays from the machine's speed in one start."""
+
+PREFILL_WEIGHT = 0.85
+"""The share of a change in prefill that is the machine's, where that varies by about 25%."""
+
+UNEXPLAINED_ERROR = 0.5
+"""For a speed-up above the ceiling that prefill does not account for."""
+
+LEAST_BLIND_ERROR = 0.15
+"""For a machine that is known to vary, where prefill is too short to tell by how much."""
+
+_HEAD_COST = (0.03, 0.03)
+_PREFILL_COSTS = {None: (0.0, 0.0), "draft_model": (0.25, 0.15)}
+"""What a method adds to prefill, give or take. A whole draft model reads the prompt too."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """The measurements of one command, oldest first."""
+
+    measurements: tuple[Measurement, ...]
+    method: str | None = None
+    """None: no speculation."""
+
+    @property
+    def latest(self) -> Measurement:
+        return self.measurements[-1]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One command's throughput over another's, with the machine's part taken out."""
+
+    ratio: float
+    error: float = 0.0
+    """What the machine adds to the noise of measuring; 0 if it was steady."""
+
+    at_best: float = 0.0
+    """The ratio if all of a slower prefill was the machine's, which only repeats can show."""
+
+    ceiling: float | None = None
+
+
+def find_ceiling(plain: Measurement, speculating: Measurement) -> float | None:
+    """The throughput ratio if drafting and checking drafts took no time at all."""
+    tokens = count_tokens_per_step(speculating)
+    if tokens is None:
+        return None
+    return 1 / (plain.prefill_fraction + (1 - plain.prefill_fraction) / tokens)
+
+
+def count_tokens_per_step(measurement: Measurement) -> float | None:
+    """Every inexactness here counts too few steps, so the figure is never too low."""
+    if counts := measurement.acceptance:
+        # Each request's first token comes from its prefill.
+        decoded = counts.generated_tokens - counts.requests
+        steps = max(decoded - counts.accepted_tokens, counts.drafts)
+        return max(decoded / steps, 1.0) if steps > 0 else None
+    # With no counters: vLLM streams a chunk a step. A proxy may send one a token, though.
+    samples = [s for each in measurement.get_rounds(1) for s in each if s.chunks > 1]
+    decoded, steps = sum(s.tokens - 1 for s in samples), sum(s.chunks - 1 for s in samples)
+    return decoded / steps if decoded > steps * CEILING_SLACK else None
+
+
+def drop_impossible(before: Side, after: Side) -> tuple[Side, Side]:
+    """Leaves out a measurement that makes no sense beside any other, once it has been repeated."""
+    if len(before.measurements) == len(after.measurements) == 1:
+        return before, after
+    pairs = [
+        (one, other)
+        for one, other in product(before.measurements, after.measurements)
+        if not _is_unexplained(replace(before, measurements=(one,)), Side((other,), after.method))
+    ]
+    if not pairs:
+        return before, after
+    return (
+        replace(before, measurements=_keep_listed(before, [pair[0] for pair in pairs])),
+        replace(after, measurements=_keep_listed(after, [pair[1] for pair in pairs])),
+    )
+
+
+def estimate_ratio(before: Side, after: Side, known_unsteady: bool = False) -> Estimate:
+    """`known_unsteady`: other measurements have shown that this machine's speed varies."""
+    ceiling = find_ceiling(before.latest, after.latest) if before.method is None else None
+    if not known_unsteady and is_steady(before, after):
+        ratio = min(compare_speed(before.latest, after.latest).value, ceiling or math.inf)
+        return Estimate(ratio, 0.0, ratio, ceiling)
+    measured, change = _average_speed(before, after), _estimate_machine(before, after)
+    spread = max((abs(math.log(each.value)) for each in _compare_repeats(before, after)), default=0)
+    if _is_unexplained(before, after):
+        error = UNEXPLAINED_ERROR
+    elif change is None:
+        error = max(spread, LEAST_BLIND_ERROR)
+    else:
+        starts = 1 / len(before.measurements) + 1 / len(after.measurements)
+        straying = PREFILL_ERROR * math.sqrt(starts * PREFILL_WEIGHT)
+        error = math.hypot(straying, _find_prefill_cost(before, after)[1])
+    # A slow prefill may be the command's own doing. So the machine is taken to have held the
+    # command back by no more than it has been seen to vary.
+    ratio, at_best = (
+        min(math.exp(measured - each), ceiling or math.inf)
+        for each in (max(change or 0.0, -spread), change or 0.0)
+    )
+    return Estimate(ratio, error, at_best, ceiling)
+
+
+def is_steady(before: Side, after: Side) -> bool:
+    repeats = _compare_repeats(before, after)
+    repeated_prefills = [
+        _compare_prefill(*pair)
+        for side in (before, after)
+        for pair in combinations(side.measurements, 2)
+    ]
+    if any(each and _find_shift(each, 0.0, 0.0) for each in (*repeats, *repeated_prefills)):
+        return False
+    cost, slack = _find_prefill_cost(before, after)
+    for one, other in product(before.measurements, after.measurements):
+        if before.method is None and _exceeds_ceiling(one, other, 0.0):
+            return False
+        prefill = _compare_prefill(one, other)
+        shift = _find_shift(prefill, -cost, slack) if prefill else 0
+        # Where repeats agree, a slower prefill is what this command costs.
+        if shift > 0 or (shift < 0 and not repeats):
+            return False
+    return True
+
+
+def _keep_listed(side: Side, listed: Sequence[Measurement]) -> tuple[Measurement, ...]:
+    return tuple(each for each in side.measurements if each in listed)
+
+
+def _find_shift(ratio: Ratio, expected: float, slack: float) -> int:
+    """1 if the ratio is surely above the expected range, -1 if surely below, else 0."""
+    low, high = (math.log(each) - expected for each in ratio.bound(CONFIDENCE))
+    return 1 if low > slack + SAME_SPEED else -1 if high < -slack - SAME_SPEED else 0
+
+
+def _compare_repeats(before: Side, after: Side) -> list[Ratio]:
+    sides = (before.measurements, after.measurements)
+    return [compare_speed(*pair) for side in sides for pair in combinations(side, 2)]
+
+
+def _compare_prefill(before: Measurement, after: Measurement) -> Ratio | None:
+    longest = max(each.runs[0].ttft_ms_p50 for each in (before, after))
+    return compare_prefill(before, after) if longest >= LEAST_PREFILL_MS else None
+
+
+def _find_prefill_cost(before: Side, after: Side) -> tuple[float, float]:
+    if before.method == after.method:
+        return 0.0, 0.0
+    one, other = (_PREFILL_COSTS.get(side.method, _HEAD_COST) for side in (before, after))
+    return other[0] - one[0], one[1] + other[1]
+
+
+def _average_speed(before: Side, after: Side) -> float:
+    pairs = product(before.measurements, after.measurements)
+    return average([math.log(compare_speed(*pair).value) for pair in pairs])
+
+
+def _estimate_machine(before: Side, after: Side) -> float | None:
+    """How much faster the machine was for `after`, by prefill; None if that is too short."""
+    pairs = product(before.measurements, after.measurements)
+    prefills = [ratio for pair in pairs if (ratio := _compare_prefill(*pair))]
+    if not prefills:
+        return None
+    faster = average([math.log(each.value) for each in prefills])
+    return PREFILL_WEIGHT * (faster + _find_prefill_cost(before, after)[0])
+
+
+def _is_unexplained(before: Side, after: Side) -> bool:
+    """Every pair of measurements is above the ceiling, even once prefill has had its say."""
+
+    def is_too_fast(one: Measurement, other: Measurement) -> bool:
+        if not _exceeds_ceiling(one, other, 0.0):
+            return False
+        machine = _estimate_machine(Side((one,)), Side((other,), after.method))
+        return _exceeds_ceiling(one, other, machine or 0.0)
+
+    pairs = product(before.measurements, after.measurements)
+    return before.method is None and all(is_too_fast(*pair) for pair in pairs)
+
+
+def _exceeds_ceiling(plain: Measurement, speculating: Measurement, machine: float) -> bool:
+    ceiling = find_ceiling(plain, speculating)
+    least = compare_speed(plain, speculating).bound(CONFIDENCE)[0] / math.exp(machine)
+    return ceiling is not None and least > ceiling * CEILING_SLACK

@@ -1,0 +1,91 @@
+"""Whether a candidate's answers are broken, judged against the baseline's own.
+
+A sound model may ramble, and on a GPU speculation changes the text of sound answers. So an answer
+counts against the candidate only if it is new and the baseline showed no sign of that flaw on that
+prompt; and the count must be more than chance explains, given how flawed the baseline itself was.
+"""
+
+from collections.abc import Sequence
+
+from jetspec.core.verdict.measurement import Answer, Flaw
+from jetspec.core.verdict.statistics import find_tail_chance
+from jetspec.reasons import Finding, Reason
+
+GRAVE: dict[Flaw, str] = {
+    "empty": "empty",
+    "stutter": "stuck in a loop",
+    "garbled": "garbled",
+    "tool": "broken tool calls",
+}
+"""What a sound model almost never does."""
+
+MILD: dict[Flaw, str] = {
+    "loop": "stuck in a loop",
+    "jumbled": "garbled",
+    "salad": "garbled",
+    "no_call": "missing their tool call",
+    "short": "cut short",
+}
+"""What a small model does now and then."""
+
+GRAVE_RATE = (0.05, 24.0)
+MILD_RATE = (0.5, 10.0)
+"""Beta priors on how often a sound model shows such a flaw: about 0.2% and 5% of answers."""
+
+CHANCE = 0.005
+HINT = "This command damages the model's answers; try another method, draft or vLLM release."
+
+
+def find_bad_output(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> Finding | None:
+    for group in dict.fromkeys((each.concurrency, each.probe) for each in candidate):
+        answers = [each for each in candidate if (each.concurrency, each.probe) == group]
+        known = [each for each in baseline if each.probe == group[1]]
+        shared = {each.prompt for each in known} & {each.prompt for each in answers}
+        for flaw, words in (GRAVE | MILD).items():
+            count = _count_new(flaw, known, answers) if shared else _count_alone(flaw, answers)
+            if count:
+                return Finding(Reason.BAD_OUTPUT, _describe(count, answers, words), HINT)
+    return None
+
+
+def measure_agreement(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> float | None:
+    before, after = (
+        {(each.prompt, each.digest) for each in side if each.concurrency == 1 and not each.probe}
+        for side in (baseline, candidate)
+    )
+    asked = {prompt for prompt, _ in before} & {prompt for prompt, _ in after}
+    return round(len({prompt for prompt, _ in before & after}) / len(asked), 4) if asked else None
+
+
+def _count_new(flaw: Flaw, known: Sequence[Answer], answers: Sequence[Answer]) -> int:
+    """How many answers have the flaw, if the baseline's cannot excuse so many; else 0."""
+    seen = {(each.prompt, each.digest): each for each in known}
+    excused = [each for each in seen.values() if flaw in each.leanings]
+    clean = {each.prompt for each in known} - {each.prompt for each in excused}
+    new = [e for e in answers if e.prompt in clean and (e.prompt, e.digest) not in seen]
+    count = sum(_has_flaw(each, flaw, known) for each in new)
+    if not count:
+        return 0
+    alpha, beta = (1.0, 1.0) if excused else GRAVE_RATE if flaw in GRAVE else MILD_RATE
+    alpha, beta = alpha + len(excused), beta + len(seen) - len(excused)
+    return count if find_tail_chance(count, len(new), alpha, beta) < CHANCE else 0
+
+
+def _has_flaw(answer: Answer, flaw: Flaw, known: Sequence[Answer]) -> bool:
+    if flaw != "short":
+        return flaw in answer.flaws
+    least = min(each.tokens for each in known if each.prompt == answer.prompt)
+    return answer.tokens * 8 <= least
+
+
+def _count_alone(flaw: Flaw, answers: Sequence[Answer]) -> int:
+    """With nothing to compare with, only a grave flaw in most of several answers counts."""
+    count = sum(flaw in each.flaws for each in answers if each.probe in (None, "easy"))
+    return count if flaw in GRAVE and count > max(1, len(answers) / 2) else 0
+
+
+def _describe(count: int, answers: Sequence[Answer], words: str) -> str:
+    if answers[0].probe == "long":
+        return f"the answer to a prompt of over 2,048 tokens was {words}"
+    where = f"at concurrency {answers[0].concurrency}"
+    return f"{count} of {len(answers)} answers {where} were {words}"

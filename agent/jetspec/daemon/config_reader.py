@@ -1,0 +1,125 @@
+"""The desired state in force: the last valid TOML file, with the prompts and key that it names."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jetspec.config.file import parse_config, read_api_key, read_bytes
+from jetspec.config.model import Config, Prompt
+from jetspec.config.prompts import read_prompts
+from jetspec.core.state.format1 import migrate_config
+from jetspec.host.locations import Locations
+from jetspec.host.store import Corrupt, Store, TooNew
+from jetspec.reasons import Finding, Refusal
+from jetspec.tuning import digest
+
+QUIET_SECONDS = 1.5
+"""A burst of saves is one change, and a file is not read while it is being written."""
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    config: Config
+    prompts: tuple[Prompt, ...] | None = None
+    prompts_digest: str = ""
+
+
+def load_config(config: Config) -> LoadedConfig:
+    if config.workload.prompts is None:
+        return LoadedConfig(config)
+    sample = read_prompts(config.workload.prompts)
+    return LoadedConfig(config, sample.prompts, sample.digest)
+
+
+def read_key(config: Config) -> str | None:
+    path = config.service.api_key_file
+    return None if path is None else read_api_key(path)
+
+
+class ConfigReader:
+    def __init__(self, locations: Locations) -> None:
+        self._path = locations.config
+        self._store: Store[LoadedConfig] | None = Store(
+            locations.state_dir / "desired.json", LoadedConfig, migrate=migrate_config
+        )
+        self._changed_at: float | None = None
+        self._saved: LoadedConfig | None = None
+        self.sha256: str | None = None
+        self.digest = ""
+        self.error: Finding | None = None
+        self.api_key: str | None = None
+        try:
+            self._saved = self._store.load()
+        except TooNew:
+            self._store = None
+        except Corrupt:
+            with suppress(OSError):
+                self._store.set_aside()
+        self.loaded = self._saved
+        self._named = _list_named(self.loaded.config) if self.loaded else []
+        self._prompts_marks: object = None
+        with suppress(Refusal):
+            self.api_key = read_key(self.loaded.config) if self.loaded else None
+
+    @property
+    def settling(self) -> bool:
+        return self._changed_at is not None
+
+    def list_paths(self) -> list[Path]:
+        return [self._path, *self._named]
+
+    def refresh(self, now: float, at_once: bool) -> None:
+        data: bytes | Refusal
+        try:
+            data = read_bytes(self._path)
+            self.sha256 = hashlib.sha256(data).hexdigest()
+        except Refusal as refusal:
+            data, self.sha256 = refusal, None
+        seen = self._sign()
+        if seen != self.digest:
+            self.digest, self._changed_at = seen, now
+        if at_once or (self._changed_at is not None and now - self._changed_at >= QUIET_SECONDS):
+            self._changed_at = None
+            self._adopt(data, afresh=at_once)
+        if self._store and self.loaded and self.loaded is not self._saved:
+            with suppress(OSError):
+                if self.loaded != self._saved:
+                    self._store.save(self.loaded)
+                self._saved = self.loaded
+
+    def _adopt(self, data: bytes | Refusal, afresh: bool) -> None:
+        try:
+            if isinstance(data, Refusal):
+                raise data
+            config = parse_config(data, self._path)
+            self._named = _list_named(config)
+            # Signed before they are read, so that a write in between is seen next time.
+            self.digest = self._sign()
+            path = config.workload.prompts
+            marks = path and (path, _read_marks(Path(path)))
+            # A large prompts file takes seconds to read, and most edits leave it alone.
+            if self.loaded and marks and marks == self._prompts_marks and not afresh:
+                loaded = replace(self.loaded, config=config)
+            else:
+                loaded = load_config(config)
+            self.loaded, self.api_key, self.error = loaded, read_key(config), None
+            self._prompts_marks = marks
+        except Refusal as refusal:
+            self.error = refusal.finding
+
+    def _sign(self) -> str:
+        return digest(self.sha256, [_read_marks(path) for path in self._named])
+
+
+def _list_named(config: Config) -> list[Path]:
+    return [Path(path) for path in (config.workload.prompts, config.service.api_key_file) if path]
+
+
+def _read_marks(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    # The change time, since `cp -p` and rsync put the modification time back.
+    return status.st_ino, status.st_size, status.st_ctime_ns

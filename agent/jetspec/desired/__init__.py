@@ -1,1 +1,0 @@
-"""Reading the TOML file and the prompts file."""

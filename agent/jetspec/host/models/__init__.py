@@ -1,0 +1,1 @@
+"""Models in the service's cache and on the hub."""

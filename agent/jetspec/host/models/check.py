@@ -1,0 +1,101 @@
+"""Look for a model where the service would: a path, then its cache, then the hub."""
+
+import re
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from jetspec.command.launch import Launch
+from jetspec.core.drafts.checkpoints import parse_model_config
+from jetspec.core.facts import ModelReport
+from jetspec.host.models import caches
+from jetspec.host.models.hub import HubError
+
+_REPO_ID = re.compile(r"(?!.*(\.\.|--))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+
+def check_model(model: str, launch: Launch, seconds: float = 10.0) -> ModelReport:
+    """Blocks for `seconds` at most, and never raises."""
+    # In a thread, since neither a name lookup nor a dead network mount honours a timeout.
+    reports = [ModelReport(model, "unknown", detail=f"no answer came within {seconds:g} s")]
+    thread = threading.Thread(
+        target=lambda: reports.append(_check_safely(model, launch, seconds * 0.9)), daemon=True
+    )
+    thread.start()
+    thread.join(seconds)
+    return reports[-1]
+
+
+def _check_safely(model: str, launch: Launch, seconds: float) -> ModelReport:
+    try:
+        report = _check_path(model, launch) or _check_repo(model, launch, seconds)
+    except OSError as error:
+        return ModelReport(model, "unknown", detail=f"{error.filename}: {error.strerror}")
+    except Exception as error:  # Only its type: its text could hold a token.
+        return ModelReport(model, "unknown", detail=f"the check failed ({type(error).__name__})")
+    if report.state in ("absent", "gated") and launch.deployment.runtime == "hidden":
+        detail = f"{report.detail}, but the wrapper may have other folders or another token"
+        return replace(report, state="unknown", detail=detail)
+    return report
+
+
+def _check_path(model: str, launch: Launch) -> ModelReport | None:
+    """None: it is no path, so it may be a repository."""
+    path = caches.find_visible(launch, model)
+    if path is not None and path.is_file():
+        return ModelReport(model, "local", size_bytes=path.stat().st_size)
+    if path is not None and path.is_dir():
+        return _check_folder(model, path, launch)
+    if _REPO_ID.fullmatch(model):
+        return None
+    if "://" in model:
+        return ModelReport(model, "unknown", detail="jetspec does not look into object stores")
+    if path is not None and not (launch.engine and path.is_symlink()):
+        what = "does not exist" if model[0] in "/." else "is neither a folder nor a repository id"
+        return ModelReport(model, "absent", detail=f"{path if model[0] in '/.' else 'it'} {what}")
+    unmounted = launch.engine and model[0] == "/" and not caches.is_mounted(launch, model)
+    if unmounted and (Path(model) / "config.json").exists():
+        return ModelReport(model, "absent", detail="it is on the host, but not in the container")
+    return ModelReport(model, "unknown", detail="its path cannot be seen from outside the service")
+
+
+def _check_folder(model: str, folder: Path, launch: Launch) -> ModelReport:
+    found = caches.read_folder(folder)
+    config = parse_model_config(found.config) if found.config is not None else None
+    if found.size is not None and (config or (folder / "params.json").exists()):
+        return ModelReport(model, "local", config, found.size)
+    if launch.engine and any(f.is_symlink() and not f.exists() for f in folder.iterdir()):
+        return ModelReport(model, "unknown", config, detail="its links lead into the container")
+    lacks = "lacks some or all of its weights" if config else "has no readable config.json"
+    return ModelReport(model, "absent", config, detail=f"{folder} {lacks}")
+
+
+def _check_repo(repo: str, launch: Launch, seconds: float) -> ModelReport:
+    if caches.is_set(launch, "VLLM_USE_MODELSCOPE"):
+        return ModelReport(repo, "unknown", detail="the service downloads from ModelScope")
+    configs = caches.find_repo_folder(launch, caches.find_hub_cache(launch), repo)
+    weights = configs
+    if launch.download_dir:
+        weights = caches.find_repo_folder(launch, launch.download_dir, repo)
+    cached, size = caches.read_cached(configs).config, caches.read_cached(weights).size
+    config = parse_model_config(cached) if cached is not None else None
+    if config and size is not None:
+        return ModelReport(repo, "local", config, size)
+    seen = configs is not None and weights is not None
+    if caches.is_set(launch, "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        where = "it is not whole in its cache" if seen else "its cache cannot be seen"
+        detail = f"the service is offline, and {where}"
+        return ModelReport(repo, "absent" if seen else "unknown", config, detail=detail)
+    hub = caches.find_hub(launch, seconds)
+    try:
+        config = parse_model_config(hub.read_config(repo))
+    except HubError as error:
+        hidden = hub.token is None and caches.may_hide_token(launch)
+        return ModelReport(repo, "unknown" if hidden else error.state, config, detail=str(error))
+    try:
+        files, size = hub.list_files(repo)
+    except HubError:  # Some mirrors serve files and no listing.
+        return ModelReport(repo, "remote", config)
+    if not files:
+        return ModelReport(repo, "absent", config, detail="it holds no weights that vLLM loads")
+    return ModelReport(repo, "remote", config, size)

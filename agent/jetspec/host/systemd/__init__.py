@@ -1,0 +1,1 @@
+"""The unit under systemd: reading it, and changing it through drop-ins."""

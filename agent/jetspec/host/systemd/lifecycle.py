@@ -1,0 +1,155 @@
+"""A unit's life, from its properties and its journal: is it up, and why did it end?"""
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jetspec.command.redact import redact
+from jetspec.core.facts import Failure
+from jetspec.core.state.observation import Ending, UnitState
+from jetspec.host.systemd.dropins import Started
+from jetspec.host.systemd.journal import (
+    Event,
+    Exit,
+    Journal,
+    find_exit,
+    find_last_invocation,
+    was_stopped,
+)
+from jetspec.host.systemd.logfiles import LogFile, cut_to_last_start, measure_logs, read_logs
+from jetspec.host.systemd.manager import Properties
+from jetspec.reasons import Finding, Reason
+from jetspec.server.failures import read_failure
+
+_POLITE = (signal.SIGTERM, signal.SIGINT)
+_ASKED = Failure(Finding(Reason.UNIT_STOPPED, "It was told to stop."))
+
+
+@dataclass(frozen=True)
+class Life:
+    state: UnitState
+    invocation: str = ""
+    uptime: float = 0.0
+    retrying: bool = False
+
+
+def explain_exit(invocation: str, exit: Exit, log: str, secrets: Sequence[str]) -> Ending:
+    failure = read_failure(redact(log, secrets), exit.status, exit.signal, exit.out_of_memory)
+    polite = exit.signal in _POLITE or exit.status in (0, *(128 + n for n in _POLITE))
+    return Ending(invocation, False, failure, clean=polite and failure.line is None)
+
+
+class Lifecycle:
+    """Follows one unit, and reads the journal only when something has ended."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._events: tuple[object, list[Event]] = (None, [])
+        self._alive = ""
+        self._ending: Ending | None = None
+        self._log_starts: tuple[int, ...] = ()
+        self._log_sizes: tuple[int, ...] | None = None
+        self._stamped = ""
+
+    def read_life(self, properties: Properties) -> Life:
+        if properties["LoadState"] != "loaded":
+            return Life("missing")
+        active, sub = properties["ActiveState"], properties["SubState"]
+        queued = bool(properties["Job"][0])
+        invocation = bytes(properties["InvocationID"]).hex()
+        changed = _since(properties["StateChangeTimestampMonotonic"])
+        if sub.startswith("auto-restart"):
+            return Life("launching" if queued else "dead", invocation, retrying=True)
+        if active == "deactivating":
+            retrying = properties["Restart"] != "no"
+            return Life("stopping" if queued else "dead", invocation, retrying=retrying)
+        if active in ("inactive", "failed"):
+            return Life("launching", invocation) if queued else self._read_down(properties)
+        if sub in ("condition", "start-pre"):
+            return Life("launching", invocation, changed)
+        # A job on a running unit is a restart or a stop that waits for the units that need it.
+        state: UnitState = "stopping" if queued and active == "active" else "up"
+        return Life(state, invocation, _since(properties["ExecMainStartTimestampMonotonic"]))
+
+    def read_ending(
+        self,
+        properties: Properties,
+        life: Life,
+        started: Started | None,
+        logs: Sequence[LogFile],
+        secrets: Sequence[str],
+    ) -> Ending | None:
+        """The latest end of a process: the one seen last time if it is gone, else a dead one."""
+        replaced = self._alive not in ("", life.invocation)
+        ended = self._alive if replaced else life.invocation if life.state == "dead" else ""
+        sizes = measure_logs(logs)
+        self._note_stamp(started, ended or life.invocation)
+        news = bool(ended) and not (self._ending and self._ending.invocation == ended)
+        if news:
+            following = replaced and started and started.invocation == life.invocation
+            ends = started.log_sizes if started and following else ()
+            text = read_logs(logs, self._log_starts, ends)
+            if not replaced and self._stamped != ended:
+                text = cut_to_last_start(text)
+            self._ending = self._explain(properties, life, ended, text, secrets)
+        if life.invocation != self._alive:
+            # With no stamp, its part of a log file begins after our last look, and after the
+            # end that we have just read.
+            late = life.state != "dead" and (news or self._log_sizes is None)
+            self._log_starts = sizes if late else self._log_sizes or ()
+            self._note_stamp(started, life.invocation)
+        self._alive, self._log_sizes = life.invocation, sizes
+        return self._ending
+
+    def expect_end(self, invocation: str) -> None:
+        """We have asked for this one to end, so its log need not be read."""
+        if not (self._ending and self._ending.invocation == invocation):
+            self._ending = Ending(invocation, True, _ASKED)
+
+    def _note_stamp(self, started: Started | None, invocation: str) -> None:
+        if started and started.invocation == invocation:
+            self._log_starts, self._stamped = started.log_sizes, invocation
+
+    def _read_down(self, properties: Properties) -> Life:
+        events = self._read_events(properties)
+        stopped = was_stopped(events)
+        if stopped is None:
+            stopped = properties["ActiveState"] == "inactive"
+        # A unit that nothing wants is unloaded when it ends, and forgets its invocation.
+        invocation = bytes(properties["InvocationID"]).hex() or find_last_invocation(events)
+        return Life("stopped" if stopped else "dead", invocation)
+
+    def _read_events(self, properties: Properties) -> list[Event]:
+        moment = [properties[key] for key in ("InvocationID", "StateChangeTimestampMonotonic")]
+        if self._events[0] != moment or not properties["InvocationID"]:
+            self._events = (moment, self._journal.read_events(properties["Id"]))
+        return self._events[1]
+
+    def _explain(
+        self,
+        properties: Properties,
+        life: Life,
+        invocation: str,
+        from_files: str,
+        secrets: Sequence[str],
+    ) -> Ending:
+        exit = find_exit(self._read_events(properties), invocation)
+        if invocation == life.invocation and properties["ExecMainExitTimestampMonotonic"]:
+            status, exited = (
+                properties["ExecMainStatus"],
+                properties["ExecMainCode"] == os.CLD_EXITED,
+            )
+            known = Exit(False, status if exited else None, None if exited else status)
+            exit = exit or replace(known, out_of_memory=properties["Result"] == "oom-kill")
+        # With no journal, systemd's own count of restarts is all that there is to go by.
+        exit = exit or Exit(asked=life.state != "dead" and not properties["NRestarts"])
+        if exit.asked and not (life.state == "dead" and invocation == life.invocation):
+            return Ending(invocation, True, _ASKED)
+        log = f"{self._journal.read_output(invocation)}\n{from_files}"
+        return explain_exit(invocation, exit, log, secrets)
+
+
+def _since(microseconds: int) -> float:
+    return max(0.0, time.monotonic() - microseconds / 1e6) if microseconds else 0.0

@@ -1,0 +1,154 @@
+"""The vLLM unit under systemd: effects become drop-ins, reloads and restarts."""
+
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from jetspec.command.unit import Inject
+from jetspec.config.model import Config
+from jetspec.core.facts import Device
+from jetspec.core.state.effects import (
+    Effect,
+    Reload,
+    RemovePreparation,
+    Restamp,
+    Restart,
+    SetKept,
+    SetOverride,
+)
+from jetspec.core.state.model import Kept
+from jetspec.host.files import check_room, read_text, write_file
+from jetspec.host.locations import Locations
+from jetspec.host.service import UnitReading
+from jetspec.host.systemd.dropins import remove_dropin, render_prepare
+from jetspec.host.systemd.recovery import recover_units
+from jetspec.host.systemd.survey import Survey
+from jetspec.host.systemd.transient import spawn_transient
+from jetspec.reasons import Reason, Refusal
+
+LOCKED_SECONDS = 30.0
+MOST_MEMORY_TRIES = 60
+
+
+class ManagedUnit:
+    def __init__(self, locations: Locations) -> None:
+        self._locations = locations
+        self._survey = Survey(locations, "")
+        self._dirty = False
+        self._locked_until = 0.0
+
+    def observe(self, unit: str, inject: Inject) -> UnitReading:
+        first = unit != self._survey.unit
+        if first:
+            self._survey = Survey(self._locations, unit)
+        reading = self._survey.look(inject)
+        view = reading.view
+        if not view.edited and view.state != "missing":
+            self._dirty |= self._is_loaded_wrong(reading, first)
+        locked = time.monotonic() < self._locked_until
+        return replace(reading, view=replace(view, reload_needed=self._dirty, kept_locked=locked))
+
+    def save_notes(self) -> None:
+        self._survey.edits.save()
+
+    def apply(self, effect: Effect, config: Config, device: Device) -> None:
+        survey = self._survey
+        match effect:
+            case SetKept(kept):
+                try:
+                    text = survey.render("kept", kept) if kept else None
+                    self._set_dropin(survey.dropins.kept, text)
+                except (OSError, Refusal):
+                    self._locked_until = time.monotonic() + LOCKED_SECONDS
+                    raise
+            case SetOverride(tuning, kind):
+                text = survey.render(kind, Kept(tuning)) if tuning else None
+                self._set_dropin(survey.dropins.trial, text)
+            case Restamp("kept"):
+                survey.dropins.mark_proven()
+            case Restamp():
+                survey.dropins.mark_unproven(bytes(survey.properties["InvocationID"]).hex())
+            case RemovePreparation():
+                self._set_dropin(survey.dropins.prepare, None)
+            case Reload():
+                self._reload()
+            case Restart():
+                self._restart(effect, config, device)
+
+    def check_room(self) -> None:
+        check_room(self._locations.unit_dir)
+
+    def recover(self) -> None:
+        recover_units(self._locations)
+
+    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        assert self._survey.source is not None
+        return spawn_transient(self._locations, self._survey.source.launch, argv, environment)
+
+    def list_paths(self) -> list[Path]:
+        survey = self._survey
+        unit = survey.properties.get("Id", survey.unit)
+        # systemd makes and removes this link as a unit starts and ends, which saves polling it.
+        invocation = self._locations.runtime_unit_dir.parent / "units" / f"invocation:{unit}"
+        theirs = map(Path, survey.source.files) if survey.source else ()
+        return [invocation, self._locations.unit_dir / survey.unit, survey.dropins.kept, *theirs]
+
+    def _set_dropin(self, path: Path, text: str | None) -> None:
+        if text is None:
+            remove_dropin(path)
+        else:
+            mode = self._survey.source.choose_mode() if self._survey.source else 0o600
+            write_file(path, text.encode(errors="surrogateescape"), mode)
+        self._dirty = True
+
+    def _is_loaded_wrong(self, reading: UnitReading, first: bool) -> bool:
+        """An earlier agent, or someone's rm, may have left systemd behind the disk."""
+        survey = self._survey
+        ours = (survey.dropins.kept, survey.dropins.trial, survey.dropins.prepare)
+        on_disk, loaded = {path.name for path in ours if path.exists()}, survey.list_loaded()
+        changed = on_disk != loaded or (on_disk and survey.properties["NeedDaemonReload"])
+        return bool(loaded - on_disk or (first and changed))
+
+    def _reload(self) -> None:
+        survey = self._survey
+        survey.systemd.reload()
+        self._dirty = False
+        # A bad drop-in reloads with no error.
+        if survey.dropins.trial.exists() and survey.systemd.read_command(survey.unit) is None:
+            raise Refusal(
+                Reason.UNIT_NOT_MANAGEABLE,
+                f"systemd cannot load {survey.unit} with jetspec's drop-in.",
+                f"See `journalctl -u {survey.unit}`.",
+            )
+
+    def _restart(self, effect: Restart, config: Config, device: Device) -> None:
+        survey = self._survey
+        # A full /run must not block the way back.
+        with suppress(OSError):
+            text = self._render_prepare(effect.share, config, device)
+            if read_text(survey.dropins.prepare) != text:
+                self._set_dropin(survey.dropins.prepare, text)
+        if self._dirty:
+            self._reload()
+        survey.systemd.restart(survey.unit, effect.revive)
+        survey.lifecycle.expect_end(bytes(survey.properties["InvocationID"]).hex())
+
+    def _render_prepare(self, share: float | None, config: Config, device: Device) -> str:
+        assert self._survey.source is not None
+        launch, setting = self._survey.source.launch, config.memory.drop_caches
+        name = launch.deployment.container_name
+        return render_prepare(
+            self._locations.sysroot,
+            drop_caches=device.board != "unknown" or bool(device.l4t)
+            if setting == "auto"
+            else setting,
+            need_kib=int((share or 0) * (device.memory_total_gib or 0) * (1 << 20)),
+            # A try takes half a second, and the unit's own start timeout applies to them all.
+            tries=max(
+                1, min(MOST_MEMORY_TRIES, self._survey.properties["TimeoutStartUSec"] // 10**6)
+            ),
+            removal=(launch.engine, "rm", "-f", name) if launch.engine and name else None,
+        )

@@ -1,0 +1,101 @@
+"""Going back, and letting go, with no daemon. Both can be cut short and run again."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from jetspec.core.unit.recovery import needs_restart
+from jetspec.host.locations import Locations
+from jetspec.host.systemd.dropins import (
+    TRIAL,
+    Dropins,
+    list_touched_units,
+    read_record,
+    remove_dropin,
+)
+from jetspec.host.systemd.journal import Journal
+from jetspec.host.systemd.lifecycle import Lifecycle
+from jetspec.host.systemd.manager import Systemd, SystemdError
+from jetspec.host.systemd.transient import stop_transient
+
+
+def recover_units(locations: Locations) -> list[str]:
+    """Remove every trial, and return the units whose restart is queued."""
+    if (locations.runtime_dir / "fetch.env").exists():
+        # A download that will not stop must not keep an unproven command in force.
+        with suppress(OSError, SystemdError):
+            stop_transient(Systemd(locations.user))
+            (locations.runtime_dir / "fetch.env").unlink()
+    return _visit_all(list_touched_units(locations), lambda unit: _recover_unit(locations, unit))
+
+
+def release_units(locations: Locations, restart: bool, units: list[str] | None = None) -> list[str]:
+    """Remove all our drop-ins, and return the units whose restart is queued."""
+    chosen = list_touched_units(locations) if units is None else units
+    return _visit_all(chosen, lambda unit: _release_unit(locations, unit, restart))
+
+
+def _visit_all(units: Iterable[str], visit: Callable[[str], bool]) -> list[str]:
+    """Trouble with one unit is raised only once the others have had their turn."""
+    restarted, errors = [], []
+    for unit in units:
+        try:
+            if visit(unit):
+                restarted.append(unit)
+        except (OSError, SystemdError) as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return restarted
+
+
+def _release_unit(locations: Locations, unit: str, restart: bool) -> bool:
+    dropins = Dropins(locations, unit)
+    proven = _find_kept_token(dropins)
+    try:
+        removed = remove_dropin(dropins.kept)
+    except OSError:
+        _recover_unit(locations, unit)  # A read-only /etc does not save a trial under /run.
+        raise
+    restarted = _recover_unit(locations, unit, proven, removed, restart)
+    # A queued restart still has use for the drop-in that frees its memory and its container.
+    spare = [dropins.trial] if restarted else [dropins.trial, dropins.prepare]
+    if [path for path in spare if remove_dropin(path)]:
+        Systemd(locations.user).reload()
+    return restarted
+
+
+def _recover_unit(
+    locations: Locations,
+    unit: str,
+    kept_token: str | None = None,
+    reload: bool = False,
+    evict: bool = False,
+) -> bool:
+    """`evict`: restart a proven command of ours too."""
+    systemd, dropins = Systemd(locations.user), Dropins(locations, unit)
+    record = read_record(dropins.trial)
+    stands_in = record is not None and record.kind == "kept" and not evict
+    had_trial = not stands_in and remove_dropin(dropins.trial)
+    # At shutdown the next boot does the rest, and a restart would fight it.
+    if systemd.read_manager("SystemState") == "stopping":
+        return False
+    loaded = systemd.read_unit(unit)["DropInPaths"]
+    had_trial = had_trial or (any(path.endswith(TRIAL) for path in loaded) and not stands_in)
+    # A run that was cut short may have removed the file, and not told systemd.
+    if had_trial or reload or (str(dropins.kept) in loaded and not dropins.kept.exists()):
+        systemd.reload()
+    life = Lifecycle(Journal(locations.user)).read_life(systemd.read_unit(unit))
+    started = dropins.read_started()
+    stamp = started.stamp if started and started.invocation == life.invocation else None
+    unproven = needs_restart(life.state, stamp, kept_token or _find_kept_token(dropins), had_trial)
+    if unproven or (evict and stamp and life.state == "up"):
+        systemd.restart(unit, revive=life.state == "dead")
+        return True
+    if stamp and stamp.kind == "trial" and life.state == "up":
+        dropins.mark_proven()
+    return False
+
+
+def _find_kept_token(dropins: Dropins) -> str | None:
+    record = read_record(dropins.kept)
+    return record.stamp.token if record else None

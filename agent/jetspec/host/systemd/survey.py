@@ -1,0 +1,162 @@
+"""One look at a systemd unit, its files and our drop-ins. It changes nothing."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from jetspec.command.unit import VARIABLES, Inject
+from jetspec.core.state.model import Kept
+from jetspec.core.state.observation import KeptFile, Stamp, UnitView
+from jetspec.host.files import is_public, read_text
+from jetspec.host.locations import Locations
+from jetspec.host.service import UnitReading
+from jetspec.host.systemd.dropins import KEPT, TRIAL, Dropins, Record, parse_record
+from jetspec.host.systemd.edits import UNIT_FILES, Edits, changed_within
+from jetspec.host.systemd.journal import Journal
+from jetspec.host.systemd.lifecycle import Life, Lifecycle
+from jetspec.host.systemd.manager import Properties, Systemd
+from jetspec.host.systemd.source import Source, read_source, restore_command
+from jetspec.host.systemd.unitfiles import OUR_PREFIX, hash_files, list_watched, read_files
+from jetspec.reasons import Refusal
+from jetspec.tuning import Tuning
+
+_UNREADABLE = Stamp("trial", "")
+
+
+class Survey:
+    def __init__(self, locations: Locations, unit: str) -> None:
+        self.unit = unit
+        self.systemd = Systemd(locations.user)
+        self.dropins = Dropins(locations, unit)
+        self.lifecycle = Lifecycle(Journal(locations.user))
+        self.properties: Properties = {}
+        self.source: Source | None = None
+        self.edits = Edits(locations.runtime_dir / f"files-{unit}")
+        self._search_path: list[str] = []
+        self._watched: list[str] = []
+        self._checked: tuple[object, bool] = (None, False)
+
+    def look(self, inject: Inject) -> UnitReading:
+        properties = self.properties = self.systemd.read_unit(self.unit)
+        life = self.lifecycle.read_life(properties)
+        self._search_path = self._search_path or self.systemd.read_manager("UnitPath")
+        self._watched = list_watched(properties, self._search_path)
+        files = read_files(self._watched)
+        files_hash = hash_files(files)
+        kept_text, trial_text = read_text(self.dropins.kept), read_text(self.dropins.trial)
+        kept, trial = parse_record(kept_text or ""), parse_record(trial_text or "")
+        view = UnitView(
+            self.unit,
+            life.state,
+            life.invocation,
+            life.uptime,
+            life.retrying,
+            files=files_hash,
+            override=None if trial_text is None else trial.stamp if trial else _UNREADABLE,
+            prepared=self.dropins.prepare.exists(),
+        )
+        if kept_text is not None:
+            # One that has lost its record cannot be vouched for, and is removed like a stale one.
+            stale = kept is None or kept.files != files_hash
+            view = replace(view, kept=KeptFile(kept.kept if kept else Kept(Tuning()), stale))
+        if life.state == "missing":
+            return UnitReading(view)
+        if self._is_overridden() and not (trial or kept or self.source):
+            return UnitReading(replace(view, orphaned=True))
+        source, edited = self._read_source(life, files, files_hash, inject, trial or kept)
+        started = self.dropins.read_started()
+        ending = self.lifecycle.read_ending(
+            properties, life, started, source.logs, source.launch.secrets
+        )
+        stamp = started.stamp if started and started.invocation == life.invocation else None
+        view = replace(view, stamp=stamp, ending=ending, edited=edited)
+        view = self._unmask(view, source, kept)
+        if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
+            view = replace(view, kept=replace(view.kept, outdated=True))
+        return UnitReading(view, source.command, source.launch, source.unmanageable)
+
+    def render(self, kind: Literal["trial", "kept"], kept: Kept) -> str:
+        source = self.source
+        assert source is not None
+        command = source.command
+        variables = {n: command.environment[n] for n in VARIABLES if n in command.environment}
+        files = hash_files(source.files)
+        record = Record(kind, kept, files, source.inject, command.lines, variables, source.basis)
+        directives = source.build_directives(kept.tuning)
+        return self.dropins.render(record, self._watched, directives, [x.path for x in source.logs])
+
+    def list_loaded(self) -> set[str]:
+        """Our drop-ins that systemd has in force, and not the generator's stand-ins for them."""
+        paths = map(Path, self.properties.get("DropInPaths", ()))
+        return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
+
+    def _is_overridden(self) -> bool:
+        return bool(self.list_loaded() & {KEPT, TRIAL})
+
+    def _unmask(self, view: UnitView, source: Source, kept: Record | None) -> UnitView:
+        """The generator cannot see an edit of an environment file or a --config file, so a start
+        that takes one up still has our drop-in. That is a command nobody has proven."""
+        if not (view.kept and kept and not view.edited and source.is_masked_by(kept)):
+            return view
+        view = replace(view, kept=replace(view.kept, stale=True))
+        if view.stamp != kept.stamp or kept.kept.tuning == source.launch.deployment.own:
+            return view
+        age = time.monotonic() - self.properties["ExecMainStartTimestampMonotonic"] / 1e6
+        # A process that died before the edit is not ours to start with it.
+        if view.state != "up" and changed_within(list(source.texts), age):
+            return view
+        return replace(view, stamp=Stamp("trial", kept.stamp.token), stamp_outdated=True)
+
+    def _read_source(
+        self,
+        life: Life,
+        files: dict[str, str],
+        files_hash: str,
+        inject: Inject,
+        record: Record | None,
+    ) -> tuple[Source, bool]:
+        loaded = self.systemd.build_command(self.properties)
+        overridden, last = self._is_overridden(), self.source
+        if overridden and record is None and last:
+            command = last.command
+        else:
+            # One that the generator has set aside speaks of a command that is gone.
+            command = restore_command(loaded, record if overridden else None)
+        if last and last.is_current(command, files, inject):
+            source = last
+        else:
+            source = read_source(self.properties, command, files, inject, record)
+        texts = {path: text for path, text in source.texts.items() if text is not None}
+        hashes = {UNIT_FILES: files_hash} | {p: hash_files({p: text}) for p, text in texts.items()}
+        paths = {UNIT_FILES: list(files)} | {path: [path] for path in texts}
+        edited = self.edits.is_pending(life, hashes, paths, self._is_unloaded(files))
+        # Until the edit is taken up, the old port and key are the ones that answer.
+        if edited and record and not last:
+            last = read_source(
+                self.properties, restore_command(loaded, record), files, inject, record
+            )
+        self.source = last if edited and last else source
+        return self.source, edited
+
+    def _is_unloaded(self, files: dict[str, str]) -> bool:
+        """NeedDaemonReload alone misses a new drop-in folder."""
+        loaded = {Path(path).name for path in self.properties["DropInPaths"]}
+        source = self.properties.get("SourcePath") or "\0"
+        on_disk = {Path(p).name for p in files if p.endswith(".conf") and not p.startswith(source)}
+        return bool(self.properties["NeedDaemonReload"] or on_disk - loaded)
+
+    def _is_outdated(self, kept: Kept, text: str | None) -> bool:
+        if self.source and is_public(self.dropins.kept) and self.source.choose_mode() == 0o600:
+            return True
+        if self._checked[0] != (self.source, text):
+            try:
+                outdated = self.render("kept", kept) != text
+            except Refusal:
+                outdated = False
+            self._checked = ((self.source, text), outdated)
+        return self._checked[1]
+
+
+def _is_generated(path: Path) -> bool:
+    return path.parent.parent.name == "generator.early"

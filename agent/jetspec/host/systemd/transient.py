@@ -1,0 +1,65 @@
+"""Running a program as the service's user, outside the agent's sandbox."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from jetspec.command.directives import escape_literal
+from jetspec.command.launch import Launch
+from jetspec.host.files import write_file
+from jetspec.host.locations import Locations
+from jetspec.host.systemd.manager import Systemd, SystemdError
+
+UNIT = "jetspec-fetch.service"
+
+
+class _Transient(subprocess.Popen[bytes]):
+    """The program is systemd's child, so ending its client would leave it running."""
+
+    systemd: Systemd
+    variables: Path
+
+    def wait(self, timeout: float | None = None) -> int:
+        code = super().wait(timeout)
+        self.variables.unlink(missing_ok=True)
+        return code
+
+    def terminate(self) -> None:
+        stop_transient(self.systemd)
+        super().terminate()
+
+
+def spawn_transient(
+    locations: Locations, launch: Launch, argv: Sequence[str], environment: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    systemd = Systemd(locations.user)
+    stop_transient(systemd)
+    # In a file, since anyone can read a command line or a unit's Environment=.
+    variables = locations.runtime_dir / "fetch.env"
+    text = "".join(f'{name}="{_escape(value)}"\n' for name, value in environment.items())
+    write_file(variables, text.encode(errors="surrogateescape"), durable=False)
+    properties = [f"EnvironmentFile={variables}", "Nice=10", "TimeoutStopSec=10"]
+    properties.append(f"WorkingDirectory=-{launch.working_directory or '/'}")
+    properties += [f"User={launch.user}"] if launch.user else []
+    properties += launch.rights
+    command = ["systemd-run", systemd.scope, "--quiet", "--pipe", "--wait", "--collect"]
+    command += [f"--unit={UNIT}", "--description=Download a draft model for jetspec"]
+    command += [f"--property={each}" for each in properties]
+    process = _Transient(
+        [*command, "--", "/usr/bin/env", *map(escape_literal, argv)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    process.systemd, process.variables = systemd, variables
+    return process
+
+
+def stop_transient(systemd: Systemd) -> None:
+    with suppress(SystemdError):
+        systemd.control("stop", UNIT)
+
+
+def _escape(value: str) -> str:
+    return "".join(f"\\{letter}" if letter in '"\\`$' else letter for letter in value)
