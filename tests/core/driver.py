@@ -38,6 +38,7 @@ class Driver:
         self.kill_at = None
         """(the number of the effect, "unsaved" or "before" or "after")"""
         self.reports, self.measured = {}, []
+        self.benchmark_problem = None
         self.free_gib = lambda tuning: 20.0
         self.oracle = Oracle(self.world)
         self.summary = self.decision = None
@@ -170,6 +171,8 @@ class Driver:
 
     def _measure(self, work):
         process = self.world.process
+        if self.benchmark_problem:
+            return Done(work, self.benchmark_problem)
         if process.fate == "hangs":
             return Done(work, Finding(Reason.HUNG, "no token", "Read the log."))
         measurement = self.world.measure(work)

@@ -135,3 +135,10 @@ def test_the_rules_hold_even_for_counters_that_make_no_sense(points, excluded):
     assert 1 <= choice.depth <= MAX_DEPTH
     assert choice.depth not in excluded | {point.depth for point in points}
     assert any(p.depth > choice.depth or p.verification.acceptance.rate > 0.6 for p in points)
+
+
+def test_no_prediction_is_above_what_the_tokens_of_a_step_allow():
+    # A machine that sped up makes a drafting step look cheaper than a plain one.
+    point = measure(3, 0.7, 0.0)
+    flattered = change(point, throughput_gain=2 * point.verification.throughput_gain + 1)
+    assert 1 + predict_gain([flattered], 2) <= (1 + 0.7 + 0.7**2) * 1.01

@@ -4,7 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from jetspec.reasons import Reason
+from jetspec.core.ledger.entries import MOST_ENTRIES
+from jetspec.core.state.effects import Restamp, SetKept
+from jetspec.core.state.model import State
+from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
 from tests.core.scenario import (
@@ -229,3 +232,74 @@ def test_a_condition_that_an_earlier_release_did_not_record_reopens_nothing():
     # From then on it counts like any other.
     driver.edit(speculation=EAGLE, workload={"output_tokens": 256})
     assert (settle(driver), len(driver.measured)) == (Reason.NO_GAIN, 4)
+
+
+def test_a_full_ledger_keeps_what_the_kept_command_rests_on():
+    driver = Driver(World({"ngram": "slow"}), speculation=EAGLE)
+    settle(driver)
+    for number in range(MOST_ENTRIES // 2 + 2):
+        driver.edit(speculation={**NGRAM, "extra": {"prompt_lookup_max": 5 + number}})
+        settle(driver)
+    assert len(driver.state.ledger) == MOST_ENTRIES
+    starts = len(driver.world.starts)
+    driver.edit(speculation=EAGLE, verify={"min_throughput_gain": 0.5})
+    assert (settle(driver), len(driver.world.starts)) == (Reason.PASSED, starts)
+
+
+def test_a_lost_state_costs_no_restart_and_no_measurement():
+    driver = Driver(speculation=EAGLE)
+    settle(driver)
+    driver.saved = State(runs=100)
+    driver.kill_agent()
+    assert (settle(driver), list_restarts(driver)) == (Reason.PASSED, [TRIAL])
+    assert len(driver.measured) == 2
+
+
+def test_a_baseline_that_does_not_start_is_not_started_again_for_an_edit():
+    driver = Driver(World({0.8: "rejected"}, MTP), speculation=EAGLE)
+    assert settle(driver) is Reason.CONFIG_REJECTED
+    driver.edit(speculation=NGRAM)
+    assert settle(driver) is Reason.CONFIG_REJECTED
+    assert list_restarts(driver) == [OWN, ("mtp", 1, 0.8)]
+
+
+def test_a_benchmark_that_could_not_run_is_not_held_against_the_candidate():
+    driver = Driver(speculation=EAGLE)
+    run_to_trial(driver)
+    driver.benchmark_problem = Finding(Reason.BENCHMARK_FAILED, "the key is wrong", "Fix it.")
+    assert settle(driver) is Reason.BENCHMARK_FAILED
+    driver.benchmark_problem = None
+    driver.edit(speculation=EAGLE, service={"max_restarts": 5})
+    assert settle(driver) is Reason.PASSED
+
+
+def test_a_command_left_running_without_its_drop_in_goes_if_it_no_longer_passes():
+    driver = Driver(World({HEAD: "marginal"}), speculation=EAGLE, verify={"on_marginal": "keep"})
+    settle(driver)
+    driver.world.kept = None
+    driver.world.reload()
+    driver.oracle.note_disturbance()
+    assert settle(driver) is Reason.NOT_APPLIED
+    driver.edit(speculation=EAGLE)
+    assert (settle(driver), list_restarts(driver)) == (Reason.MARGINAL, [TRIAL, OWN])
+
+
+def test_a_drop_in_that_has_lost_its_record_is_removed_by_an_effect():
+    driver = Driver(speculation=EAGLE)
+    settle(driver)
+    driver.world.damaged = True
+    driver.start_agent()
+    driver.turn()
+    assert driver.decision.effect == SetKept(None)
+    assert (settle(driver), list_restarts(driver)) == (Reason.NOT_APPLIED, [TRIAL])
+
+
+def test_a_start_that_masks_an_edited_environment_is_marked_unproven_first():
+    driver = Driver(speculation=EAGLE)
+    settle(driver)
+    driver.world.edit_environment(0.7)
+    driver.turn()
+    assert driver.decision.effect == Restamp("trial")
+    driver.run_until(lambda: driver.world.kept is None)
+    driver.kill_agent()
+    assert driver.world.process.tuning == Tuning(None, 0.7)

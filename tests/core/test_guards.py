@@ -18,7 +18,7 @@ DEVICES = {
 }
 NEW, OLD = ["thor", "agx-r39"], ["agx-r36", "nx", "nano"]
 THOR_IMAGE = "ghcr.io/nvidia-ai-iot/vllm:latest-jetson-thor"
-SERVER = ServerFacts("m", "m", version="0.32.0", in_flight=0)
+SERVER = ServerFacts("m", version="0.32.0", in_flight=0)
 NATIVE = Deployment()
 every_board = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
 

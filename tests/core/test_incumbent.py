@@ -106,6 +106,14 @@ def test_leaving_the_choice_to_jetspec_again_brings_the_faster_command_back():
     assert driver.world.kept is None
 
 
+def test_the_units_own_setting_is_tried_when_speculation_is_turned_on_again():
+    driver = run_auto({"dflash": "faster", "eagle3": "fast"})
+    driver.edit(speculation={"enabled": False})
+    settle(driver)
+    driver.edit(speculation=AUTO)
+    assert (settle(driver), driver.world.process.tuning) == (Reason.PASSED, DFLASH)
+
+
 def test_a_kept_command_is_an_incumbent_too():
     driver = Driver(World({HEAD: "faster"}), speculation=EAGLE)
     settle(driver)

@@ -200,7 +200,6 @@ class World:
             return Probe("down")
         tuning = process.tuning
         facts = ServerFacts(
-            "local",
             self.model,
             process.version,
             share=tuning.share or DEFAULT_SHARE,

@@ -84,7 +84,7 @@ def make_state(config=EAGLE, result=RESULT, model="org/model", version="0.32.0")
         power_mode="MAXN",
         at_unix=NOW - 3600,
     )
-    facts = ServerFacts(model, model, share=0.8, kv_cache_tokens=180000, speculating=True)
+    facts = ServerFacts(model, share=0.8, kv_cache_tokens=180000, speculating=True)
     return State(
         unit="vllm.service",
         generation=7,

@@ -22,7 +22,7 @@ def test_facts_are_read_after_the_generation():
         look, generation = probe(server, generate=False), probe(server)
     assert (look.state, look.facts.tokens, generation.state) == ("healthy", 0, "serving")
     facts = generation.facts
-    assert (facts.model_id, facts.model, facts.version) == ("local", MODEL, "0.32.0")
+    assert (facts.model, facts.version) == (MODEL, "0.32.0")
     assert (facts.speculating, facts.depth, facts.share) == (True, 4, 0.5)
     assert facts.tokens > 0
 

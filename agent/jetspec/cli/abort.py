@@ -1,4 +1,4 @@
-"""`jetspec abort`: end the run under way, and go back to the last good command."""
+"""`jetspec abort`: end the run under way, and go back to the kept command."""
 
 import argparse
 
@@ -16,5 +16,5 @@ def run(args: argparse.Namespace) -> int:
     with requests.take_lock() as alone:
         if alone:
             recover_units(args.locations)
-    print("Any run under way ends, and the last good command is put back; see `jetspec wait`.")
+    print("Any run under way ends, and the kept command is put back; see `jetspec wait`.")
     return 0

@@ -175,11 +175,7 @@ class _Show:
             completed=(counted and counted.done) or 0,
             total=(counted and counted.total) or 1,
         )
-        line = (
-            "Going back to the last good command."
-            if status.phase == "reverting"
-            else status.message
-        )
+        line = "Going back to the kept command." if status.phase == "reverting" else status.message
         if line != self._said and status.reason != Reason.PREPARING.value:
             self._said = line
             self._console.print(f"  {line}")

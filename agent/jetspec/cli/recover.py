@@ -18,5 +18,5 @@ def run(args: argparse.Namespace) -> int:
         if not alone:
             raise Refusal(Reason.BUSY, "The daemon is running.", "Use `jetspec abort`.")
         for unit in recover_units(args.locations):
-            print(f"{unit} is restarting on its last good command.")
+            print(f"{unit} is restarting on its kept command.")
     return 0

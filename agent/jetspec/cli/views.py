@@ -102,6 +102,19 @@ def show_status(console: Console, status: Document) -> None:
         show_verification(console, status["verification"])
 
 
+def _find_change(result: Document, run: Document, key: str, old: float | None) -> float | None:
+    """The verdict's own figure where it has one: that is net of lengths and of the machine."""
+    drop = result["tpot_drop"]
+    judged = {
+        "throughput_tok_s": result["throughput_gain"],
+        "tpot_ms_p50": None if drop is None else -drop,
+    }
+    figure: float | None = judged.get(key) if run["concurrency"] == 1 else None
+    if figure is not None or not old or result.get("machine_change") is not None:
+        return figure
+    return float(run[key] / old - 1)
+
+
 def show_verification(console: Console, result: Document) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column(describe_tuning(result), overflow="fold")
@@ -112,9 +125,7 @@ def show_verification(console: Console, result: Document) -> None:
         for key, name in _FIGURES.items():
             old = before.get(run["concurrency"], {}).get(key)
             label = f"{name}, concurrency {run['concurrency']}"
-            # On a machine whose speed changed, the plain ratio is not this command's doing.
-            steady = result.get("machine_change") is None
-            change = format_gain(run[key] / old - 1 if old and steady else None)
+            change = format_gain(_find_change(result, run, key, old))
             table.add_row(label, f"{old:.1f}" if old else "-", f"{run[key]:.1f}", change)
     old, new = (result[side]["kv_cache_tokens"] for side in ("baseline", "candidate"))
     if old and new:

@@ -189,6 +189,11 @@ class Speculation(_Table):
         {}, "More keys for --speculative-config, merged as given, such as prompt_lookup_max."
     )
 
+    @property
+    def is_open(self) -> bool:
+        """Both the method and the draft are left to jetspec."""
+        return self.method == "auto" and not self.model
+
     @model_validator(mode="after")
     def _refuse_misspelt_method(self) -> "Speculation":
         """Unknown methods pass through to vLLM, where a slip of the pen costs two restarts."""
@@ -283,6 +288,10 @@ class Config(_Table):
     memory: Memory = _key(Memory(), "vLLM's share of the memory.")
     workload: Workload = _key(Workload(), "What the device serves, which the benchmark imitates.")
     verify: Verify = _key(Verify(), "What counts as faster.")
+
+    @property
+    def asks_for_change(self) -> bool:
+        return self.speculation.enabled is not None or bool(self.memory.gpu_memory_utilization)
 
     @model_validator(mode="after")
     def _refuse_reserve_above_share(self) -> "Config":

@@ -43,7 +43,6 @@ class Deployment:
 class ServerFacts:
     """What a running vLLM says of itself. None: it does not say."""
 
-    model_id: str
     model: str
     version: str | None = None
     max_model_len: int | None = None

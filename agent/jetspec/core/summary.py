@@ -7,7 +7,6 @@ from jetspec.core.ledger.conditions import holds
 from jetspec.core.ledger.entries import Verdict
 from jetspec.core.loop import Decision
 from jetspec.core.run.checks import check_baseline, check_service, find_options
-from jetspec.core.run.planner import is_change_asked
 from jetspec.core.run.situation import Situation, describe_situation
 from jetspec.core.state.effects import Fetch, Measure
 from jetspec.core.state.model import NEVER, Down, State
@@ -162,7 +161,7 @@ def _describe_hands_off(state: State, obs: Observation) -> Summary | None:
         return Summary("paused", 1 if obs.config_error else 0, obs.config_error or paused)
     if not obs.unit.edited:
         return None
-    if not is_change_asked(obs.config) and state.kept is None:
+    if not obs.config.asks_for_change and state.kept is None:
         observing = Finding(Reason.OBSERVING, "No change is asked for.")
         return Summary("settled", 1 if obs.config_error else 0, obs.config_error or observing)
     finding = Finding(

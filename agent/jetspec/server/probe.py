@@ -77,7 +77,6 @@ def _ask(client: httpx.Client, model: ServedModel, reply: stream.Reply, timeout:
 def _gather(client: httpx.Client, model: ServedModel, metrics: Metrics) -> ServerFacts:
     positions = metrics.drafting.accepted_per_position if metrics.drafting else ()
     return ServerFacts(
-        model_id=model.id,
         model=model.root,
         version=fetch_version(client),
         max_model_len=model.max_model_len,

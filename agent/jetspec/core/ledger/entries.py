@@ -67,6 +67,10 @@ class Verdict:
             return verify.on_marginal == "keep"
         return self.finding.reason in (Reason.PASSED, Reason.APPLIED)
 
+    def rejects(self, verify: Verify) -> bool:
+        """It is against the command, and not only a trial that was cut short."""
+        return not self.is_acceptable(verify) and self.finding.reason not in INTERRUPTIONS
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -56,10 +56,6 @@ class Evidence:
     def get_entries(self, numbers: Sequence[int]) -> list[Entry]:
         return [entry for entry in self.ledger if entry.number in numbers]
 
-    def has_failed(self, tuning: Tuning) -> bool:
-        entries = self.list_entries(tuning)
-        return bool(entries) and entries[-1].is_failure
-
     def judge(self, tuning: Tuning) -> Verdict | None:
         """The verdict on a speculating command; None until it and a baseline are measured."""
         if tuning.token not in self._verdicts:

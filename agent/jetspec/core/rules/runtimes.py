@@ -68,7 +68,9 @@ def judge_runtime(device: Device, deployment: Deployment, version: str | None) -
     kind = _classify_image(image) if image else None
     if upstream is None:
         return "warn", f"The L4T release of this {platform} is not known, nor its runtime."
-    if kind == ("orin" if upstream else "upstream") or (kind == "thor" != device.board):
+    for_other_release = kind == ("orin" if upstream else "upstream")
+    for_other_board = kind == "thor" and device.board != "thor"
+    if for_other_release or for_other_board:
         return "refuse", f"The image {image} is not built for {platform}."
     version = version or (_split_image(image)[1] if image and kind == "upstream" else None)
     parsed = parse_version(version)

@@ -5,6 +5,11 @@ from dataclasses import replace
 from jetspec.core.ledger.entries import Verdict
 from jetspec.core.state.model import Kept, Outcome, Run
 from jetspec.reasons import Finding, Reason
+from jetspec.tuning import Tuning
+
+OBSERVING = Outcome(
+    Finding(Reason.OBSERVING, "No change is asked for; vLLM runs as its unit has it."), True
+)
 
 
 def explain_kept(kept: Kept, warnings: tuple[Finding, ...] = ()) -> Outcome:
@@ -17,12 +22,12 @@ def explain_applied(verdict: Verdict) -> Outcome:
     return Outcome(_introduce(verdict, "is applied"), True, verdict)
 
 
-def explain_rejected(verdict: Verdict, stays: bool) -> Outcome:
-    """`stays`: the command runs on all the same, since it is not jetspec's to remove."""
+def explain_rejected(verdict: Verdict, staying: Tuning) -> Outcome:
+    """`staying` is what runs from now on: it may be the rejected command, if that is the unit's."""
     if verdict.candidate.purpose == "baseline" and verdict.verification is None:
         verb = "could not be measured as the baseline"
     else:
-        verb = "runs on, but has not passed" if stays else "is not kept"
+        verb = "runs on, but has not passed" if verdict.tuning == staying else "is not kept"
     return Outcome(_introduce(verdict, verb), False, verdict)
 
 

@@ -1,7 +1,7 @@
 """Comparing the options for speculation, with the incumbent as one of them.
 
-Options are tried in order until one passes. The incumbent's option is always judged, and where
-the file would allow the incumbent itself, any other command must beat it as well as pass.
+Options are tried in order until one passes. The incumbent and the unit's own setting are always
+judged, and where the file would allow the incumbent, any other command must beat it as well.
 """
 
 from dataclasses import dataclass, field, replace
@@ -34,25 +34,32 @@ class Race:
     trials: Trials | None = None
     """What to measure next; None when the race is over."""
 
+    @property
+    def was_interrupted(self) -> bool:
+        return any(verdict.finding.reason in ENDS_THE_RUN for verdict in self.verdicts)
+
 
 def run_race(situation: Situation, options: list[Option]) -> Race:
     race, decided, evidence = Race(), False, situation.evidence
-    speculation = situation.config.speculation
-    is_open = speculation.method == "auto" and not speculation.model
     for option in options:
-        if decided and not is_option(situation.incumbent, option):
+        is_incumbent = is_option(situation.incumbent, option)
+        is_own = is_option(situation.own, option) and not is_incumbent
+        if decided and not (is_incumbent or is_own):
             continue
         tried, candidate = _replay(situation, option)
         race.verdicts += tried
         winner = find_winner(race.verdicts, evidence.verify)
-        interrupted = any(each.finding.reason in ENDS_THE_RUN for each in race.verdicts)
-        if race.trials is None and not interrupted and (winner is None or winner in tried):
-            step = _advance(situation, option, tried, candidate, is_open)
+        has_chance = winner is None or winner in tried or (is_own and not tried)
+        if has_chance and not (race.trials or race.was_interrupted):
+            step = _advance(situation, option, tried, candidate)
             race.trials = step if isinstance(step, Trials) else None
             race.refusals += [step] if isinstance(step, Finding) else []
-        passed = any(has_passed(each, evidence) for each in tried)
-        measured = any(each.verification for each in tried)
-        decided |= bool(race.trials) or interrupted or passed or (measured and not is_open)
+        if situation.config.speculation.is_open:
+            is_enough = any(has_passed(verdict, evidence) for verdict in tried)
+        else:
+            # A list of drafts is for when one does not fit or start.
+            is_enough = any(verdict.verification for verdict in tried)
+        decided = decided or is_enough or bool(race.trials) or race.was_interrupted
     return race
 
 
@@ -151,39 +158,38 @@ def _is_successor(situation: Situation, tuning: Tuning) -> bool:
 
 
 def _advance(
-    situation: Situation,
-    option: Option,
-    tried: list[Verdict],
-    candidate: Candidate | None,
-    is_open: bool,
+    situation: Situation, option: Option, tried: list[Verdict], candidate: Candidate | None
 ) -> Trials | Finding | None:
     """The next trials of this option; why it is passed over; or None when it is spent."""
-    in_use = is_option(situation.incumbent, option)
-    if option.refusal and not tried and not in_use:
-        return option.refusal
     if candidate and not _could_beat_incumbent(situation, candidate):
         candidate = None
-    measured_now = [each for each in tried if not each.recalled]
-    if all(each.candidate.purpose == "baseline" for each in measured_now):
-        only_judged = candidate is not None and candidate.tuning == situation.incumbent
-        refusal = find_refusal(check_baseline(situation))
-        if refusal and (candidate or measured_now) and not (only_judged and not tried):
-            return refusal
-    if candidate is None:
-        return _repeat_doubtful(situation, tried)
-    is_ngram = is_open and option.method == "ngram" and not tried and not in_use
-    if is_ngram and (hopeless := rule_out_ngram(situation)):
-        return hopeless
-    fetches = option.needs_fetch and situation.deployment.can_fetch and not in_use
-    problem = situation.fetched.get(option.model or "") if fetches else None
-    if problem and problem.reason is Reason.DRAFT_UNAVAILABLE:
-        return problem
-    trials = prepare_trials(situation, candidate)
-    if isinstance(trials, Finding):
-        return (measured_now and _repeat_doubtful(situation, tried)) or trials
-    if fetches and option.model and option.model not in situation.fetched:
-        return replace(trials, fetch=Fetch(situation.reports[option.model]))
-    return trials
+    if refusal := _find_objection(situation, option, tried, candidate):
+        return refusal
+    trials = prepare_trials(situation, candidate) if candidate else None
+    if not isinstance(trials, Trials):
+        return _repeat_doubtful(situation, tried) or trials
+    model = option.model if option.needs_fetch and situation.deployment.can_fetch else None
+    if model and model not in situation.fetched:
+        return replace(trials, fetch=Fetch(situation.reports[model]))
+    problem = situation.fetched[model] if model else None
+    return problem if problem and problem.reason is Reason.DRAFT_UNAVAILABLE else trials
+
+
+def _find_objection(
+    situation: Situation, option: Option, tried: list[Verdict], candidate: Candidate | None
+) -> Finding | None:
+    """The rules are applied before an option's first trial. The incumbent is judged regardless."""
+    measured_now = [verdict for verdict in tried if not verdict.recalled]
+    if any(verdict.candidate.purpose == "speculate" for verdict in measured_now):
+        return None
+    if candidate is None and not measured_now:
+        return None
+    if not tried and candidate and candidate.tuning == situation.incumbent:
+        return None
+    if refusal := (None if tried else option.refusal) or find_refusal(check_baseline(situation)):
+        return refusal
+    is_last_hope = situation.config.speculation.is_open and option.method == "ngram"
+    return rule_out_ngram(situation) if is_last_hope and not tried else None
 
 
 def _could_beat_incumbent(situation: Situation, candidate: Candidate) -> bool:

@@ -75,6 +75,8 @@ class Fetch:
 class Measure:
     invocation: str
     trial_started_at: float
+    """Only so that each trial's measurement is a new piece of work."""
+
     baseline: Measurement | None
     soundness_only: bool
     stall_seconds: float

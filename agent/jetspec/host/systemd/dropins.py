@@ -91,7 +91,7 @@ class Dropins:
     ) -> str:
         where = (str(self.stamp.parent), self.stamp.name)
         words = (*where, f"{record.kind} {record.stamp.token}", *logs)
-        # A trial that cannot be told from the last good command must not start.
+        # A trial that cannot be told from the kept command must not start.
         body = asdict(record) | {"kept": _dump_kept(record.kept), "version": FORMAT_VERSION}
         stamping = _format_script(scripts.STAMP, words, optional=record.kind == "kept")
         lines = [
