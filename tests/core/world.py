@@ -81,6 +81,9 @@ class World:
         self.start()
         self.advance(START_SECONDS)
 
+    def __repr__(self):
+        return f"World({self.fates}, {self.own}, {self.restarts_itself}) of {self.model}"
+
     # The service.
 
     def find_fate(self, tuning):
@@ -264,6 +267,7 @@ class World:
         had_trial = any(stamp and stamp.kind == "trial" for stamp in trials)
         if had_trial:
             self.override = self.override if self.override and trials[0].kind == "kept" else None
+        if had_trial or (self.loaded and not self.kept):
             self.reload()
         kept = self.kept[0].tuning.token if self.kept else None
         if needs_restart(self.find_state(), self.process.stamp, kept, had_trial):

@@ -59,8 +59,7 @@ def review_kept(state: State, obs: Observation) -> State:
         f"Someone removed the drop-in that kept {kept.tuning.describe()}.",
         "Run `jetspec retry` to put it back, or `jetspec release` to leave the unit alone.",
     )
-    state = set_kept(activity.end_trial(state), obs, None, restart=False)
-    return close_run(state, obs, Outcome(finding, False))
+    return close_run(_let_go(activity.end_trial(state), obs), obs, Outcome(finding, False))
 
 
 def _let_go(state: State, obs: Observation) -> State:
