@@ -40,7 +40,7 @@ class Round:
     kind: str
     delay: float
     with_kept: bool
-    """The last good command is a kept one, and not the unit's own."""
+    """The kept command is jetspec's, and not the unit's own."""
 
 
 @dataclass(frozen=True)

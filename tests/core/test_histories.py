@@ -14,7 +14,7 @@ from jetspec.tuning import Tuning
 from tests.core.driver import Driver, Killed
 from tests.core.world import FATES, SPEEDS, WORKLOADS, World
 
-HISTORIES = int(os.environ.get("JETSPEC_HISTORIES", "150"))
+HISTORIES = int(os.environ.get("JETSPEC_HISTORIES", "300"))
 SEED = int(os.environ.get("JETSPEC_HISTORIES_SEED", "1"))
 WINDOW_OPENS = 60
 PUBLISHED_HEAD = "AngelSlim/Qwen3-1.7B_eagle3"
