@@ -22,8 +22,8 @@ from dataclasses import dataclass
 
 from tests.harness.agent import STATUS, install_simulator, install_source
 from tests.harness.box import Box, wait_until
-from tests.systemd.rig import KEPT, TRIAL, render_unit
-from tests.systemd.scenes import ALWAYS, OWN, STATE, Scene, name_trial, on_trial, read_tuning
+from tests.systemd.rig import KEPT, TRIAL, read_tuning, render_unit
+from tests.systemd.scenes import ALWAYS, OWN, STATE, Scene, name_trial, on_trial
 
 PHASES = ("baseline", "draining", "restarting", "measuring", "keeping", "reverting", "settled")
 KINDS = ("kill", "cut")

@@ -35,6 +35,15 @@ def render_config(**tables):
     return tomli_w.dumps({**tables, **merged})
 
 
+def read_tuning(argv):
+    """The speculation and the share among a server's arguments."""
+
+    def read(flag):
+        return json.loads(argv[argv.index(flag) + 1]) if flag in argv else None
+
+    return read("--speculative-config"), read("--gpu-memory-utilization")
+
+
 class Rig:
     def __init__(self, box, board="orin-agx", **board_options):
         self.box = box
@@ -87,9 +96,4 @@ class Rig:
 
     def read_running(self):
         """The speculation and the share that the latest process was given."""
-        argv = self.list_starts()[-1]
-
-        def read(flag):
-            return json.loads(argv[argv.index(flag) + 1]) if flag in argv else None
-
-        return read("--speculative-config"), read("--gpu-memory-utilization")
+        return read_tuning(self.list_starts()[-1])

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from tests.harness.agent import CONFIG, STATUS, validate_status
 from tests.harness.box import wait_until
-from tests.systemd.rig import NGRAM, TRIAL, Rig, render_config, render_unit
+from tests.systemd.rig import NGRAM, TRIAL, Rig, read_tuning, render_config, render_unit
 
 STATE = "/var/lib/jetspec/state.json"
 ALWAYS = "Restart=always\nRestartSec=0.2\nStartLimitInterval=0"
@@ -137,10 +137,3 @@ class Scene(Rig):
         with subprocess.Popen(command, **pipes) as client:
             assert client.stdout.readline() == b"begun\n"
             yield client
-
-
-def read_tuning(argv):
-    def read(flag):
-        return json.loads(argv[argv.index(flag) + 1]) if flag in argv else None
-
-    return read("--speculative-config"), read("--gpu-memory-utilization")

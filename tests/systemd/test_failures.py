@@ -3,8 +3,8 @@
 import pytest
 
 from tests.harness.box import SYSROOT
-from tests.systemd.rig import COMMAND, KEPT, NGRAM, TRIAL, render_unit
-from tests.systemd.scenes import ALWAYS, OWN, Scene, on_trial, read_tuning
+from tests.systemd.rig import COMMAND, KEPT, NGRAM, TRIAL, read_tuning, render_unit
+from tests.systemd.scenes import ALWAYS, OWN, Scene, on_trial
 
 pytestmark = [pytest.mark.systemd, pytest.mark.timeout(900)]
 

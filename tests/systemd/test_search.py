@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness.box import wait_until
 from tests.standins import hub
-from tests.systemd.rig import KEPT, NGRAM, TRIAL, Rig
+from tests.systemd.rig import KEPT, NGRAM, TRIAL, Rig, read_tuning
 
 pytestmark = pytest.mark.systemd
 
@@ -58,8 +58,7 @@ def install_service(box):
 
 def list_tried(rig):
     """The speculation of each start after the first."""
-    flag = "--speculative-config"
-    return [json.loads(a[a.index(flag) + 1]) if flag in a else None for a in rig.list_starts()[1:]]
+    return [read_tuning(argv)[0] for argv in rig.list_starts()[1:]]
 
 
 def is_downloading(status):
