@@ -1,5 +1,6 @@
 """jetspec in a box: put there from the working tree, and watched from outside."""
 
+import compileall
 import functools
 import hashlib
 import json
@@ -51,9 +52,17 @@ def ensure_libraries():
     return build_once("libraries", f"{sys.version_info[:2]}{pins.read_text()}", install)
 
 
+@functools.cache
+def _compile_source():
+    """A box cannot write bytecode there, and would compile the source anew for every command."""
+    source = REPO / "agent/jetspec"
+    compileall.compile_dir(source, quiet=1)
+    return source
+
+
 def _bind_source(box, library):
     box.bind(ensure_libraries(), library)
-    box.bind(REPO / "agent/jetspec", f"{library}/jetspec")
+    box.bind(_compile_source(), f"{library}/jetspec")
 
 
 def install_source(box):
@@ -84,10 +93,17 @@ def validate_status(status):
     return status
 
 
+@functools.lru_cache(maxsize=1)
+def _check_status_text(text):
+    """A wait reads the same text again and again, and the schema is slow."""
+    validate_status(json.loads(text))
+    return text
+
+
 def read_status(box, path=STATUS):
     """The status, checked against the published schema; None if there is no file yet."""
     try:
-        return validate_status(json.loads(box.read(path)))
+        return json.loads(_check_status_text(box.read(path)))
     except FileNotFoundError:
         return None
 

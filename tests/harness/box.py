@@ -140,6 +140,11 @@ class Box:
     def sh(self, script, **options):
         return self.run("sh", "-ec", script, **options)
 
+    def fetch(self, url, key=None):
+        """The page as a client inside gets it; empty on any failure."""
+        header = ("--header", f"Authorization: Bearer {key}") if key else ()
+        return self.run("curl", "--silent", "--fail", *header, url, check=False).stdout
+
     def show(self, unit, name):
         return self.run("systemctl", "show", "--value", f"--property={name}", unit).stdout.strip()
 

@@ -1,5 +1,6 @@
 """The Debian root folder that every box starts as a copy of."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -21,11 +22,13 @@ MASKED = (
     "apt-daily.timer",
     "apt-daily-upgrade.timer",
 )
+# Every box would copy the manuals, and every daemon-reload run the generators for disks and ttys.
+EMPTIED = ("usr/share/doc", "usr/share/info", "usr/share/man", "usr/lib/systemd/system-generators")
 
 
 def ensure_image() -> Path:
     require_root()
-    return build_once("image", repr((SUITE, PACKAGES, MASKED)), _bootstrap) / "root"
+    return build_once("image", repr((SUITE, PACKAGES, MASKED, EMPTIED)), _bootstrap) / "root"
 
 
 def _bootstrap(folder: Path) -> None:
@@ -38,6 +41,9 @@ def _bootstrap(folder: Path) -> None:
     (root / "var/log/journal").mkdir(exist_ok=True)
     for unit in MASKED:
         (root / "etc/systemd/system" / unit).symlink_to("/dev/null")
+    for name in EMPTIED:
+        shutil.rmtree(root / name)
+        (root / name).mkdir()
 
 
 if __name__ == "__main__":

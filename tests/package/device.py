@@ -41,8 +41,7 @@ def set_profile(box, profile):
 
 
 def wait_for_vllm(box):
-    ask = ("curl", "--silent", "--fail", "http://127.0.0.1:8000/health")
-    wait_until(lambda: box.run(*ask, check=False).returncode == 0, what="vLLM", interval=0.2)
+    wait_until(lambda: box.fetch("http://127.0.0.1:8000/v1/models"), what="vLLM", interval=0.2)
 
 
 def install_package(box, package):

@@ -48,8 +48,7 @@ def scrape_node_exporter(box, exporter):
         "--web.listen-address=127.0.0.1:9100",
     ]
     box.run("systemd-run", "--uid=nobody", "node_exporter", *options)
-    ask = ("curl", "--silent", "--fail", "http://127.0.0.1:9100/metrics")
-    page = wait_until(lambda: box.run(*ask, check=False).stdout, what="node_exporter")
+    page = wait_until(lambda: box.fetch("http://127.0.0.1:9100/metrics"), what="node_exporter")
     return {s.name: s for family in text_string_to_metric_families(page) for s in family.samples}
 
 

@@ -28,7 +28,7 @@ def test_the_demo_runs_from_an_install(tmp_path, source):
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
     python = tmp_path / "venv/bin/python"
     # With the dependencies that pyproject.toml declares, which is what a user's pip would get.
-    run(sys.executable, "-m", "pip", "--python", python, "install", wanted)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", wanted)
 
     assert run(python, "-c", "import jetspec; print(jetspec.__file__)").startswith(str(tmp_path))
     shown = run(tmp_path / "venv/bin/jetspec", "demo")

@@ -7,8 +7,6 @@ from tests.harness.box import SYSROOT, wait_until
 
 pytestmark = pytest.mark.systemd
 
-PROBE = "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"
-
 
 @pytest.mark.parametrize(("board", "l4t"), [("thor", "38.2.0"), ("orin-agx", "36.4.3")])
 def test_the_written_unit_serves_and_is_found_again(box, board, l4t):
@@ -16,7 +14,7 @@ def test_the_written_unit_serves_and_is_found_again(box, board, l4t):
     make_sysroot(box.path(SYSROOT), board, l4t=l4t)
     box.run("jetspec", "init", "--model", MODEL, "--unit", "llm")
     reload_and_run(box, "llm.service")
-    wait_until(lambda: box.run("python3", "-c", PROBE, check=False).returncode == 0)
+    wait_until(lambda: box.fetch("http://127.0.0.1:8000/v1/models"))
 
     shipped = box.read("/etc/jetspec/jetspec.toml")
     assert box.run("jetspec", "init", check=False).returncode == 1
