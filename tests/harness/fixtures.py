@@ -1,6 +1,6 @@
 """Fixtures for the tiers that boot containers. A tier's conftest.py imports them."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
@@ -9,9 +9,9 @@ from tests.harness.box import Box
 from tests.harness.tiers import skip_if_unavailable
 
 
-@pytest.fixture
-def make_box():
-    """Makes any number of boxes, and removes them after the test.
+@contextmanager
+def _supply_boxes():
+    """A function that makes any number of boxes, which are removed when the block ends.
 
     `source` and `simulator` put the working tree's jetspec and its simulated `vllm` inside.
     Each journal is printed at the end, which pytest shows only for a failure.
@@ -33,6 +33,19 @@ def make_box():
                     install_simulator(box)
                 return box.boot() if boot else box
 
+        yield make
+
+
+@pytest.fixture
+def make_box():
+    with _supply_boxes() as make:
+        yield make
+
+
+@pytest.fixture(scope="module")
+def make_shared_box():
+    """For a box that the tests of one file use in turn."""
+    with _supply_boxes() as make:
         yield make
 
 

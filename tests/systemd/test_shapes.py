@@ -1,38 +1,35 @@
-"""Every shape of unit, taken by the agent to a kept change or to its refusal."""
+"""Every shape of unit, taken by the agent to a kept change and back, or to its refusal."""
 
 import json
-from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 
-from tests.command.install import install_shape
-from tests.command.shapes import DOCKER, KEY, MANAGED, REFUSED, TOKEN
-from tests.harness.agent import install_simulator, install_source
-from tests.harness.box import Box
-from tests.harness.tiers import skip_if_unavailable
+from jetspec.command.launch import guess_endpoint, inspect_command
+from tests.command.install import install_docker, install_shape, read_command
+from tests.command.shapes import DOCKER, KEY, MANAGED, MODEL, REFUSED, TOKEN, UPSTREAM
+from tests.command.units import parse_shape
+from tests.harness.box import wait_until
 from tests.systemd.rig import NGRAM, PROFILE, STARTS, Rig
 
 pytestmark = pytest.mark.systemd
 
 FOLDER = "/etc/systemd/system"
+HOSTILE = "org/a b\n'\"%n $(id) ${HOME} `id`; *\\"
+# The board's runtime rule would refuse one of the two images; it has tests of its own.
+SPECULATION = {**NGRAM, "force": True, "extra": {"revision": HOSTILE}}
 
 
 @pytest.fixture(scope="module")
-def shared_rig():
+def shared_rig(make_shared_box):
     """One box and one agent for all shapes: each has a unit name of its own."""
-    with ExitStack() as stack:
-        with skip_if_unavailable():
-            box = stack.enter_context(Box())
-            install_source(box)
-            install_simulator(box)
-            rig = Rig(box.boot())
-        box.write(
-            f"{FOLDER}/llm-.service.d/a.conf",
-            f"[Service]\nEnvironment=JETSPEC_SIM_PROFILE={PROFILE}\n",
-        )
-        rig.systemctl("start", "jetspec")
-        yield rig
+    rig = Rig(make_shared_box())
+    rig.box.write(
+        f"{FOLDER}/llm-.service.d/a.conf",
+        f"[Service]\nEnvironment=JETSPEC_SIM_PROFILE={PROFILE}\n",
+    )
+    rig.systemctl("start", "jetspec")
+    return rig
 
 
 @pytest.fixture
@@ -42,46 +39,108 @@ def rig(shared_rig):
     print(box.journal(lines=80))
     box.sh(f"systemctl stop 'llm-*'; {DOCKER} rm -f vllm llm systemd-vllm || :")
     # Each kept drop-in that stays adds to the generator's work at every reload.
-    box.sh(f"rm -rf {STARTS} {FOLDER}/llm-[a-z]*")
+    box.sh(f"rm -rf {STARTS} {FOLDER}/llm-[a-z]* /etc/vllm.env /srv/llm")
 
 
-def adopt(rig, shape):
-    unit = shape.unit.replace("vllm", f"llm-{shape.name}")
-    install_shape(rig.box, replace(shape, unit=unit))
-    rig.systemctl("start", unit)
-    # The board's runtime rule would refuse one of the two images; it has tests of its own.
-    speculation = {**NGRAM, "force": True}
-    rig.write_config(service={"unit": unit, "inject": shape.inject}, speculation=speculation)
+def start(rig, shape):
+    """The shape under its own unit name, once it answers where it says."""
+    shape = replace(shape, unit=shape.unit.replace("vllm", f"llm-{shape.name}"))
+    install_shape(rig.box, shape)
+    rig.systemctl("start", shape.unit)
+    wait_until(lambda: rig.box.fetch(f"{shape.url}/v1/models", shape.key), what=shape.url)
+    return shape
+
+
+def ask(rig, shape, **tables):
+    rig.write_config(service={"unit": shape.unit, "inject": shape.inject}, **tables)
     rig.systemctl("reload", "jetspec")
     status = rig.wait()
-    assert status["service"]["unit"] == unit
-    return status, f"{FOLDER}/{unit}.d/zz-jetspec-1-kept.conf"
+    assert status["service"]["unit"] == shape.unit
+    return status
+
+
+def find_kept(rig, shape):
+    return rig.box.path(f"{FOLDER}/{shape.unit}.d/zz-jetspec-1-kept.conf")
+
+
+def list_others(argv):
+    """The arguments less our two settings, in the spellings that the shapes use."""
+    words, others = iter(argv), []
+    for word in words:
+        if not word.startswith(("--spec", "-sc", "--gpu")):
+            others.append(word)
+        elif "=" not in word:
+            next(words)
+    return others
+
+
+def check_serving(rig, shape, status, speculating, share):
+    """By the status and by the server's own account."""
+    metrics = rig.box.fetch(f"{shape.url}/metrics")
+    assert ("vllm:spec_decode" in metrics) == speculating
+    assert f'gpu_memory_utilization="{share}"' in metrics
+    assert status["service"]["gpu_memory_utilization"] == share
+
+
+def check_no_secret_shows(rig, status):
+    plan = rig.jetspec("plan")
+    assert plan.returncode == 0, plan.stderr
+    saved = [path.read_text() for path in rig.box.path("/var/lib/jetspec").rglob("*.json")]
+    shown = [str(status), plan.stdout, rig.box.journal("jetspec"), *saved]
+    assert not [text for text in shown if KEY in text or TOKEN in text]
 
 
 @pytest.mark.parametrize("shape", MANAGED, ids=lambda shape: shape.name)
-def test_a_change_is_kept_and_no_secret_shows(rig, shape):
-    box = rig.box
-    status, kept = adopt(rig, shape)
+def test_only_the_tuning_changes_and_no_secret_shows(rig, shape):
+    shape = start(rig, shape)
+    unit = read_command(rig.box, shape.unit)
+    assert [line.argv for line in unit.lines] == [line.argv for line in parse_shape(shape).lines]
+    assert inspect_command(unit, shape.inject, shape.files.get).url == shape.url
+
+    status = ask(rig, shape, speculation=SPECULATION, memory={"gpu_memory_utilization": 0.55})
     # A unit that already speculates spends one restart on its baseline.
-    expected = ("Passed", 2 if shape.speculative else 1)
-    assert (status["reason"], rig.count_restarts()) == expected, status["message"]
-    given = [word for word in rig.list_starts()[-1] if "{" in word][-1]
-    service = status["service"]
-    assert json.loads(given[given.index("{") :]) == service["speculative_config"]
-    assert service["speculative_config"]["num_speculative_tokens"] == 3
-    assert service["gpu_memory_utilization"] == (shape.share or 0.92)
+    restarts = 2 if shape.speculative else 1
+    assert (status["reason"], rig.count_restarts()) == ("Passed", restarts), status["message"]
+    word = [word for word in rig.list_starts()[-1] if "{" in word][-1]
+    given = json.loads(word[word.index("{") :])
+    assert given == status["service"]["speculative_config"]
+    assert (given["num_speculative_tokens"], given["revision"]) == (3, HOSTILE)
+    check_serving(rig, shape, status, speculating=True, share=0.55)
     # The files beside a unit are installed as private.
-    assert box.path(kept).stat().st_mode & 0o777 == (0o600 if shape.files else 0o644)
+    assert find_kept(rig, shape).stat().st_mode & 0o777 == (0o600 if shape.files else 0o644)
     if shape.key:
-        plan = rig.jetspec("plan")
-        assert plan.returncode == 0, plan.stderr
-        saved = [path.read_text() for path in box.path("/var/lib/jetspec").rglob("*.json")]
-        shown = [str(status), plan.stdout, box.journal("jetspec"), *saved]
-        assert not [text for text in shown if KEY in text or TOKEN in text]
+        check_no_secret_shows(rig, status)
+
+    # This trial starts with the kept drop-in in place, and must undo all of it.
+    status = ask(rig, shape, speculation={"enabled": False})
+    assert (status["reason"], rig.count_restarts()) == ("Applied", restarts + 1), status["message"]
+    check_serving(rig, shape, status, speculating=False, share=shape.share or 0.92)
+
+    original, *later = map(list_others, rig.list_starts())
+    assert later == [original] * len(later)
 
 
 @pytest.mark.parametrize("shape", REFUSED, ids=lambda shape: shape.name)
 def test_a_refusal_says_what_to_add_and_costs_no_restart(rig, shape):
-    status, kept = adopt(rig, shape)
+    shape = start(rig, shape)
+    url, key = guess_endpoint(read_command(rig.box, shape.unit), shape.files.get)
+    assert MODEL in rig.box.fetch(f"{url}/v1/models", key)
+
+    status = ask(rig, shape, speculation=SPECULATION)
     assert (status["reason"], rig.count_restarts()) == ("UnitNotManageable", 0)
-    assert shape.hint in status["hint"] and not rig.box.exists(kept)
+    assert shape.hint in status["hint"] and not find_kept(rig, shape).exists()
+
+
+def test_the_stand_in_container_outlives_its_unit(rig):
+    box, unit, url = rig.box, "llm-stray.service", "http://127.0.0.1:9100/v1/models"
+    install_docker(box)
+    run = f"{DOCKER} run --rm --name vllm -p 9100:8000 {UPSTREAM} {MODEL}"
+    box.write(f"{FOLDER}/{unit}", f"[Service]\nExecStart={run}\n")
+    rig.systemctl("start", unit)
+    wait_until(lambda: box.fetch(url))
+    rig.systemctl("kill", "--signal=KILL", unit)
+    wait_until(lambda: box.show(unit, "ActiveState") == "failed")
+    assert box.fetch(url)
+    assert box.run(*run.split(), check=False).returncode == 125
+    box.run(DOCKER, "rm", "-f", "vllm")
+    assert not box.fetch(url)
