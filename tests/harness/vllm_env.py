@@ -53,6 +53,11 @@ class VllmEnv:
             "GLOO_SOCKET_IFNAME": "lo",
         }
 
+    def run_python(self, *argv):
+        """On the host, with this vLLM's libraries and models."""
+        command = [self.folder / "venv/bin/python", *argv]
+        subprocess.run(command, env=os.environ | self.environment, check=True)
+
     def render_unit(self, model=LARGE_MODEL, extra=""):
         variables = "".join(f'Environment="{k}={v}"\n' for k, v in self.environment.items())
         return (

@@ -1,38 +1,73 @@
 """A box with the real CPU vLLM as vllm.service, driven through the TOML file alone."""
 
 import json
+import os
+import re
+import shlex
 from pathlib import Path
 
 import tomli_w
 
-from tests.harness.agent import CONFIG, apply_config
+from tests.harness.agent import CONFIG, apply_config, validate_status
 from tests.harness.vllm_env import ensure_vllm
+from tests.systemd.rig import read_tuning
 
 EDITING, QUESTIONS = "/etc/jetspec/editing.txt", "/etc/jetspec/questions.txt"
 UNIT = "/etc/systemd/system/vllm.service"
 MANAGER = "/etc/systemd/system.conf.d/offline.conf"
+NOTHING = "# Nothing is asked for yet.\n"
 PATIENCE = 3600
+# A small KV cache to fill with zeros, and no worker process that imports everything once more.
+# That worker is what keeps to one thread; two would swing with whatever else the machine does.
+QUICK_FLAGS = "--num-gpu-blocks-override 32"
+QUICK_VARIABLES = "VLLM_ENABLE_V1_MULTIPROCESSING=0 OMP_NUM_THREADS=1"
 _STARTED = "39f53479d3a045ac8e11786248231fbf"
 
 
 class RealDevice:
-    def __init__(self, box, model, unseen_offline=False):
+    def __init__(self, box, model, unseen_offline=False, quick=False):
         """`box` has not booted yet. Returns once vLLM serves.
 
         `unseen_offline` sets HF_HUB_OFFLINE for all units rather than in this one, so that
-        jetspec cannot know that a draft is absent, and vLLM gets to fail on it.
+        jetspec cannot know that a draft is absent, and vLLM gets to fail on it. `quick`
+        shortens each start, at the price of figures that say less about an ordinary vLLM.
         """
         self.box = box
-        ensure_vllm().install(box, model=model)
+        ensure_vllm().install(box, model=model, extra=QUICK_FLAGS if quick else "")
+        if quick:
+            box.write(f"{UNIT}.d/quick.conf", f"[Service]\nEnvironment={QUICK_VARIABLES}\n")
         if unseen_offline:
             box.write(UNIT, box.read(UNIT).replace('Environment="HF_HUB_OFFLINE=1"\n', ""))
             box.write(MANAGER, "[Manager]\nDefaultEnvironment=HF_HUB_OFFLINE=1\n")
         for prompts in (EDITING, QUESTIONS):
             box.write(prompts, Path(__file__).with_name(Path(prompts).name).read_text())
-        box.write(CONFIG, "# Nothing is asked for yet.\n")
+        box.write(CONFIG, NOTHING)
         box.boot()
         box.run("systemctl", "enable", "--now", "vllm", "jetspec")
-        box.run("jetspec", "wait", f"--timeout={PATIENCE}", timeout=PATIENCE)
+        self.wait()
+
+    def wait(self):
+        done = self.box.run("jetspec", "wait", "--json", f"--timeout={PATIENCE}", timeout=PATIENCE)
+        return validate_status(json.loads(done.stdout))
+
+    def hand_over(self):
+        """Makes this a device whose own unit has always run what runs now, and jetspec new to it.
+
+        The process stays, which spares a start. Returns the new agent's first settled status.
+        """
+        box, unit = self.box, self.box.path(UNIT)
+        arguments = self.read_arguments()
+        words = arguments[arguments.index("serve") - 1 : -1]
+        box.run("systemctl", "stop", "jetspec")
+        box.run("jetspec", "release")
+        box.run("rm", "-r", "/var/lib/jetspec", "/run/jetspec")
+        box.write(CONFIG, NOTHING)
+        before, line = unit.stat(), f"ExecStart={shlex.join(words)}"
+        box.write(UNIT, re.sub("ExecStart=.*", lambda _: line, box.read(UNIT)))
+        # A file that is newer than the process would be an edit that waits for a restart.
+        os.utime(unit, ns=(before.st_atime_ns, before.st_mtime_ns))
+        box.sh("systemctl daemon-reload; systemctl start jetspec")
+        return self.wait()
 
     def apply(self, **tables):
         """The settled status, and the restarts that it took by systemd's count."""
@@ -49,8 +84,11 @@ class RealDevice:
         return self.box.run("cat", f"/proc/{pid}/cmdline").stdout.split("\0")
 
     def read_speculation(self):
-        argv, flag = self.read_arguments(), "--speculative-config"
-        return json.loads(argv[argv.index(flag) + 1]) if flag in argv else None
+        return read_tuning(self.read_arguments())[0]
+
+    def list_dropins(self):
+        """Those of jetspec's that systemd has loaded."""
+        return [path for path in self.box.show("vllm", "DropInPaths").split() if "jetspec" in path]
 
     def read_run(self, status):
         return json.loads(self.box.run("jetspec", "history", "--json", status["run"]["id"]).stdout)

@@ -1,39 +1,81 @@
-"""One run against the real vLLM. The machine's speed decides the verdict, so none is expected:
-what is checked is that the verdict follows from the figures, and what runs from the verdict."""
+"""A real EAGLE-3 head on the real vLLM. Starts are slow, so the second test follows on the first.
+
+The head knows its prompts by heart, which puts the gain far beyond any change of the machine's
+speed between two starts.
+"""
+
+import json
 
 import pytest
 
 from tests.harness.tiers import skip_if_unavailable
 from tests.harness.vllm_env import SMALL_MODEL
-from tests.vllm.device import EDITING, RealDevice
+from tests.systemd.rig import KEPT
+from tests.vllm.device import QUESTIONS, UNIT, RealDevice
+from tests.vllm.head import ensure_head
 
 pytestmark = pytest.mark.vllm
 
+EAGLE3 = {"method": "eagle3", "model": "/srv/head", "num_speculative_tokens": 3}
+SETTINGS = {
+    # One restart is held back for going back, so no search of depths follows.
+    "service": {"max_restarts": 2},
+    # The first token, and three whole steps.
+    "workload": {"prompts": QUESTIONS, "output_tokens": 13},
+    "verify": {"load_concurrency": 2},
+}
 
-def expect_reasons(result):
-    gain, drop = result["throughput_gain"], result["tpot_drop"]
-    at_one = "Passed" if gain >= 0.3 and drop >= 0.2 else "Marginal" if gain >= 0.1 else "NoGain"
-    return {at_one, "LoadRegression"} if result["load_throughput_gain"] < 0 else {at_one}
 
-
-def test_ngram_is_applied_measured_and_judged(make_box):
+@pytest.fixture(scope="module")
+def device(make_shared_box):
+    box = make_shared_box(simulator=False, boot=False)
     with skip_if_unavailable():
-        device = RealDevice(make_box(simulator=False, boot=False), SMALL_MODEL)
-    status, restarts = device.apply(
-        # No restart is left for a second trial, which would double the time.
-        service={"max_restarts": 2},
-        speculation={"enabled": True, "method": "ngram", "num_speculative_tokens": 4},
-        workload={"prompts": EDITING, "output_tokens": 24},
-    )
+        box.bind(ensure_head(), EAGLE3["model"])
+        return RealDevice(box, SMALL_MODEL, quick=True)
+
+
+@pytest.fixture(scope="module")
+def first_run(device):
+    return device.apply(speculation={"enabled": True, **EAGLE3}, **SETTINGS)
+
+
+def check_head_runs(device, status):
+    running = device.read_speculation()
+    assert running == status["service"]["speculative_config"]
+    assert EAGLE3.items() <= running.items()
+    assert (status["health"], status["serving"]) == (0, 1)
     result = status["verification"]
-    assert result, status
-    assert status["reason"] in expect_reasons(result)
-    assert result["acceptance_rate"] > 0
-    assert len(result["acceptance_per_position"]) == 4
+    assert result["speculative_config"] == running
+    assert result["acceptance_rate"] > 0.7
+    assert len(result["acceptance_per_position"]) == 3
+
+
+def test_a_head_is_kept_on_its_own_prompts(device, first_run):
+    status, restarts = first_run
+    print(json.dumps(status, indent=1))
+    assert (status["reason"], restarts) == ("Passed", 1), status["message"]
+    check_head_runs(device, status)
+    assert KEPT in device.list_dropins()
+    assert status["service"]["vllm_version"].startswith("0.32")
     for side in ("baseline", "candidate"):
-        assert [run["concurrency"] for run in result[side]["runs"]] == [1, 8]
-    kept = status["reason"] == "Passed"
-    assert restarts == (1 if kept else 2)
-    assert device.read_speculation() == (result["speculative_config"] if kept else None)
-    assert status["service"]["speculative_config"] == device.read_speculation()
-    assert (status["serving"], status["service"]["vllm_version"][:4]) == (1, "0.32")
+        assert [run["concurrency"] for run in status["verification"][side]["runs"]] == [1, 2]
+    (attempt,) = device.read_run(status)["attempts"]
+    assert attempt["reason"] == "Passed"
+    assert attempt["speculative_config"] == device.read_speculation()
+
+
+@pytest.mark.usefixtures("first_run")
+def test_a_unit_that_already_runs_the_head_ends_on_its_own_command(device):
+    own, arguments = device.read_speculation(), device.read_arguments()
+    assert own, "the first run did not keep the head"
+    found = device.hand_over()
+    assert (found["reason"], found["service"]["speculative_config"]) == ("Observing", own)
+    unit = device.box.read(UNIT)
+
+    status, restarts = device.apply(speculation={"enabled": True}, **SETTINGS)
+    print(json.dumps(status, indent=1))
+    # One to measure without speculation, and one to come back.
+    assert (status["reason"], restarts) == ("Passed", 2), status["message"]
+    check_head_runs(device, status)
+    assert (device.read_arguments(), device.box.read(UNIT)) == (arguments, unit)
+    assert device.list_dropins() == [] and not device.box.exists(KEPT)
