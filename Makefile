@@ -9,10 +9,16 @@ $(error $(PYTHON) does not run; name a Python 3.10 to 3.12 with PYTHON=)
 endif
 VENV := .venv-$(PYTHON_TAG)
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile
 PYTEST := $(BIN)/python -m pytest -q
+# The tests mostly wait, so two workers share a core.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 8))')
+PARALLEL = --numprocesses=$(WORKERS) --dist=worksteal
 PIN := uv pip compile --quiet --generate-hashes --no-header --no-annotate --python-version 3.10 \
 	--python-platform linux
+
+# The tests start Python hundreds of times, and each start would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test lint test-systemd test-vllm test-package bench deb pins clean
 .NOTPARALLEL:
@@ -24,7 +30,7 @@ demo: $(VENV)/.runtime ## the daemon against a simulated vLLM; no root, systemd 
 	@$(BIN)/jetspec demo $(ARGS)
 
 test: $(VENV)/.dev ## the tests that need no root
-	$(PYTEST) --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(PYTEST) $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.dev ## ruff, mypy --strict and the import contracts
 	$(BIN)/ruff check
@@ -34,13 +40,13 @@ lint: $(VENV)/.dev ## ruff, mypy --strict and the import contracts
 	$(BIN)/lint-imports
 
 test-systemd: $(VENV)/.dev ## as root: scenarios under a real systemd, in containers
-	$(PYTEST) -rs -m systemd --numprocesses=2 $(ARGS)
+	$(PYTEST) -rs -m systemd $(PARALLEL) $(ARGS)
 
 test-vllm: $(VENV)/.dev ## as root: a real vLLM on the CPU, under that systemd
 	$(PYTEST) -rs -m vllm --timeout=1800 $(ARGS)
 
 test-package: $(VENV)/.dev ## as root: the wheel, the Debian package, monitoring and the playbook
-	$(PYTEST) -rs -m package --numprocesses=2 --timeout=900 $(ARGS)
+	$(PYTEST) -rs -m package $(PARALLEL) --timeout=900 $(ARGS)
 
 bench: $(VENV)/.dev ## the benchmarks, one after another; BENCHMARKS= picks
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done

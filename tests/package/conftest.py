@@ -13,6 +13,11 @@ from tests.package.device import HOST_ARCH, prepare_device
 __all__ = ["box", "make_box"]
 
 
+def pytest_collection_modifyitems(items):
+    """The rollout lasts as long as all the rest, so it must not be left until last."""
+    items.sort(key=lambda item: item.path.name != "test_fleet.py")
+
+
 @pytest.fixture(scope="session")
 def build_deb(tmp_path_factory):
     """Builds each package once a run, however many workers ask for it."""
@@ -29,7 +34,9 @@ def build_deb(tmp_path_factory):
             if not package.exists():
                 options = [f"--version={version}", f"--output={output}", f"--cache={find_cache()}"]
                 builder = REPO / "packaging/deb/build.py"
-                subprocess.run([sys.executable, builder, arch, *options], check=True)
+                # Most of a build is xz at its default level.
+                variables = os.environ | {"DPKG_DEB_COMPRESSOR_LEVEL": "1"}
+                subprocess.run([sys.executable, builder, arch, *options], env=variables, check=True)
         return package
 
     return build
