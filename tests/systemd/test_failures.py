@@ -1,10 +1,10 @@
-"""Each way for a trial to fail ends on the last good command, with its reason and its cost."""
+"""Each way for a trial to fail ends on the kept command, with its reason and its cost."""
 
 import pytest
 
 from tests.harness.box import SYSROOT
-from tests.systemd.rig import COMMAND, KEPT, NGRAM, TRIAL, render_unit
-from tests.systemd.scenes import ALWAYS, OWN, Scene, on_trial, read_tuning
+from tests.systemd.rig import COMMAND, KEPT, NGRAM, TRIAL, read_tuning, render_unit
+from tests.systemd.scenes import ALWAYS, OWN, Scene, on_trial
 
 pytestmark = [pytest.mark.systemd, pytest.mark.timeout(900)]
 
