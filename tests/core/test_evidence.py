@@ -303,3 +303,13 @@ def test_a_start_that_masks_an_edited_environment_is_marked_unproven_first():
     driver.run_until(lambda: driver.world.kept is None)
     driver.kill_agent()
     assert driver.world.process.tuning == Tuning(None, 0.7)
+
+
+def test_a_restart_is_held_back_for_removing_a_kept_command_that_is_measured_last():
+    limit = {"max_restarts": 2}
+    driver = Driver(speculation=EAGLE, service=limit)
+    settle(driver)
+    # The baseline's start brings a new vLLM, on which the kept command is yet to be measured.
+    driver.world.version = "0.33.0"
+    driver.edit(speculation=EAGLE, service=limit, workload={"output_tokens": 64})
+    assert (settle(driver), list_restarts(driver)[1:]) == (Reason.RESTART_LIMIT, [OWN, TRIAL])

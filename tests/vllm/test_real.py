@@ -74,6 +74,8 @@ def test_a_unit_that_already_runs_the_head_ends_on_its_own_command(device):
 
     status, restarts = device.apply(speculation={"enabled": True}, **SETTINGS)
     print(json.dumps(status, indent=1))
+    roles = [each["role"] for each in device.read_run(status)["measurements"]]
+    assert roles == ["incumbent", "plain"]
     # One to measure without speculation, and one to come back.
     assert (status["reason"], restarts) == ("Passed", 2), status["message"]
     check_head_runs(device, status)

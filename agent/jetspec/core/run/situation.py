@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from jetspec.config.model import Config
 from jetspec.core.drafts.catalogue import Catalogue
@@ -77,8 +77,15 @@ class Situation:
     def can_afford(self, candidates: Sequence[Candidate]) -> bool:
         """The restart for going back is always held back."""
         used = self.run.inherited_restarts + self.run.restarts
-        needed = self.count_restarts(candidates)
+        needed = self.count_restarts(candidates) + self._may_end_in_removal(candidates)
         return not needed or used + needed <= self.config.service.max_restarts
+
+    def _may_end_in_removal(self, candidates: Sequence[Candidate]) -> bool:
+        """The last measurement is of the kept command, whose verdict may then take it away."""
+        kept = self.kept_tuning
+        last = takewhile(lambda candidate: candidate.tuning == kept, reversed(candidates))
+        is_ours = kept.speculative not in (None, self.own.speculative)
+        return is_ours and any(candidate.purpose == "baseline" for candidate in last)
 
 
 def describe_situation(state: State, obs: Observation) -> Situation:
