@@ -70,6 +70,12 @@ def test_a_speed_up_above_the_ceiling_that_prefill_does_not_explain_is_in_doubt(
     assert (again.finding.reason, again.machine_change) == (Reason.MARGINAL, None)
 
 
+def test_a_large_gain_a_little_above_its_ceiling_passes_at_the_ceiling():
+    result = judge([measure(machine=0.8, prefill=1.0)], [measure(2.9, tokens_per_step=3)])
+    assert result.finding.reason is Reason.PASSED and result.machine_change > 0.1
+    assert result.throughput_gain == result.throughput_gain_ceiling
+
+
 def test_no_repeat_is_asked_for_where_the_ceiling_is_below_a_pass():
     result = judge([measure(machine=0.5, prefill=1.0)], [measure(1.0, tokens_per_step=1.05)])
     assert result.finding.reason is Reason.NO_GAIN

@@ -38,8 +38,10 @@ PREFILL_ERROR = 0.125
 PREFILL_WEIGHT = 0.85
 """The share of a change in prefill that is the machine's, where that varies by about 25%."""
 
-UNEXPLAINED_ERROR = 0.5
-"""For a speed-up above the ceiling that prefill does not account for."""
+LEAST_UNEXPLAINED_ERROR = 0.25
+ERROR_PER_EXCESS = 1.5
+"""For a speed-up above the ceiling that prefill does not account for. The excess is only the least
+that the machine can have changed."""
 
 LEAST_BLIND_ERROR = 0.15
 """For a machine that is known to vary, where prefill is too short to tell by how much."""
@@ -122,8 +124,8 @@ def estimate_ratio(before: Side, after: Side, known_unsteady: bool = False) -> E
         return Estimate(ratio, 0.0, ratio, ceiling)
     measured, change = _average_speed(before, after), _estimate_machine(before, after)
     spread = max((abs(math.log(each.value)) for each in _compare_repeats(before, after)), default=0)
-    if _is_unexplained(before, after):
-        error = UNEXPLAINED_ERROR
+    if ceiling and _is_unexplained(before, after):
+        error = max(LEAST_UNEXPLAINED_ERROR, ERROR_PER_EXCESS * (measured - math.log(ceiling)))
     elif change is None:
         error = max(spread, LEAST_BLIND_ERROR)
     else:
