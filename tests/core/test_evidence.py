@@ -313,3 +313,15 @@ def test_a_restart_is_held_back_for_removing_a_kept_command_that_is_measured_las
     driver.world.version = "0.33.0"
     driver.edit(speculation=EAGLE, service=limit, workload={"output_tokens": 64})
     assert (settle(driver), list_restarts(driver)[1:]) == (Reason.RESTART_LIMIT, [OWN, TRIAL])
+
+
+def test_a_process_that_masks_an_edit_is_not_the_incumbent():
+    driver = Driver(speculation=EAGLE)
+    settle(driver)
+    driver.world.edit_environment(0.7)
+    driver.world.advance(300)
+    assert settle(driver) is Reason.PASSED
+    assert [(tuning.method, tuning.share) for tuning in driver.measured[2:]] == [
+        (None, 0.7),
+        ("eagle3", 0.65),
+    ]

@@ -172,6 +172,24 @@ def test_a_kept_command_that_a_new_vllm_slows_is_judged_afresh(fate, reason, res
     assert (settle(driver), list_restarts(driver)[2:]) == (reason, restarts)
 
 
+def test_a_slow_machine_is_not_held_against_a_new_vllm():
+    driver = Driver(speculation=EAGLE)
+    settle(driver)
+    driver.world.speed = 0.7
+    starts = driver.world.upgrade("0.33.0")
+    assert (settle(driver), len(driver.world.starts)) == (Reason.PASSED, starts)
+
+
+def test_one_slow_measurement_on_a_new_vllm_is_repeated_in_place():
+    driver = Driver(World({HEAD: "faster"}), speculation=EAGLE)
+    settle(driver)
+    starts = driver.world.upgrade("0.33.0")
+    driver.world.process.fate = "fast"
+    driver.run_until(lambda: len(driver.measured) == 3)
+    driver.world.process.fate = "faster"
+    assert (settle(driver), len(driver.world.starts)) == (Reason.PASSED, starts)
+
+
 def test_a_kept_command_that_stops_passing_goes_though_another_is_asked_for():
     driver = Driver(speculation=EAGLE)
     settle(driver)

@@ -84,7 +84,10 @@ class Scene(Rig):
 
     def hold_trial(self, **tables):
         """Leaves a candidate serving, and being measured for as long as the profile stands."""
-        self.set_profile(faults=[on_trial("hang", after_requests=2)])
+        # Only in later starts, since what runs now is measured first and may have that depth too.
+        first = len(self.list_starts()) + 1
+        later = list(range(first, first + 10))
+        self.set_profile(faults=[on_trial("hang", after_requests=2, starts=later)])
         tables = {"speculation": self.make_candidate(), "verify": {"watch_interval": 60}, **tables}
         self.ask(**tables)
         self.wait_for_trial()

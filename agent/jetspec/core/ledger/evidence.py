@@ -12,10 +12,15 @@ from jetspec.config.model import Verify
 from jetspec.core.drafts.options import name_method
 from jetspec.core.ledger.conditions import VERSION, Conditions, holds
 from jetspec.core.ledger.entries import Entry, Ledger, Verdict
-from jetspec.core.verdict.judge import format_change, judge_soundness, judge_speculation
+from jetspec.core.verdict.judge import (
+    format_change,
+    judge_soundness,
+    judge_speculation,
+    judge_upgrade,
+)
 from jetspec.core.verdict.machine import Side, find_ceiling
 from jetspec.core.verdict.measurement import Measurement
-from jetspec.reasons import Finding, Reason
+from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 
 
@@ -153,14 +158,13 @@ class Evidence:
         earlier = self.judge_on_earlier_vllm(entry.tuning)
         if not (earlier and earlier.verification and earlier.is_acceptable(self.verify)):
             return None
-        then, now = self.get_entries(earlier.entries)[-1], _get_measurement(entry)
-        check = judge_soundness(then.measurement, now)
-        slower = any(warning.reason is Reason.SLOWER for warning in check.warnings)
+        now = _get_measurement(entry)
+        check = judge_upgrade(make_side(self.get_entries(earlier.entries)[-1:]), make_side([entry]))
         # The earlier gain must still be possible with the tokens that a step yields now.
         as_plain = replace(now, prefill_fraction=earlier.prefill_fraction / (1 + earlier.gain))
         ceiling = find_ceiling(as_plain, now)
         gain = round(min(earlier.gain, ceiling - 1), 4) if ceiling else earlier.gain
-        if slower or check.verdict == "fail" or gain < min(earlier.gain, self.verify.needed_gain):
+        if check.verdict == "fail" or gain < min(earlier.gain, self.verify.needed_gain):
             return None
         message = (
             f"throughput {format_change(gain)} as measured on vLLM "

@@ -15,7 +15,7 @@ from jetspec.tuning import Tuning
 def confirm_kept(situation: Situation) -> Plan | None:
     """A command that was chosen under these conditions stays, with no new search.
 
-    New thresholds need only a new verdict, and a new vLLM one measurement in place.
+    New thresholds need only a new verdict, and a new vLLM a measurement in place.
     """
     kept, evidence = situation.kept, situation.evidence
     if kept is None or not kept.conditions or kept.tuning.speculative is None:
@@ -28,8 +28,9 @@ def confirm_kept(situation: Situation) -> Plan | None:
     verdict = evidence.judge(kept.tuning) or _trust_without_entries(situation, kept)
     if verdict is None:
         upgraded = evidence.judge_on_earlier_vllm(kept.tuning) is not None
-        measured = evidence.list_measured(kept.tuning)
-        return Plan(Trials((in_place,)), kept) if upgraded and not measured else None
+        # If it seems slower, a second measurement in place is far cheaper than two restarts.
+        may_measure = upgraded and len(evidence.list_measured(kept.tuning)) < 2
+        return Plan(Trials((in_place,)), kept) if may_measure else None
     if not verdict.is_acceptable(evidence.verify):
         return None
     proof = kept.proof

@@ -44,7 +44,8 @@ def open_run(state: State, obs: Observation) -> State:
         return state
     changes = list_changes(old.conditions, present) if old else ()
     retried = any(change.name == "retry" for change in changes)
-    running = find_running(state, obs.unit) if state.is_resting else None
+    is_proven = state.is_resting and not obs.unit.runs_unproven
+    running = find_running(state, obs.unit) if is_proven else None
     incumbent = running or find_kept(state, obs)
     run = Run(
         state.runs + 1,

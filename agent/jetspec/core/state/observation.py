@@ -78,6 +78,10 @@ class UnitView:
     orphaned: bool = False
     """systemd has a drop-in of ours loaded that no longer says which command it overrides."""
 
+    @property
+    def runs_unproven(self) -> bool:
+        return self.stamp is not None and self.stamp.kind == "trial" and self.state != "stopped"
+
 
 @dataclass(frozen=True)
 class Probed:

@@ -35,7 +35,7 @@ def converge(state: State, obs: Observation, hold: bool) -> tuple[State, Effect 
         return state, Restamp("trial")
     if effect := _converge_kept(state.kept, obs) or _converge_override(state, obs):
         return state, effect
-    if unit.prepared and state.is_resting and not _runs_unproven(unit):
+    if unit.prepared and state.is_resting and not unit.runs_unproven:
         return state, RemovePreparation()
     if unit.reload_needed:
         return state, Reload()
@@ -59,7 +59,7 @@ def was_undone(state: State, unit: UnitView) -> bool:
     intent = state.activity.intent
     if intent is None or intent.invocation is None or state.trial or unit.state != "up":
         return False
-    raced = _runs_unproven(unit) or unit.invocation != intent.invocation
+    raced = unit.runs_unproven or unit.invocation != intent.invocation
     return raced and find_running(state, unit) != intent.tuning
 
 
@@ -98,7 +98,7 @@ def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | N
             again = replace(intent, at=obs.now, issues=intent.issues + 1)
             return activity.note_restart(state, again), _restart(state, obs, wanted)
         return state, None
-    if (state.is_resting and not _runs_unproven(unit)) or find_running(state, unit) == wanted:
+    if (state.is_resting and not unit.runs_unproven) or find_running(state, unit) == wanted:
         return state, None
     if state.is_resting:
         state = activity.leave(state)
@@ -109,10 +109,6 @@ def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | N
     state = count_restart(update_live(state, drain_since=None), obs.now)
     state = activity.note_restart(state, Intent(wanted, unit.invocation, obs.now))
     return state, _restart(state, obs, wanted)
-
-
-def _runs_unproven(unit: UnitView) -> bool:
-    return unit.stamp is not None and unit.stamp.kind == "trial" and unit.state != "stopped"
 
 
 def _is_overdue(intent: Intent, obs: Observation) -> bool:

@@ -62,7 +62,7 @@ def track_arrival(state: State, obs: Observation) -> State:
         return state
     if not (state.is_resting or runs_kept(state, obs) or isinstance(state.activity, Down)):
         return state
-    if unit.stamp and unit.stamp.kind == "trial":
+    if unit.runs_unproven:
         return state  # A kill now would make `recover` undo it.
     if intent and intent.invocation is None and intent.tuning == find_kept(state, obs):
         return state  # This is still the process that is about to be replaced.

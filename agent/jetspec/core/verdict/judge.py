@@ -98,6 +98,18 @@ def judge_soundness(baseline: Measurement | None, candidate: Measurement) -> Ver
     return replace(result, verdict="fail", finding=bad) if bad else result
 
 
+def judge_upgrade(before: Side, after: Side) -> Verification:
+    """One command on two releases of vLLM. It passes if it is sound and no slower.
+
+    What slows prefill as much as decoding would slow the plain command too, so it does not count.
+    """
+    estimate = estimate_ratio(before, after)
+    result = _tabulate(before.latest, after.latest, None, replace(estimate, ratio=estimate.at_best))
+    bad = find_bad_output(before.latest.answers, after.latest.answers)
+    problem = bad or next(iter(_warn_of_slowdown(result)), None)
+    return replace(result, verdict="fail", finding=problem) if problem else result
+
+
 def is_surely_faster(estimate: Estimate) -> bool:
     """Beyond what the machine's own changes of speed could explain."""
     return estimate.ratio > math.exp(SURE_ERRORS * estimate.error)
