@@ -140,6 +140,9 @@ def test_prompts_that_do_not_fit_are_left_out_and_never_quoted():
     assert list_reasons(some.measurement.warnings) == [Reason.PROMPTS_SKIPPED]
     assert none.problem.reason is Reason.BENCHMARK_FAILED
     assert "marzipan" not in repr((some, none))
+    skipped = next(e for e in some.measurement.warnings if e.reason is Reason.PROMPTS_SKIPPED)
+    # Only the server's error gives its limit.
+    assert "256" in skipped.message and "256" in none.problem.message
 
 
 @pytest.mark.parametrize(

@@ -70,12 +70,10 @@ def _warn(job: MeasureJob, session: Session) -> list[Finding]:
         message = "The server has no metrics, so other traffic and acceptance could not be seen."
         warnings.append(Finding(Reason.NO_METRICS, message, "Remove --disable-log-stats."))
     if session.skipped and job.prompts:
-        tried = session.skipped + len(session.prompts)
+        count, first = len(session.skipped), session.skipped[0]
         message = (
-            f"The server turned down {session.skipped} of {tried} prompts, which are left out."
+            f"The server turned down {count} of {count + len(session.prompts)} prompts, which are "
+            f"left out. For one, {first.message}."
         )
-        hint = (
-            f"Each must suit the chat template and leave room for {session.output_tokens} tokens."
-        )
-        warnings.append(Finding(Reason.PROMPTS_SKIPPED, message, hint))
+        warnings.append(Finding(Reason.PROMPTS_SKIPPED, message, first.hint))
     return warnings

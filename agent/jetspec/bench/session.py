@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice, starmap
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,14 @@ import httpx
 
 from jetspec.bench import prompts
 from jetspec.bench.job import MeasureJob, Progress
+from jetspec.bench.rejections import advise, quote_rejection
 from jetspec.bench.sampling import Plan, Taken
 from jetspec.bench.sender import Body, Sender
 from jetspec.bench.summary import Record, read_answer, time_reply
 from jetspec.config.model import Prompt
 from jetspec.core.verdict.measurement import Answer, ProbeKind
 from jetspec.host.board import is_throttled
-from jetspec.reasons import Reason, Refusal
+from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Rejected, fetch_model
 from jetspec.server.stream import CHAT, COMPLETIONS, Reply, Route, build_body
 
@@ -48,7 +49,7 @@ class Session:
         self._step, self._done = "waiting for the server to be idle", 0
         self.prompts: list[Prompt] = []
         self._total = self._count_requests()
-        self.skipped = 0
+        self.skipped: list[Finding] = []
         self.answers: dict[Answer, None] = {}
         self.output_tokens = self._fit(job.workload.output_tokens)
         self.sender = Sender(client, job.stall_seconds, lambda: self._report(busy=True))
@@ -67,7 +68,7 @@ class Session:
                 # A base model has no chat template.
                 self._route, self._tools = COMPLETIONS, False
                 return self.warm_up()
-            raise self._refuse(error, error.describe())
+            raise self._refuse(error)
         for prompt, outcome in zip(tools, outcomes, strict=False):
             self._tools &= self._note_probe(prompt, outcome, size, "tool") is not None
         for prompt, outcome in zip(easy, outcomes[len(tools) :], strict=True):
@@ -139,15 +140,12 @@ class Session:
                 cause = refusal.__cause__
                 if self._job.baseline or not isinstance(cause, Rejected) or cause.is_about_key:
                     raise
-                self.skipped += 1
+                hint = advise(cause, self.output_tokens)
+                self.skipped.append(replace(refusal.finding, hint=hint))
         if not taken:
-            raise Refusal(
-                Reason.BENCHMARK_FAILED,
-                f"the server turned down all {self.skipped} prompts, with {self.output_tokens} "
-                f"tokens to answer in and max_model_len {self._model.max_model_len}",
-                "Use shorter prompts that suit the model's chat template, or lower "
-                "workload.output_tokens.",
-            )
+            first = self.skipped[0]
+            message = f"all {len(self.skipped)} prompts were turned down; for one, {first.message}"
+            raise Refusal(Reason.BENCHMARK_FAILED, message, first.hint)
         self._total = self._count_requests()
         return _join(taken)
 
@@ -158,7 +156,7 @@ class Session:
         records = []
         for prompt, outcome in zip(batch, exchange.outcomes, strict=True):
             if isinstance(outcome, Rejected):
-                raise self._refuse(outcome, str(outcome)) from outcome
+                raise self._refuse(outcome, prompt.messages) from outcome
             if outcome.tokens is None:
                 hint = "Point service.url at vLLM itself, not at a proxy."
                 raise Refusal(Reason.BENCHMARK_FAILED, "the server reports no token counts", hint)
@@ -179,14 +177,15 @@ class Session:
         if isinstance(outcome, Rejected):
             known = self._job.baseline.answers if self._job.baseline else ()
             if any(each.prompt == prompts.name_prompt(prompt) for each in known):
-                raise self._refuse(outcome, outcome.describe())
+                raise self._refuse(outcome)
             return None
         tools = _name_tools(prompts.TOOLS) if probe == "tool" else []
         answer = read_answer(prompt, outcome, size, tools, probe)
         self.answers[answer] = None
         return answer
 
-    def _refuse(self, error: Rejected, message: str) -> Refusal:
+    def _refuse(self, error: Rejected, private: Sequence[Any] = ()) -> Refusal:
+        message = quote_rejection(error, private, self._job.endpoint.api_key)
         if self._job.baseline and error.status in (400, 422):
             hint = "Check workload.request: speculation rules out min_p and logit_bias."
             return Refusal(Reason.CONFIG_REJECTED, f"unlike the baseline, {message}", hint)

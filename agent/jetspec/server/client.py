@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import httpx
 
 LOOPBACK = frozenset({"127.0.0.1", "::1", "localhost"})
+SAID_LIMIT = 200
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,13 @@ class ServedModel:
 class ServerError(Exception):
     """A request failed.
 
-    The message is ours. `said` is the server's, and may quote the request: show it only
-    for a request whose text is not the operator's.
+    The message is ours. `said` is the server's, and may quote the request: show it as it is
+    only for a request whose text is not the operator's.
     """
 
     def __init__(self, message: str, said: str = "", status: int | None = None) -> None:
         super().__init__(message)
-        self.said = " ".join(said.split())[:200]
+        self.said = " ".join(said.split())[:SAID_LIMIT]
         self.status = status
 
     def describe(self) -> str:
