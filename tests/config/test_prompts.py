@@ -24,6 +24,10 @@ def sharegpt(text):
 
 FORMATS = {
     "plain": lambda texts: "\n\n".join(texts),
+    "separated": lambda texts: "\n---\n".join(texts),
+    "commented": lambda texts: "# mine\n" + lines({"prompt": t} for t in texts),
+    "turns": lambda texts: lines({"turns": [t, "Again"]} for t in texts),
+    "log": lambda texts: "".join(f"Request 1 JSON body: {lines([{'prompt': t}])}" for t in texts),
     "prompt": lambda texts: lines({"prompt": t} for t in texts),
     "messages": lambda texts: lines({"messages": chat(t)} for t in texts),
     "bare messages": lambda texts: lines(chat(t) for t in texts),
@@ -34,15 +38,6 @@ FORMATS = {
     "wrapped": lambda texts: json.dumps({"prompts": texts}),
     "sharegpt": lambda texts: json.dumps([*map(sharegpt, texts), {"conversations": []}]),
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(data, name="prompts"):
-        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return read_prompts(tmp_path / name)
-
-    return read
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -140,7 +135,7 @@ def test_a_pipe_and_a_file_over_the_limit_are_refused_unread(tmp_path):
             read_prompts(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["plain", "prompt", "strings"])
+@pytest.mark.parametrize("name", ["plain", "separated", "log", "prompt", "strings"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     path = tmp_path / "prompts"
     path.write_text(FORMATS[name]([f"{n} " + "word " * 400 for n in range(3000)]))

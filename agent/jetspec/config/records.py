@@ -1,4 +1,4 @@
-"""Stream the values of a JSON array, of JSON Lines, or of plain lines, in constant memory."""
+"""Stream the values of a JSON array, of JSON Lines, or of plain text, in constant memory."""
 
 import json
 import re
@@ -8,6 +8,8 @@ from typing import Any, TextIO
 from jetspec.config.spellings import SMART_QUOTES
 
 MAX_RECORD = 1 << 20
+SEPARATOR = "---"
+FENCE = re.compile(r"(?:```|~~~)[\w+-]*")
 _CHUNK = 1 << 16
 _BETWEEN = re.compile(r"(?:[\s,\ufeff]+|(?:#|//)[^\n]*\n)*")
 _CONVERSATION = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
@@ -23,11 +25,40 @@ class BadRecord(Exception):
 
 
 def stream_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
+    for number, line in number_lines(file):
+        if line.rstrip() == SEPARATOR:
+            hint = 'Remove it, or write each prompt as {"prompt": "..."}.'
+            raise BadRecord("is a separator, in a file that began without any", hint, number)
+        if text := line.strip():
+            yield number, text
+
+
+def stream_separated(file: TextIO) -> Iterator[tuple[int, Any]]:
+    """The texts between separators. One inside a code fence is part of the text."""
+    block: list[str] = []
+    first, size, fence = 1, 0, 0
+    for number, line in number_lines(file):
+        if FENCE.fullmatch(line.strip()):
+            fence = 0 if fence else number
+        if fence or line.rstrip() != SEPARATOR:
+            block.append(line.rstrip() + "\n")
+            if (size := size + len(line)) > MAX_RECORD:
+                raise _too_long(first)
+            continue
+        if text := "".join(block).strip():
+            yield first, text
+        block, first, size = [], number + 1, 0
+    if fence:
+        raise BadRecord("opens a code fence that never closes", "Close it.", fence)
+    if text := "".join(block).strip():
+        yield first, text
+
+
+def number_lines(file: TextIO) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
         if len(line) > MAX_RECORD:
             raise _too_long(number)
-        if text := line.lstrip("\ufeff").strip():
-            yield number, text
+        yield number, line.lstrip("\ufeff")
 
 
 def stream_json(file: TextIO) -> Iterator[tuple[int, Any]]:

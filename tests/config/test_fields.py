@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+USER = {"role": "user", "content": "Sum it up."}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"instruction": "Sum it up.", "context": "A cat."},
+        {"instruction": "Sum it up.", "text": "A cat."},
+        {"prompt": "Sum it up.", "input": "A cat."},
+        {"Question": "Sum it up.", "Passage": ["A cat."]},
+    ],
+)
+def test_a_passage_follows_its_question(read, record):
+    found = read(json.dumps(record))
+    assert found.prompts[0].messages == ({"role": "user", "content": "Sum it up.\n\nA cat."},)
+    assert not found.left.fields
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system_prompt": "Be brief.", "prompt": "Sum it up."},
+        {"systemPrompt": "Be brief.", "messages": [USER]},
+        {"system": "Be brief.", "prompts": ["Sum it up."]},
+        {"system": "Other.", "prompts": [{"messages": [SYSTEM, USER]}]},
+    ],
+)
+def test_a_system_prompt_is_sent_once(read, record):
+    assert read(json.dumps(record)).prompts[0].messages == (SYSTEM, USER)
+
+
+def test_spec_bench_gives_its_first_turn(read):
+    found = read('{"question_id": 81, "category": "writing", "turns": ["Sum it up.", "Again."]}')
+    assert found.prompts[0].messages == (USER,)
+    assert (found.left.fields, found.left.later_turns) == ({"question_id", "category"}, 1)
+
+
+def test_unused_fields_are_named_at_every_level(read):
+    body = {"messages": [{**USER, "images": ["a"]}], "temperature": 0, "stop": [], "user": None}
+    found = read(json.dumps({"custom_id": "1", "body": body, "A private key?": 1}))
+    assert found.left.fields == {"custom_id", "temperature", "messages.images", "(other)"}
+
+
+def test_the_names_of_unused_fields_are_bounded(read):
+    found = read(json.dumps([{"prompt": "a", f"key{n}": 1} for n in range(500)]))
+    assert len(found.left.fields) == 41
