@@ -39,6 +39,25 @@ def test_a_valid_file_and_its_prompts(config, jetspec):
     assert "enabled = true" in result["notes"][0]
 
 
+def test_it_shows_what_was_read_and_what_was_not(config, jetspec):
+    config.write_text('workload.prompts = "p.txt"')
+    rows = [{"turns": ["marzipan", "b"], "tools": [1]}, {"prompt": "ab", "seed": 0}, {"text": ""}]
+    config.with_name("p.txt").write_text("\n".join(map(json.dumps, rows)))
+    prompts = json.loads(jetspec("validate", "--json").stdout)["prompts"]
+    assert prompts.pop("digest")
+    assert prompts == {
+        "total": 2,
+        "sampled": 2,
+        "format": "json",
+        "characters": {"shortest": 2, "mean": 5, "longest": 8},
+        "unused_fields": ["seed", "tools"],
+        "unused_turns": 1,
+        "skipped_records": 1,
+    }
+    shown = jetspec("validate").stdout
+    assert "seed, tools" in shown and "marzipan" not in shown
+
+
 def test_every_mistake_is_listed_in_the_files_order(config, jetspec):
     config.write_text("[verify]\nload_concurrency = 0\n[service]\nunti = 1\n")
     done = jetspec("validate")

@@ -8,9 +8,16 @@ from typing import Any
 
 from jetspec.config.file import InvalidFile, read_api_key, read_config
 from jetspec.config.model import Config
-from jetspec.config.prompts import read_prompts
+from jetspec.config.prompts import PromptSet, read_prompts
 from jetspec.reasons import Finding, Refusal
 from jetspec.tuning import loads_weights
+
+_FORMAT_NAMES = {
+    "json": "JSON",
+    "lines": "plain text, one prompt a line",
+    "separated": "plain text, with --- between prompts",
+    "vllm-log": "vLLM's request log",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,10 +69,24 @@ def _check_named_files(
     try:
         if config.workload.prompts:
             found = read_prompts(locate(config.workload.prompts))
-            return {"total": found.total, "sampled": len(found.prompts), "digest": found.digest}
+            notes += found.layout.notes
+            return _describe_prompts(found)
     except Refusal as refusal:
         errors.append(refusal.finding)
     return None
+
+
+def _describe_prompts(found: PromptSet) -> dict[str, Any]:
+    return {
+        "total": found.total,
+        "sampled": len(found.prompts),
+        "digest": found.digest,
+        "format": found.layout.format,
+        "characters": found.lengths._asdict(),
+        "unused_fields": sorted(found.left.fields),
+        "unused_turns": found.left.later_turns,
+        "skipped_records": found.left.records,
+    }
 
 
 def _exists(path: Path) -> bool:
@@ -93,6 +114,21 @@ def _print_result(
     if not errors:
         print(f"{path} is valid.")
     if prompts and not errors:
-        print(f"The benchmark draws on {prompts['sampled']} of {prompts['total']:,} prompts.")
+        _print_prompts(prompts)
     for note in notes:
         print(f"note: {note}")
+
+
+def _print_prompts(prompts: dict[str, Any]) -> None:
+    print(f"The benchmark draws on {prompts['sampled']} of {prompts['total']:,} prompts.")
+    lengths = "{shortest:,} to {longest:,} characters, {mean:,} on average"
+    rows = {
+        "format": _FORMAT_NAMES[prompts["format"]],
+        "lengths": lengths.format(**prompts["characters"]),
+        "fields not sent": ", ".join(prompts["unused_fields"]),
+        "later turns not sent": prompts["unused_turns"],
+        "records skipped": prompts["skipped_records"],
+    }
+    for name, value in rows.items():
+        if value:
+            print(f"  {name}: {value}")
