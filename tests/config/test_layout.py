@@ -25,6 +25,7 @@ REFUSED = {
     "csv with spaces": ("id, prompt\n1, private\n", 1),
     "csv below a title": ("Export\n\nNo;User prompt\n1;private\n", 3),
     "csv with no header": ("1,private thing\n2,b\n3,c d\n", 1),
+    "csv with no rows": ("id,prompt\n", 1),
     "one column": ("prompt\nprivate\nb\n", 1),
     "tsv": ("private thing\tchat\nb c\tcode\nd e\tchat\n", 1),
     "yaml": ("# mine\nprompts:\n  - private\n  - b\n", 2),

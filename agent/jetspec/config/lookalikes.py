@@ -88,7 +88,7 @@ def _find_table(lines: Sequence[Line]) -> int:
         return lines[0].number
     for delimiter in ",;\t|":
         # A title may stand above the header.
-        for top in range(min(len(lines) - 1, 5)):
+        for top in range(min(len(lines) - 1, 5) or 1):
             if delimiter in lines[top].text and _is_table(lines[top:], delimiter):
                 return lines[top].number
     return 0
@@ -100,7 +100,7 @@ def _is_table(lines: Sequence[Line], delimiter: str) -> bool:
     except csv.Error:
         return False
     width = len(rows[0])
-    if width < 2 or len(rows) < 2:
+    if width < 2:
         return False
     if _is_header(rows[0]):
         return 2 * sum(len(row) > 1 for row in rows[1:]) >= len(rows) - 1

@@ -59,9 +59,16 @@ def detect_encoding(head: bytes) -> str:
             return encoding
     # UTF-16 with no mark shows in the zero half of its ASCII characters.
     even, odd = head[0:256:2].count(0), head[1:256:2].count(0)
+    if 16 * (even + odd) < len(head[:256]) and _is_printable(head[:256].replace(b"\0", b"")):
+        return "utf-8-sig"  # A stray zero.
     if odd > 4 * even:
         return "utf-16-le"
     return "utf-16-be" if even > 4 * odd else "utf-8-sig"
+
+
+def _is_printable(data: bytes) -> bool:
+    text = data.decode(errors="replace").rstrip("\ufffd")
+    return "\ufffd" not in text and "".join(text.split()).isprintable()
 
 
 def decode_text(data: bytes) -> str:

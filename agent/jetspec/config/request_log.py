@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from jetspec.config.records import SEPARATOR, BadRecord, number_lines
 
 _COLOUR = re.compile(r"(?:\x1b|#033)\[[\d;]*m")
-_BODY = re.compile(r"Request (\S{1,200}) JSON body: ")
+_BODY = re.compile(r"Request\s(\S{1,200})\sJSON\sbody:\s")
 _LEVEL = r"(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL)\b"
 _TIME = r"\[?(?:\d{4}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{2} +\d+ )\d\d:\d\d:\d\d"
 _LOG_LINE = re.compile(
