@@ -24,6 +24,10 @@ def sharegpt(text):
 
 FORMATS = {
     "plain": lambda texts: "\n\n".join(texts),
+    "separated": lambda texts: "\n---\n".join(texts),
+    "commented": lambda texts: "# mine\n" + lines({"prompt": t} for t in texts),
+    "turns": lambda texts: lines({"turns": [t, "Again"]} for t in texts),
+    "log": lambda texts: "".join(f"Request 1 JSON body: {lines([{'prompt': t}])}" for t in texts),
     "prompt": lambda texts: lines({"prompt": t} for t in texts),
     "messages": lambda texts: lines({"messages": chat(t)} for t in texts),
     "bare messages": lambda texts: lines(chat(t) for t in texts),
@@ -34,15 +38,6 @@ FORMATS = {
     "wrapped": lambda texts: json.dumps({"prompts": texts}),
     "sharegpt": lambda texts: json.dumps([*map(sharegpt, texts), {"conversations": []}]),
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(data, name="prompts"):
-        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return read_prompts(tmp_path / name)
-
-    return read
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -131,6 +126,18 @@ def test_a_file_with_no_prompts_is_refused(read, data, name):
         read(data, name)
 
 
+@pytest.mark.parametrize("pad", ["", " "])
+def test_a_stray_zero_is_not_taken_for_utf_16(read, pad):
+    with pytest.raises(Refusal):
+        read(f"Why is the sky blue?{pad}\0\nWrite a haiku.\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Hello", "\u4f60\u597d\u5417" * 9, "\u0434\u0430" * 20])
+def test_utf_16_needs_no_mark(read, text, encoding):
+    assert read(f"{text}\n".encode(encoding)) == read(text)
+
+
 def test_a_pipe_and_a_file_over_the_limit_are_refused_unread(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with (tmp_path / "big").open("wb") as file:
@@ -140,7 +147,7 @@ def test_a_pipe_and_a_file_over_the_limit_are_refused_unread(tmp_path):
             read_prompts(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["plain", "prompt", "strings"])
+@pytest.mark.parametrize("name", ["plain", "separated", "log", "prompt", "strings"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     path = tmp_path / "prompts"
     path.write_text(FORMATS[name]([f"{n} " + "word " * 400 for n in range(3000)]))
