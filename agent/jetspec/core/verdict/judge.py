@@ -104,9 +104,12 @@ def judge_upgrade(before: Side, after: Side) -> Verification:
     What slows prefill as much as decoding would slow the plain command too, so it does not count.
     """
     estimate = estimate_ratio(before, after)
-    result = _tabulate(before.latest, after.latest, None, replace(estimate, ratio=estimate.at_best))
+    result, hopeful = (
+        _tabulate(before.latest, after.latest, None, Estimate(ratio))
+        for ratio in (estimate.at_best, _find_hope(estimate))
+    )
     bad = find_bad_output(before.latest.answers, after.latest.answers)
-    problem = bad or next(iter(_warn_of_slowdown(result)), None)
+    problem = bad or next(iter(_warn_of_slowdown(hopeful)), None)
     return replace(result, verdict="fail", finding=problem) if problem else result
 
 
@@ -166,8 +169,12 @@ def _is_in_doubt(estimate: Estimate, grade: Grade, verify: Verify) -> bool:
         return False
     if grade == "pass" or (grade == "marginal" and verify.on_marginal == "keep"):
         return not is_surely_faster(estimate)
+    return _find_hope(estimate) >= 1 + verify.needed_gain
+
+
+def _find_hope(estimate: Estimate) -> float:
     hope = estimate.at_best * math.exp(HOPEFUL_ERRORS * estimate.error)
-    return min(hope, estimate.ceiling or math.inf) >= 1 + verify.needed_gain
+    return min(hope, estimate.ceiling or math.inf)
 
 
 def _restate(ratio: Ratio, factor: float, estimate: Estimate) -> Ratio:
