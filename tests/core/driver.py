@@ -38,7 +38,9 @@ class Driver:
         self.kill_at = None
         """(the number of the effect, "unsaved" or "before" or "after")"""
         self.reports, self.measured = {}, []
-        self.benchmark_problem = None
+        self.benchmark_problem = self.fetch_problem = None
+        self.seen = {}
+        """Fields of the observation that the world does not model."""
         self.free_gib = lambda tuning: 20.0
         self.oracle = Oracle(self.world)
         self.summary = self.decision = None
@@ -77,7 +79,7 @@ class Driver:
     # The loop.
 
     def turn(self, most_seconds=61):
-        obs = self.observe()
+        obs = self.last_observation = replace(self.observe(), **self.seen)
         decision = decide(self.state, obs)
         self._die("unsaved", decision)
         self.oracle.check_decision(self.state, decision, obs)
@@ -159,7 +161,7 @@ class Driver:
             found = tuple(ModelReport(m, self.reports.get(m, "local")) for m in work.models)
             done = Done(work, reports=found)
         elif isinstance(work, Fetch):
-            done = Done(work)
+            done = Done(work, self.fetch_problem)
         elif not world.is_up() or world.process.invocation != work.invocation:
             done = Done(work, LOST)
         elif (world.busy and world.process.fate != "hangs") or world.now - since < MEASURE_SECONDS:

@@ -121,6 +121,17 @@ def test_a_kept_command_is_an_incumbent_too():
     assert (settle(driver), len(list_restarts(driver))) == (Reason.PASSED, 1)
 
 
+def test_a_command_that_runs_on_without_its_drop_in_is_the_incumbent():
+    driver = run_auto({"eagle3": "fast", "ngram": "faster"}, own=None)
+    driver.edit(speculation=NGRAM)
+    settle(driver)
+    driver.release = ""
+    settle(driver)
+    driver.edit(speculation=AUTO, service={"max_restarts": 3})
+    driver.ask_retry()
+    assert (settle(driver), driver.world.kept[0].tuning.method) == (Reason.PASSED, "ngram")
+
+
 def test_an_edit_of_the_unit_is_not_masked_by_its_earlier_own_setting():
     driver = Driver(World({DRAFT: "faster"}, DFLASH), speculation=AUTO)
     settle(driver)

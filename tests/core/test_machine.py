@@ -90,8 +90,9 @@ def test_a_slow_prefill_never_turns_a_loss_into_a_pass():
     assert judge([measure(), measure(machine=0.93)], [candidate] * 3).verdict == "fail"
 
 
-def test_a_whole_draft_model_is_expected_to_slow_prefill():
-    result = judge([measure()], [measure(1.2, tokens_per_step=2.5, prefill=0.74)], "draft_model")
+@pytest.mark.parametrize("prefill", [0.7, 1.0])
+def test_a_whole_draft_model_may_slow_prefill_much_or_not_at_all(prefill):
+    result = judge([measure()], [measure(1.2, tokens_per_step=2.5, prefill=prefill)], "draft_model")
     assert (result.finding.reason, result.machine_change) == (Reason.MARGINAL, None)
 
 

@@ -67,7 +67,10 @@ class World:
         self.fates, self.own = fates or {}, own or Tuning(None, 0.8)
         self.restarts_itself = restarts_itself
         self.now, self.boot, self.version = 0.0, 0, "0.32.0"
-        self.model = "example/model"
+        self.model, self.runtime, self.fixed_kv_cache = "example/model", "native", False
+        self.ngram_ceiling, self.batch_limit_helps = None, True
+        self.shown = {}
+        """What the server says of itself, where that is not what it was told."""
         self.speed, self.workload = 1.0, "usual"
         """The machine's speed, and one of WORKLOADS."""
         self.files = self.loaded_files = 0
@@ -194,7 +197,13 @@ class World:
         )
 
     def describe(self):
-        return Deployment(f"command-{self.files}-{self.own.share}", self.own, self.model)
+        return Deployment(
+            f"command-{self.files}-{self.own.share}",
+            self.own,
+            self.model,
+            runtime=self.runtime,
+            fixed_kv_cache=self.fixed_kv_cache,
+        )
 
     def probe(self, generate):
         process = self.process
@@ -210,6 +219,7 @@ class World:
             in_flight=int(self.busy),
             tokens=self.now,
         )
+        facts = replace(facts, **self.shown)
         if not generate:
             return Probe("healthy", facts)
         return Probe("stuck" if process.fate == "hangs" else "serving", facts)
@@ -221,7 +231,7 @@ class World:
             return (1.02, 1.0) if self.workload == "prefill" else SPEEDS["slow"]
         alone, loaded = SPEEDS.get(fate, SPEEDS["plain"])
         if fate == "overloaded" and "num_speculative_tokens_per_batch_size" in tuning.speculative:
-            loaded = 1.0
+            loaded = 1.0 if self.batch_limit_helps else loaded
         if fate == "deeper":
             alone = count_accepted(tuning.depth).generated_tokens / 1000 / (1 + 0.08 * tuning.depth)
         return alone, loaded
@@ -240,7 +250,13 @@ class World:
             for level, speed in ((1, alone), (8, loaded))
         )
         fraction = 0.9 if self.workload == "prefill" else 0.002
-        return Measurement(runs, 120, count_accepted(tuning.depth) if searched else None, fraction)
+        return Measurement(
+            runs,
+            120,
+            count_accepted(tuning.depth) if searched else None,
+            fraction,
+            self.ngram_ceiling,
+        )
 
     # What the adapters would do.
 

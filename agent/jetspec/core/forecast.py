@@ -110,11 +110,16 @@ def _count_restarts(
 ) -> Forecast:
     last, most = candidates[-1], situation.config.service.max_restarts
     kept = situation.count_restarts(candidates, and_back=False)
+    rejected = kept + 1
+    if last.purpose != "apply" and last.tuning == situation.kept_tuning:
+        # It is judged once the baseline is measured, and only the unit's own comes back regardless.
+        is_own = last.tuning.speculative == situation.own.speculative
+        rejected = kept if is_own else max(1, kept - 1)
     # Any start with speculation may need its share adjusted, so only the budget bounds it.
     return replace(
         forecast,
         after=last.tuning,
         restarts_if_kept=kept,
-        restarts_if_rejected=kept + (last.tuning != situation.own or last.purpose == "apply"),
+        restarts_if_rejected=rejected,
         restarts_at_most=min(most, kept + 2) if last.purpose == "apply" else most,
     )

@@ -83,13 +83,13 @@ def _plan_speculation(situation: Situation) -> Plan:
 
 
 def _find_best_in_force(situation: Situation, race: Race) -> Verdict | None:
-    """The best so far is kept at once, but only if it is kept already or has just been measured."""
-    in_force = [
-        verdict
-        for verdict in race.verdicts
-        if verdict.tuning == situation.kept_tuning
-        or (verdict.tuning == situation.running and not verdict.recalled)
-    ]
+    """The best so far is kept at once, of the commands that need no restart to prove them.
+
+    Those are the kept one, and of the ones measured in this run, what runs and what ran before.
+    """
+    measured = [entry.tuning for entry in situation.evidence.list_this_run() if entry.measurement]
+    at_hand = [tuning for tuning in (situation.running, situation.incumbent) if tuning in measured]
+    in_force = [each for each in race.verdicts if each.tuning in (situation.kept_tuning, *at_hand)]
     return find_winner(in_force, situation.config.verify)
 
 

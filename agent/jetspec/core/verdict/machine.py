@@ -47,7 +47,7 @@ LEAST_BLIND_ERROR = 0.15
 """For a machine that is known to vary, where prefill is too short to tell by how much."""
 
 _HEAD_COST = (0.03, 0.03)
-_PREFILL_COSTS = {None: (0.0, 0.0), "draft_model": (0.25, 0.15)}
+_PREFILL_COSTS = {None: (0.0, 0.0), "draft_model": (0.2, 0.2)}
 """What a method adds to prefill, give or take. A whole draft model reads the prompt too."""
 
 
@@ -131,7 +131,8 @@ def estimate_ratio(before: Side, after: Side, known_unsteady: bool = False) -> E
     else:
         starts = 1 / len(before.measurements) + 1 / len(after.measurements)
         straying = PREFILL_ERROR * math.sqrt(starts * PREFILL_WEIGHT)
-        error = math.hypot(straying, _find_prefill_cost(before, after)[1])
+        # The method's own cost is anywhere in its range, and no repeat narrows that.
+        error = math.hypot(straying, _find_prefill_cost(before, after)[1] / math.sqrt(3))
     # A slow prefill may be the command's own doing. So the machine is taken to have held the
     # command back by no more than it has been seen to vary.
     ratio, at_best = (
