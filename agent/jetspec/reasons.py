@@ -61,6 +61,7 @@ class Reason(str, Enum):
 
     # Only ever warnings.
     POWER_MODE = "PowerMode"
+    UNTRIED = "Untried"
     STALE_VERDICT = "StaleVerdict"
     DRAFT_UNCHECKED = "DraftUnchecked"
     DRAFT_WINDOW = "DraftWindow"
@@ -68,6 +69,8 @@ class Reason(str, Enum):
     REQUEST_PARAMETERS = "RequestParameters"
     NO_METRICS = "NoMetrics"
     UNNAMED_CONTAINER = "UnnamedContainer"
+    CACHE_NOT_MOUNTED = "CacheNotMounted"
+    PULLS_AT_START = "PullsAtStart"
     PROMPTS_SKIPPED = "PromptsSkipped"
     SLOWER = "Slower"
     UNSTEADY = "Unsteady"
