@@ -53,6 +53,20 @@ def test_the_metrics_of_a_speculating_server():
     assert metrics == Metrics(0, 45, 13, 1, Drafting(2, 10, 10, (2,) * 5), 0.25, 43520)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        'vllm:spec_decode_num_verified_tokens_per_pos_total{position="0"} 9.0',  # From 0.35.
+        'vllm:num_requests_waiting_by_reason{reason="capacity"} 9.0',
+        'vllm:prompt_tokens_total_cached{position="7"} 9.0',
+    ],
+)
+@pytest.mark.parametrize("page", ["metrics-ngram.prom", "metrics-plain.prom"])
+def test_a_metric_with_a_similar_name_changes_nothing(page, line):
+    text = (RECORDINGS / page).read_text()
+    assert parse_metrics(f"{text}{line}\n") == parse_metrics(text)
+
+
 def test_the_metrics_of_a_plain_server():
     assert parse_metrics((RECORDINGS / "metrics-plain.prom").read_text()).speculating is False
 

@@ -10,11 +10,21 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jetspec.server.client import Rejected, fetch, translate_errors
 
-# The page is 50 kB of histograms, and the parser is slow: it gets only these lines.
-WANTED = re.compile(
-    r"\n(vllm:(?:num_requests_(?:running|waiting)|cache_config_info"
-    r"|(?:prompt_tokens|generation_tokens|request_success|spec_decode_num_\w+)_total)[{ ].*)"
+# Each is matched whole: releases add others that begin alike and have the same labels.
+NAMES = (
+    "num_requests_running",
+    "num_requests_waiting",
+    "cache_config_info",
+    "prompt_tokens_total",
+    "generation_tokens_total",
+    "request_success_total",
+    "spec_decode_num_drafts_total",
+    "spec_decode_num_draft_tokens_total",
+    "spec_decode_num_accepted_tokens_total",
+    "spec_decode_num_accepted_tokens_per_pos_total",
 )
+# The page is 50 kB of histograms, and the parser is slow: it gets only these lines.
+WANTED = re.compile(rf"\n(vllm:(?:{'|'.join(NAMES)})[{{ ].*)")
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ def parse_metrics(text: str) -> Metrics:
                 cache = sample.labels
             elif not math.isfinite(sample.value):
                 continue
-            elif "position" in sample.labels:
+            elif name == "spec_decode_num_accepted_tokens_per_pos":
                 positions[int(sample.labels["position"])] += int(sample.value)
             else:
                 totals[name] += int(sample.value)
