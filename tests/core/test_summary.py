@@ -167,3 +167,22 @@ def test_the_record_of_a_run_has_the_verdict_on_an_incumbent_that_the_file_rules
     driver = Driver(World(own=own), speculation=NGRAM)
     settle(driver)
     assert [verdict.tuning.method for verdict in driver.state.run.verdicts] == ["mtp", "ngram"]
+
+
+def test_an_invalid_file_is_reported_before_a_missing_unit():
+    driver = Driver()
+    settle(driver)
+    driver.seen = {"unit": replace(driver.world.view(), state="missing")}
+    assert settle(driver) is Reason.UNIT_NOT_FOUND
+    driver.seen["config_error"] = BAD_FILE
+    assert settle(driver) is Reason.INVALID_CONFIG
+
+
+@pytest.mark.parametrize("tables", [{}, {"speculation": NGRAM}])
+def test_an_edit_of_the_unit_holds_up_whatever_jetspec_has_yet_to_do(tables):
+    """That is a change that is asked for, or the removal of one that no longer is."""
+    driver = Driver() if tables else Driver(speculation=EAGLE)
+    settle(driver)
+    driver.world.edit_unit(restart=False)
+    driver.edit(**tables)
+    assert settle(driver) is Reason.UNIT_EDITED

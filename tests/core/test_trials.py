@@ -257,3 +257,18 @@ def test_leaving_the_depth_to_jetspec_searches_on_from_the_kept_one():
     driver.edit(speculation=EAGLE)
     assert settle(driver) is Reason.PASSED
     assert list_restarts(driver)[1][1] > 5 and driver.world.process.tuning.depth > 5
+
+
+def test_a_pause_ends_a_trial_and_goes_back():
+    driver = Driver(speculation=EAGLE)
+    run_to_trial(driver)
+    driver.edit(speculation=EAGLE, paused=True)
+    assert (settle(driver), list_restarts(driver)) == (Reason.PAUSED, [("eagle3", 5, 0.75), OWN])
+    assert len(driver.measured) == 1
+
+
+def test_a_start_that_dies_before_it_is_seen_still_fails_its_trial():
+    driver = Driver(World({HEAD: "rejected"}), speculation=EAGLE)
+    driver.run_until(lambda: len(driver.world.starts) > 1)
+    driver.world.advance(60)
+    assert settle(driver) is Reason.CONFIG_REJECTED

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from jetspec.core.facts import Probe
-from jetspec.core.state.effects import Restart
+from jetspec.core.state.effects import Measure, Restart, SetKept
 from jetspec.core.state.observation import Ending, Stamp
-from jetspec.core.unit.probing import LONGEST_PAUSE, find_pause
+from jetspec.core.unit.probing import EAGER_SECONDS, LONGEST_PAUSE, find_pause, find_probe_interval
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -196,3 +196,51 @@ def test_a_way_back_that_starts_another_command_is_a_failure():
     driver.world.process.stamp = Stamp("kept", "of another command")
     driver.turn()
     assert driver.summary.finding.reason is Reason.REVERT_FAILED
+
+
+def test_no_probe_disturbs_a_benchmark_or_goes_to_a_stopped_unit():
+    driver = Driver(speculation=EAGLE, verify={"watch_interval": 1})
+    for _ in range(40):
+        driver.turn()
+        assert not (driver.decision.look and isinstance(driver.decision.work, Measure))
+    driver.world.stop()
+    for _ in range(5):
+        driver.turn()
+        assert driver.decision.look is None
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_slow_start_is_watched_closely_only_if_jetspec_waits_for_it(ours):
+    driver = Driver(speculation=EAGLE if ours else {})
+    driver.run_until(lambda: len(driver.world.starts) > 1) if ours else driver.world.start()
+    driver.world.advance(90)
+    driver.turn()
+    eager = find_probe_interval(driver.state, driver.observe()) == EAGER_SECONDS
+    assert eager == ours
+
+
+def test_a_dead_unit_is_started_again_ever_more_slowly_and_at_once_after_a_retry():
+    driver = Driver(World({HEAD: "slow"}), speculation=EAGLE)
+    run_to_trial(driver)
+    driver.world.fates[0.8] = "too_high"
+    assert settle(driver) is Reason.REVERT_FAILED
+    driver.run_until(lambda: len(list_restarts(driver)) == 4)
+    for _ in range(5):
+        driver.turn()
+    assert len(list_restarts(driver)) == 4
+    driver.ask_retry()
+    for _ in range(2):
+        driver.turn()
+    assert len(list_restarts(driver)) == 5
+
+
+def test_an_outdated_drop_in_is_not_rewritten_over_the_operators_edit():
+    driver = keep()
+    view = driver.world.view()
+    outdated = replace(view, kept=replace(view.kept, outdated=True))
+    driver.seen = {"unit": replace(outdated, edited=True)}
+    driver.turn()
+    assert driver.decision.effect is None
+    driver.seen = {"unit": outdated}
+    driver.turn()
+    assert isinstance(driver.decision.effect, SetKept)

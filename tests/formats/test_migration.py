@@ -81,6 +81,7 @@ def test_rejections_are_remembered_for_this_file_and_for_another():
     assert settle(driver) is Reason.START_TIMEOUT
     driver.edit(speculation=EAGLE)
     assert (settle(driver), list_restarts(driver), driver.measured) == (Reason.NO_GAIN, [], [])
+    assert driver.state.run.outcome.verdict.recalled
 
 
 def test_a_remembered_timeout_still_yields_to_a_longer_one():
