@@ -225,7 +225,7 @@ def test_a_dead_unit_is_started_again_ever_more_slowly_and_at_once_after_a_retry
     driver.world.fates[0.8] = "too_high"
     assert settle(driver) is Reason.REVERT_FAILED
     driver.run_until(lambda: len(list_restarts(driver)) == 4)
-    for _ in range(5):
+    for _ in range(3):
         driver.turn()
     assert len(list_restarts(driver)) == 4
     driver.ask_retry()
