@@ -98,9 +98,8 @@ def print_attempt(attempt):
     return depth
 
 
-def main():
-    parts = {"loop": run_loop, "failures": run_failures, "sweep": run_sweep}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(parts, description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     names = parser.parse_args().parts or list(parts)
     if unknown := set(names) - set(parts):
@@ -111,8 +110,8 @@ def main():
         with Box() as box:
             install_source(box)
             results += parts[name](box)
-    return 0 if all(results) else 1
+    sys.exit(0 if all(results) else 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_parts({"loop": run_loop, "failures": run_failures, "sweep": run_sweep}, __doc__)

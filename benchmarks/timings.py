@@ -11,8 +11,8 @@ from jetspec.core.verdict.measurement import Level, Measurement, Sample
 VERIFY = Verify()
 NOISE = 0.05
 TTFT, TPOT = 0.1, 0.04
-UNTIMED = VERIFY.load_concurrency + 2
-"""Each side also sends a warm-up wave, a long prompt and a tool call."""
+UNTIMED = VERIFY.load_concurrency + 9
+"""Each side also sends a warm-up wave, six more probes with tools on, and three greedy prompts."""
 
 
 @dataclass(frozen=True)

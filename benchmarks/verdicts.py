@@ -54,7 +54,7 @@ def list_steady_rows(runs):
         yield f"LoadRegression, true change {change:+.0%}", rate, "%", least, most
     for label, case in (("pass (+52%, +4% loaded)", Case(0.52)), ("fail (-10%)", Case(-0.1))):
         results = run_case(case, runs)
-        yield f"mean requests, clear {label}", count_requests(results), "", None, 100
+        yield f"mean requests, clear {label}", count_requests(results), "", None, 130
 
 
 def list_close_rows(case, results):
@@ -106,7 +106,7 @@ def list_drift_rows(runs):
             None,
             restarts,
         )
-        yield "  mean requests", mean(result.requests for result in results), "", None, 100
+        yield "  mean requests", mean(result.requests for result in results), "", None, 130
 
 
 def print_rows(rows):

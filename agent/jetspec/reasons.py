@@ -28,6 +28,8 @@ class Reason(str, Enum):
     RESTART_LIMIT = "RestartLimit"
     STORAGE_FAILED = "StorageFailed"
     BENCHMARK_FAILED = "BenchmarkFailed"
+    REQUEST_PARAMETERS = "RequestParameters"
+    NO_METRICS = "NoMetrics"
 
     # Gone back.
     NO_GAIN = "NoGain"
@@ -43,6 +45,8 @@ class Reason(str, Enum):
     ABORTED = "Aborted"
     TRIAL_TIMEOUT = "TrialTimeout"
     INCONCLUSIVE = "Inconclusive"
+    CONTEXT_REDUCED = "ContextReduced"
+    REGRESSED = "Regressed"
 
     # vLLM is down.
     NOT_SERVING = "NotServing"
@@ -66,13 +70,12 @@ class Reason(str, Enum):
     DRAFT_UNCHECKED = "DraftUnchecked"
     DRAFT_WINDOW = "DraftWindow"
     DRAFT_NOT_FETCHED = "DraftNotFetched"
-    REQUEST_PARAMETERS = "RequestParameters"
-    NO_METRICS = "NoMetrics"
     UNNAMED_CONTAINER = "UnnamedContainer"
     CACHE_NOT_MOUNTED = "CacheNotMounted"
     PULLS_AT_START = "PullsAtStart"
     PROMPTS_SKIPPED = "PromptsSkipped"
     SLOWER = "Slower"
+    CACHE_HITS_LOST = "CacheHitsLost"
     UNSTEADY = "Unsteady"
     STATE_REBUILT = "StateRebuilt"
 

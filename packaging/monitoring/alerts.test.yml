@@ -19,6 +19,21 @@ tests:
               summary: jetspec on dead has stopped writing its status.
               hint: Its other metrics are stale. See `systemctl status jetspec`.
 
+  - name: a regression fires, even at health 0
+    interval: 1m
+    input_series:
+      - {series: 'jetspec_regressed{job="node", instance="slow"}', values: 0x5 1x10}
+      - {series: 'jetspec_regressed{job="node", instance="fine"}', values: 0x15}
+    alert_rule_test:
+      - {alertname: JetspecRegressed, eval_time: 9m, exp_alerts: []}
+      - alertname: JetspecRegressed
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: node, instance: slow}
+            exp_annotations:
+              summary: Speculation on slow has stopped paying on live traffic.
+              hint: "`jetspec status` has the figures, and says whether it still runs."
+
   - name: vanished metrics fire, unless the whole device is down
     interval: 1m
     input_series:

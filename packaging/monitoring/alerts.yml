@@ -41,6 +41,16 @@ groups:
           summary: "vLLM on {{ $labels.instance }} serves, but not as asked: {{ $labels.reason }}."
           hint: "`jetspec status` has the figures and what to do."
 
+      # It also fires with on_regression = "warn", and while going back waits for the window.
+      - alert: JetspecRegressed
+        expr: jetspec_regressed == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Speculation on {{ $labels.instance }} has stopped paying on live traffic.
+          hint: "`jetspec status` has the figures, and says whether it still runs."
+
       # Longer than a day, because waiting for the nightly restart window is normal.
       - alert: JetspecNotSettling
         expr: max without (phase, reason) (jetspec_status_info{phase!~"settled|paused|stopped"})

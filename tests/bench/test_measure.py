@@ -57,7 +57,15 @@ def list_reasons(warnings):
 def test_a_baseline(baseline):
     assert [(e.concurrency, len(e.rounds)) for e in baseline.levels] == [(1, 2), (8, 3)]
     assert {sample.tokens for sample in baseline.levels[0].rounds[0]} == {24}
-    assert {each.probe for each in baseline.answers} == {None, "easy", "tool", "long"}
+    assert {each.probe for each in baseline.answers} == {
+        None,
+        "easy",
+        "plain",
+        "tool",
+        "json",
+        "long",
+        "cached",
+    }
     assert (baseline.acceptance, list_reasons(baseline.warnings)) == (None, [])
     adapter = TypeAdapter(Measurement)
     assert adapter.validate_json(adapter.dump_json(baseline)) == baseline
@@ -67,7 +75,8 @@ def test_a_sound_candidate_and_what_it_cost(baseline):
     with run_simulator(*TOOLS, profile=QUICK, speculative=NGRAM) as server:
         candidate = measure(write_job(server, baseline=baseline, tools=True, full=True)).measurement
         with open_client(Endpoint(server.url), 30) as client:
-            assert fetch_metrics(client).finished == candidate.requests >= 58
+            # The model takes no images, so that probe is turned down.
+            assert fetch_metrics(client).finished == candidate.requests - 1 >= 58
     acceptance = candidate.acceptance
     measured = sum(map(len, candidate.get_rounds(1)))
     assert (acceptance.requests, acceptance.generated_tokens) == (measured, measured * 24)
@@ -181,7 +190,7 @@ def test_a_request_that_other_traffic_touched_is_sent_again():
     with run_simulator("--max-model-len", "1024", profile=QUICK) as server:
 
         def intrude(progress):
-            if progress.done == 10 and seen[-1].done == 9:
+            if progress.done == 15 and seen[-1].done == 14:
                 assert probe_server(Endpoint(server.url), True, 30).state == "serving"
             seen.append(progress)
 

@@ -9,6 +9,8 @@ from jetspec.server.stream import Reply
 TEXT = " ".join(f"word{n}" for n in range(120))
 PROMPT = Prompt(({"role": "user", "content": TEXT},))
 
+TOOLS = {"tools": [{"function": {"name": "read"}}]}
+
 
 def stream(pieces, tokens=None):
     arrivals = [float(n + 1) for n in range(len(pieces))]
@@ -65,4 +67,17 @@ def test_a_speculating_server_gives_no_ceiling():
 )
 def test_a_call_that_the_token_limit_cut_is_not_broken(calls, finish, flaws):
     reply = Reply(pieces=["Let me see."], calls=calls, finish=finish)
-    assert read_answer(PROMPT, reply, 1, ["read"], "tool").flaws == flaws
+    assert read_answer(PROMPT, reply, 1, TOOLS, "tool").flaws == flaws
+
+
+@pytest.mark.parametrize(
+    ("thought", "content", "flaw"),
+    [
+        ("", "<function=read> hall", "leak"),
+        ("", 'I call {"name": "read"}', "leak"),
+        ("I could write <tool_call>. ", "It is warm.", "no_call"),
+    ],
+)
+def test_a_calls_markup_is_a_leak_except_in_reasoning(thought, content, flaw):
+    reply = Reply(pieces=[thought, content], thought=len(thought), finish="stop")
+    assert read_answer(PROMPT, reply, 1, TOOLS, "tool").flaws == (flaw,)

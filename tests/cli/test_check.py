@@ -90,3 +90,9 @@ def test_what_cannot_be_trusted_is_unknown(check, content):
 
 def test_a_usage_error_is_unknown_and_not_critical(check):
     assert check(make_status(), "--warning", "5").returncode == 3
+
+
+def test_live_figures_are_performance_data(check):
+    live = {"since_unix": 5, "requests": 50, "tpot_ms": 28.5, "gain": 0.5, "seconds_saved": None}
+    data = check(make_status(live=live)).stdout.split(" | ")[1].split()
+    assert data[-3:] == ["live_requests=50c", "live_tpot_ms=28.5ms", "live_gain=50.0%"]

@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 from jetspec.command.expand import expand_line
@@ -123,3 +125,16 @@ def test_context_lengths(text, length):
 def test_a_fixed_cache_and_a_download_folder_are_noticed():
     launch = inspect("vllm serve m --kv-cache-memory-bytes 2G --download_dir /d")
     assert (launch.deployment.fixed_kv_cache, launch.download_dir) == (True, "/d")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["--override-generation-config", '{"temperature":0.7,"min_p":0.05}'], True),
+        (["--override_generation_config.min_p=0.05"], True),
+        (["--override-generation-config", '{"temperature":0,"min_p":0.05}'], False),
+        (["--override-generation-config", "not JSON"], False),
+    ],
+)
+def test_a_default_min_p_is_noticed(words, expected):
+    assert inspect(shlex.join(["vllm", "serve", "m", *words])).deployment.default_min_p == expected

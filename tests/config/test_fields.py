@@ -41,11 +41,33 @@ def test_spec_bench_gives_its_first_turn(read):
 
 
 def test_unused_fields_are_named_at_every_level(read):
-    body = {"messages": [{**USER, "images": ["a"]}], "temperature": 0, "stop": [], "user": None}
+    body = {"messages": [{**USER, "images": ["a"]}], "n": 2, "stop": [], "user": None}
     found = read(json.dumps({"custom_id": "1", "body": body, "A private key?": 1}))
-    assert found.left.fields == {"custom_id", "temperature", "messages.images", "(other)"}
+    assert found.left.fields == {"custom_id", "n", "messages.images", "(other)"}
 
 
 def test_the_names_of_unused_fields_are_bounded(read):
     found = read(json.dumps([{"prompt": "a", f"key{n}": 1} for n in range(500)]))
     assert len(found.left.fields) == 41
+
+
+@pytest.mark.parametrize(
+    ("fields", "sent", "unused"),
+    [
+        ({"temperature": 0, "stop": "x", "n": 3}, {"temperature": 0, "stop": "x"}, {"n"}),
+        ({"max_completion_tokens": 9, "max_tokens": 5}, {"max_tokens": 9}, set()),
+        ({"extra_body": {"top_k": 5}, "seed": None}, {"top_k": 5}, set()),
+        ({"tools": [], "tool_choice": "none"}, {}, set()),
+        ({"tools": "a data set's text", "temperature": "warm"}, {}, {"tools", "temperature"}),
+    ],
+)
+def test_a_records_own_request_fields(read, fields, sent, unused):
+    found, bare = read(json.dumps({"prompt": "Hi", **fields})), read('{"prompt": "Hi"}')
+    assert (found.prompts[0].request, found.left.fields) == (sent, unused)
+    # The digest that an earlier release stored still matches.
+    assert (found.digest, bool(found.fields_digest)) == (bare.digest, bool(sent))
+
+
+def test_of_a_prompts_repeats_the_same_one_counts_in_any_order(read):
+    rows = [json.dumps({"prompt": "Hi", "seed": seed}) for seed in (1, 2)]
+    assert read("\n".join(rows)) == read("\n".join(reversed(rows)))

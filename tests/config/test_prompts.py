@@ -103,8 +103,8 @@ def test_plain_text_may_start_like_json(read, text):
         ('["private",\n4]', 2),
         ('{"prompt": "private \\ud800"}', 1),
         (b"a\nprivate caf\xe9\n", 2),
-        pytest.param("a\n" + "private " * 140_000, 2, id="long line"),
-        pytest.param('["a",\n"' + "private " * 160_000 + '"]', 2, id="long record"),
+        pytest.param("a\n" + "private " * 1_100_000, 2, id="long line"),
+        pytest.param('["a",\n"' + "private " * 1_200_000 + '"]', 2, id="long record"),
         pytest.param("[" * 50_000, 1, id="nested"),
     ],
 )
@@ -164,3 +164,12 @@ def test_huge_prompts_shrink_the_sample(read):
     found = read("\n".join(texts))
     assert len(found.prompts) == 4
     assert found.digest == read("\n".join(reversed(texts))).digest
+
+
+def test_camera_frames_are_read_and_at_least_four_are_sampled(read):
+    def ask(number):
+        url = f"data:image/jpeg;base64,{number}" + "A" * 2_000_000
+        return {"messages": [{"role": "user", "content": [{"image_url": {"url": url}}]}]}
+
+    found = read(lines(map(ask, range(6))))
+    assert (found.total, len(found.prompts)) == (6, 4)

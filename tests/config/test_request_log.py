@@ -33,6 +33,6 @@ def test_only_what_clients_asked_is_read(read, prefix):
         log(build_body(CHAT, "m", probe.QUESTION, probe.TOKENS, {"ignore_eos": True})),
     ]
     found = read("Loading shards: 100%\n" + "".join(f"{prefix}{each}\n" for each in messages))
-    assert found == read(json.dumps(["Hello\nthere", "Once"]))
+    first = {"prompt": "Hello\nthere", "model": "m", "tools": [{}]}
+    assert found == read(json.dumps([first, {"prompt": "Once", "temperature": 0.7}]))
     assert (found.layout.format, found.left.records) == ("vllm-log", 5)
-    assert found.left.fields == {"model", "tools", "temperature"}

@@ -150,7 +150,7 @@ class Driver:
             release=self.release,
             probed=probed,
             done=done,
-            work_is_busy=world.busy,
+            work_is_busy=world.busy and world.crowds,
         )
 
     def _finish_work(self):
@@ -164,7 +164,9 @@ class Driver:
             done = Done(work, self.fetch_problem)
         elif not world.is_up() or world.process.invocation != work.invocation:
             done = Done(work, LOST)
-        elif (world.busy and world.process.fate != "hangs") or world.now - since < MEASURE_SECONDS:
+        elif world.now - since < MEASURE_SECONDS or (
+            world.busy and world.crowds and world.process.fate != "hangs"
+        ):
             return None
         else:
             done = self._measure(work)

@@ -62,7 +62,9 @@ class Oracle:
         if not isinstance(decision.effect, Restart):
             return
         # 2: no restart without an input or a failure.
-        assert self.quiet != self.world.process, "a restart that nothing called for"
+        assert self.quiet != self.world.process or not self.world.pays(), (
+            "a restart that nothing called for"
+        )
         # 2: no run exceeds its restarts. What happens to a settled device is not the run's.
         state, run = decision.state, decision.state.run
         fell_back = run and any(
@@ -125,7 +127,8 @@ class Oracle:
         if summary.health == 2 or finding.reason is Reason.RELEASED:
             return
         # 4: status never says what the server contradicts.
-        verdict = decision.state.run.outcome.verdict if decision.state.run else None
+        run = decision.state.run
+        verdict = run.outcome.verdict if run and finding.reason is not Reason.BUSY else None
         if finding.reason is Reason.PASSED:
             assert process.tuning == decision.state.kept.tuning == verdict.tuning
         if "is not kept" in finding.message:
@@ -133,7 +136,7 @@ class Oracle:
         self._check_speed(summary, decision.state)
         self.ran, self.edits = process.tuning, 0
         # A refusal may lift by itself: a draft appears, or a disk gets room.
-        lifts = obs.blocker or finding.reason is Reason.DRAFT_UNAVAILABLE
+        lifts = obs.blocker or finding.reason in (Reason.DRAFT_UNAVAILABLE, Reason.BUSY)
         self.quiet = None if lifts or process.fate == "hangs" else replace(process)
 
     def _check_new_trial(self, state, obs, restarted):

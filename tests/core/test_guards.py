@@ -129,8 +129,9 @@ def test_power_mode(device, mode, result):
     ("request_", "result"),
     [
         ({"temperature": 0.7, "min_p": 0, "logit_bias": {}}, "ok"),
-        ({"min_p": 0.05}, "warn"),
-        ({"logit_bias": {"5": 1}}, "warn"),
+        ({"min_p": 0.05}, "refuse"),
+        ({"min_p": 0.05, "temperature": 0}, "ok"),
+        ({"logit_bias": {"5": 1}}, "refuse"),
         ({"ignore_eos": True}, "warn"),
     ],
 )

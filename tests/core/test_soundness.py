@@ -43,10 +43,10 @@ def test_broken_text(text, flaw):
 @pytest.mark.parametrize(
     ("name", "arguments", "valid"),
     [("read", '{"a": 1}', True), ("read", '{"a": ', False), ("read", "[]", False)]
-    + [(name, "{}", False) for name in ("", "reed")],
+    + [(name, "{}", False) for name in ("", "reed", "read")],
 )
 def test_tool_calls(name, arguments, valid):
-    assert is_valid_call(name, arguments, ["read"]) == valid
+    assert is_valid_call(name, arguments, {"read": ["a"]}) == valid
 
 
 def test_sliding_into_a_stutter_is_a_mild_flaw():

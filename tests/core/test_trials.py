@@ -115,13 +115,13 @@ def test_the_benchmark_gets_a_baseline_only_for_a_candidate():
     assert list(asked.values()) == [(False, False), (True, False), (True, True)]
 
 
-def test_measuring_the_kept_command_in_place_has_no_time_limit():
+@pytest.mark.parametrize(("busy", "reason"), [(False, Reason.PASSED), (True, Reason.TRIAL_TIMEOUT)])
+def test_measuring_in_place_has_a_time_limit_only_while_it_is_held_up(busy, reason):
     driver = Driver(speculation=EAGLE, service={"trial_timeout": "5m"})
-    driver.world.busy = True
-    for _ in range(30):
-        driver.turn()
-    driver.world.busy = False
-    assert settle(driver) is Reason.PASSED
+    driver.run_until(lambda: isinstance(driver.decision.work, Measure))
+    driver.world.busy, driver.work = busy, (driver.decision.work, driver.world.now + 600)
+    driver.run_until(lambda: driver.summary.phase == "settled")
+    assert (driver.summary.finding.reason, len(list_restarts(driver))) == (reason, not busy)
 
 
 def test_an_abort_while_the_incumbent_is_measured_leaves_it_kept_and_measurable():
@@ -272,3 +272,14 @@ def test_a_start_that_dies_before_it_is_seen_still_fails_its_trial():
     driver.run_until(lambda: len(driver.world.starts) > 1)
     driver.world.advance(60)
     assert settle(driver) is Reason.CONFIG_REJECTED
+
+
+def test_an_interruption_is_recorded_before_vllm_is_back():
+    driver = Driver(speculation=EAGLE)
+    run_to_trial(driver)
+    driver.cut_power()
+    driver.turn(most_seconds=1)
+    assert (driver.summary.phase, driver.summary.finding.reason) == (
+        "reverting",
+        Reason.INTERRUPTED,
+    )

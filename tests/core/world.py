@@ -79,6 +79,8 @@ class World:
         self.damaged = False
         """The kept drop-in has lost its record, and systemd still has it loaded."""
         self.prepared = self.dirty = self.stopped = self.busy = self.read_only = False
+        self.crowds = True
+        """Being busy holds a measurement up."""
         self.process = self.ending = None
         self.starts = []
         self.start()
@@ -117,6 +119,10 @@ class World:
 
     def is_up(self):
         return not self.stopped and self.process is not None and self.process.died_at is None
+
+    def pays(self):
+        """On live traffic, which this world has none of."""
+        return True
 
     def is_retrying(self):
         """The trial's drop-in turns Restart= off; a death that it covered stays final."""

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from jetspec.core.unit.probing import LONGEST_PAUSE
+from jetspec.daemon.config_reader import ConfigReader
+from jetspec.host.locations import Locations
 from tests.daemon.stage import Stage, hash_text
 
 OLD, NEW = "[memory]\nmin_free_gib = 3\n", "[memory]\nmin_free_gib = 4\n"
@@ -164,3 +166,19 @@ def test_generation_rises_with_each_input_and_with_nothing_else(stage):
     stage.wait_for(lambda s: s["observed_at_unix"] > status["observed_at_unix"])
     stage.stop()
     assert stage.start()["generation"] == status["generation"]
+
+
+def test_the_sample_of_prompts_stays_on_disk_and_outlasts_its_file(tmp_path):
+    (tmp_path / "p.txt").write_text("Say something.\n")
+    config = tmp_path / "jetspec.toml"
+    config.write_text('workload.prompts = "p.txt"\n')
+    locations = Locations(config, tmp_path, tmp_path, tmp_path)
+    reader = ConfigReader(locations)
+    for edit in ("", "paused = true\n"):
+        config.write_text(edit + config.read_text())
+        reader.refresh(0, at_once=False)
+        reader.refresh(10, at_once=False)
+    assert (reader.loaded.config.paused, reader.loaded.prompts) == (True, None)
+    (tmp_path / "p.txt").unlink()
+    (prompt,) = ConfigReader(locations).load_prompts()
+    assert prompt.messages[0]["content"] == "Say something."

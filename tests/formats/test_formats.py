@@ -47,7 +47,9 @@ def test_the_current_format_is_pinned():
 def test_the_last_valid_file_is_loaded_whole(folder, tmp_path):
     shutil.copy(folder / "desired.json", tmp_path)
     reader = ConfigReader(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
-    Store(tmp_path / "saved", LoadedConfig).save(reader.loaded)
+    Store(tmp_path / "saved", LoadedConfig).save(
+        replace(reader.loaded, prompts=reader.load_prompts())
+    )
     stored = read_data(folder / "desired.json")
     stored["config"] = stored.pop("desired", None) or stored["config"]
     assert list_losses(stored, read_data(tmp_path / "saved")) == []

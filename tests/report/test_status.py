@@ -20,10 +20,12 @@ from jetspec.core.state.model import (
     Run,
     Running,
     State,
+    Tally,
     Trial,
 )
 from jetspec.core.state.observation import Observation, UnitView
 from jetspec.core.summary import Summary
+from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import (
     Acceptance,
     IncumbentGain,
@@ -96,6 +98,9 @@ def make_state(config=EAGLE, result=RESULT, model="org/model", version="0.32.0")
         ),
         restarts_total=4,
         outage_seconds_total=612.34,
+        tally=Tally(
+            tuning.token, NOW - 3600, Usage(3600, 50, 0, 0, 5050, 4, 140, 0, 2000, 6000, 3000)
+        ),
         live=Live(Health("one", 10, 490, True, facts)),
     )
 

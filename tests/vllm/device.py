@@ -25,7 +25,7 @@ _STARTED = "39f53479d3a045ac8e11786248231fbf"
 
 
 class RealDevice:
-    def __init__(self, box, model, unseen_offline=False, quick=False):
+    def __init__(self, box, model, unseen_offline=False, quick=False, flags=""):
         """`box` has not booted yet. Returns once vLLM serves.
 
         `unseen_offline` sets HF_HUB_OFFLINE for all units rather than in this one, so that
@@ -33,7 +33,7 @@ class RealDevice:
         shortens each start, at the price of figures that say less about an ordinary vLLM.
         """
         self.box = box
-        ensure_vllm().install(box, model=model, extra=QUICK_FLAGS if quick else "")
+        ensure_vllm().install(box, model=model, extra=f"{QUICK_FLAGS} {flags}" if quick else flags)
         if quick:
             box.write(f"{UNIT}.d/quick.conf", f"[Service]\nEnvironment={QUICK_VARIABLES}\n")
         if unseen_offline:

@@ -20,8 +20,8 @@ EAGLE3 = {"method": "eagle3", "model": "/srv/head", "num_speculative_tokens": 3}
 SETTINGS = {
     # One restart is held back for going back, so no search of depths follows.
     "service": {"max_restarts": 2},
-    # The first token, and three whole steps.
-    "workload": {"prompts": QUESTIONS, "output_tokens": 13},
+    # The first token, and three whole steps. The head knows only the greedy answers.
+    "workload": {"prompts": QUESTIONS, "output_tokens": 13, "request": {"temperature": 0}},
     "verify": {"load_concurrency": 2},
 }
 

@@ -1,8 +1,10 @@
 """What the benchmark's child process is asked, and what it answers."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from jetspec.config.model import Prompt, Verify, Workload
+from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.reasons import Finding
 from jetspec.server.client import Endpoint
@@ -29,15 +31,23 @@ class MeasureJob:
     budget_seconds: float = 900
     """After this long, nothing more is measured to settle a close call or to outlast drift."""
 
+    source: Literal["auto", "benchmark", "traffic"] = "benchmark"
+    patience_seconds: float = 0
+    """How long other requests may hold the benchmark up, and clients the timing of traffic."""
+
+    seen: tuple[Usage, ...] = ()
+    """Slices of this server's traffic that are known already."""
+
 
 @dataclass(frozen=True)
 class Progress:
     step: str
     done: int
     total: int
-    """In requests. It grows when a close call needs more."""
+    """In requests, or slices of traffic. It grows when a close call needs more."""
 
     busy: bool = False
+    """Other requests have held it up for too long."""
 
 
 @dataclass(frozen=True)

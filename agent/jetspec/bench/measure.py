@@ -2,11 +2,15 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from jetspec.bench import summary
+from jetspec.bench.gathering import Gatherer
 from jetspec.bench.job import MeasureJob, MeasureResult, Progress
+from jetspec.bench.pacing import Crowded
+from jetspec.bench.probes import Probes
 from jetspec.bench.prompts import name_prompt
-from jetspec.bench.sampling import Plan, Sampler
+from jetspec.bench.sampling import BASELINE_SLICES, Plan, Sampler
 from jetspec.bench.session import Recorded, Session
 from jetspec.core.verdict.measurement import Level, Measurement
 from jetspec.reasons import Finding, Reason, Refusal
@@ -22,12 +26,14 @@ def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) 
     try:
         with open_client(job.endpoint, job.stall_seconds) as client:
             session = Session(client, job, plan, tell)
-            session.warm_up()
-            session.probe_tools()
-            session.probe_long()
+            probes = Probes(session)
+            session.pacing.total = probes.count_requests() + session.count_requests()
+            probes.run()
             sampler = Sampler(session, plan)
-            sampler.run()
-            session.follow_up()
+            traffic = _time_single(session, probes, sampler)
+            _time_loads(session, sampler)
+            session.take_greedy()
+            probes.follow_up()
     except Refusal as refusal:
         return MeasureResult(None, refusal.finding)
     except Rejected as error:
@@ -36,31 +42,77 @@ def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) 
     except ServerError as error:
         reason = Reason.HUNG if isinstance(error, TimedOut) else Reason.CRASHED
         return MeasureResult(None, Finding(reason, str(error), LOG_HINT))
-    return MeasureResult(_assemble(job, session, sampler, time.monotonic() - began), None)
+    measurement = _assemble(session, sampler, traffic)
+    seconds = round(time.monotonic() - began, 3)
+    return MeasureResult(replace(measurement, seconds=seconds, cache_hit=probes.cache_hit), None)
 
 
-def _assemble(job: MeasureJob, session: Session, sampler: Sampler, seconds: float) -> Measurement:
+def _time_single(session: Session, probes: Probes, sampler: Sampler) -> Gatherer | None:
+    """By rounds of prompts, or else by the traffic that is returned."""
+    job, gatherer = session.job, Gatherer(session)
+    has_counters = session.sender.traffic.metrics.usage is not None
+    session.pacing.may_give_way = has_counters and job.source != "benchmark"
+    # Soundness needs no client, so it does not wait for one.
+    insists = has_counters and job.source == "traffic" and not job.soundness_only
+    turned = insists or bool(
+        session.pacing.may_give_way and job.baseline and job.baseline.source == "traffic"
+    )
+    while not (turned and gatherer.gather()):
+        if insists:
+            probes.check_life()
+            continue
+        try:
+            sampler.sample_single()
+            return None
+        except Crowded:
+            turned = True
+    sampler.kept.clear()
+    session.beside_traffic = True
+    session.take(1)  # For its answers.
+    return gatherer
+
+
+def _time_loads(session: Session, sampler: Sampler) -> None:
+    try:
+        sampler.sample_loads()
+    except Crowded:
+        session.beside_traffic = True
+        sampler.sample_loads()
+
+
+def _assemble(session: Session, sampler: Sampler, traffic: Gatherer | None) -> Measurement:
     levels = tuple(Level(level, sampler.get_rounds(level)) for level in sampler.kept)
     records = {
         level: [record for each in kept if isinstance(each, Recorded) for record in each.records]
         for level, kept in sampler.kept.items()
     }
-    return Measurement(
+    common = Measurement(
         runs=tuple(
             summary.summarize(e.concurrency, e.rounds, [r.reply for r in records[e.concurrency]])
             for e in levels
         ),
-        seconds=round(seconds, 3),
-        acceptance=summary.add_acceptance(records[1]),
-        prefill_fraction=summary.find_prefill_fraction(levels[0].rounds),
-        ngram_ceiling=summary.find_ngram_ceiling(records[1]),
         prompts=tuple(map(name_prompt, session.prompts)),
         kinds=tuple(prompt.kind for prompt in session.prompts),
         output_tokens=session.output_tokens,
         levels=levels,
         answers=tuple(session.answers),
         requests=session.sender.sent,
-        warnings=(*sampler.warnings, *_warn(job, session)),
+        warnings=(*sampler.warnings, *_warn(session.job, session)),
+        max_model_len=session.model.max_model_len,
+        has_fields=any(prompt.request for prompt in session.job.prompts or ()),
+    )
+    if traffic:
+        return summary.add_traffic(common, traffic.slices, traffic.readings)
+    single = records[1]
+    readings = [(record.before, record.after) for record in single]
+    generated = sum(record.reply.tokens or 0 for record in single)
+    return replace(
+        common,
+        # In case the other side has to be measured by its traffic.
+        slices=(*session.job.seen, *summary.list_slices(single)[-BASELINE_SLICES:]),
+        acceptance=summary.add_acceptance(readings, generated, len(single)),
+        prefill_fraction=summary.find_prefill_fraction(levels[0].rounds),
+        ngram_ceiling=summary.find_ngram_ceiling(single),
     )
 
 

@@ -1,5 +1,8 @@
 """What is sent: the measured prompts, and the fixed requests that warm up and probe."""
 
+import base64
+import struct
+import zlib
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
@@ -11,6 +14,8 @@ from jetspec.server.stream import flatten
 from jetspec.tuning import digest
 
 ROUND_SIZE = 12
+LINE_WORDS = 18
+IMAGE_PIXELS = 224
 
 TOOLS: dict[str, Any] = {
     "tools": [
@@ -31,6 +36,19 @@ TOOLS: dict[str, Any] = {
         }
     ],
     "tool_choice": "auto",
+}
+JSON_FORMAT: dict[str, Any] = {
+    "response_format": {
+        "type": "json_schema",
+        "json_schema": {
+            "name": "reading",
+            "schema": {
+                "type": "object",
+                "properties": {"room": {"type": "string"}, "is_warm": {"type": "boolean"}},
+                "required": ["room", "is_warm"],
+            },
+        },
+    }
 }
 
 
@@ -54,7 +72,12 @@ EASY_PROMPTS = tuple(
 TOOL_PROMPTS = (
     _ask("Use the tool to read the temperature in the kitchen.", "tool"),
     _ask("What is the humidity in the cellar right now? Call the tool to find out.", "tool"),
+    _ask("Call read_sensor for the temperature of the server room.", "tool"),
+    _ask("I need the greenhouse's humidity. Read it with the tool.", "tool"),
+    _ask("How warm is the workshop? Use the sensor there, and do not guess.", "tool"),
+    _ask("Please fetch the current humidity of the attic with your tool.", "tool"),
 )
+JSON_PROMPT = _ask("The kitchen is at 28 degrees. Give the room and whether it is warm.", "json")
 
 
 def name_prompt(prompt: Prompt) -> str:
@@ -84,6 +107,25 @@ def write_long_prompt(words: int) -> Prompt:
     lines = [
         f"Then the {people[n % 7]} took the {things[n % 11]} from the {places[n % 5]} "
         f"and left it at the {places[(n + 1 + n // 5 % 4) % 5]} for the night."
-        for n in range(words // 18)
+        for n in range(words // LINE_WORDS)
     ]
     return _ask(" ".join(lines) + "\n\nIn your own words, what kind of text is this?", "long")
+
+
+def write_image_prompt() -> Prompt:
+    """A PNG that is red above and blue below."""
+
+    def write_chunk(body: bytes) -> bytes:
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    side, colours = IMAGE_PIXELS, b"\xd0\x20\x20\x20\x20\xd0"
+    rows = b"".join((b"\0" + bit * (side // 8)) * (side // 2) for bit in (b"\x00", b"\xff"))
+    header = struct.pack(">IIBBBBB", side, side, 1, 3, 0, 0, 0)  # One bit a pixel, from a palette.
+    # Stored, not compressed: the bytes name the prompt, and must not depend on zlib's version.
+    chunks = (b"IHDR" + header, b"PLTE" + colours, b"IDAT" + zlib.compress(rows, 0), b"IEND")
+    image = base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(map(write_chunk, chunks))).decode()
+    content = [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}},
+        {"type": "text", "text": "Which colours does this picture have, and where?"},
+    ]
+    return Prompt(({"role": "user", "content": content},), "image")

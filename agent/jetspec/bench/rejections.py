@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jetspec.command.redact import redact
-from jetspec.server.client import SAID_LIMIT, Rejected
+from jetspec.server.client import SAID_LIMIT, Rejected, ServerError
 
 _MASK = "..."
 _ECHO = re.compile(r"""["']input["']:|input_value=|\[\d+, \d""")
@@ -21,7 +21,7 @@ _COMMON = re.compile(
 )
 
 
-def quote_rejection(error: Rejected, sent: Any, key: str | None) -> str:
+def quote_rejection(error: ServerError, sent: Any, key: str | None) -> str:
     """`sent` is all that the server may not be heard to repeat, as JSON values."""
     said = error.said.rpartition(" ")[0] if len(error.said) >= SAID_LIMIT else error.said
     said = redact(_ECHO.split(said)[0], [key] if key else [])

@@ -4,12 +4,19 @@ It has no I/O of its own, so that the error rates in docs/verdicts.md come from 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from jetspec.config.model import Verify, Workload
+from jetspec.core.usage import Usage
 from jetspec.core.verdict.comparison import find_drift, find_step_drift
-from jetspec.core.verdict.judge import find_clear_grade, format_change, is_load_clear
+from jetspec.core.verdict.judge import (
+    find_clear_grade,
+    format_change,
+    is_load_clear,
+    is_traffic_clear,
+)
 from jetspec.core.verdict.measurement import Measurement, Round
 from jetspec.reasons import Finding, Reason
 
@@ -22,6 +29,12 @@ MOST_WAVES = 6
 SPARE_REQUESTS = 24
 SPARE_WAVES = 2
 """What may be measured again for drift or throttling, before a warning has to do."""
+
+BASELINE_SLICES = 24
+LEAST_SLICES = 16
+MOST_SLICES = 48
+FEWEST_SLICES = 4
+"""When time has run out, or speed is not the question."""
 
 
 @dataclass(frozen=True)
@@ -61,13 +74,25 @@ class Plan:
         if not self.stops_early:
             return math.ceil(BASELINE_REQUESTS / prompts)
         # Sampled answers speculate unevenly, which the baseline's noise says nothing about.
-        least = 2 if self.workload.request.get("temperature", 0) != 0 else 1
+        least = 2 if self.workload.request.get("temperature") != 0 else 1
         return max(least, math.ceil(LEAST_REQUESTS / prompts))
 
     def count_waves(self) -> int:
         if self.soundness_only:
             return 1
         return LEAST_WAVES if self.stops_early else BASELINE_WAVES
+
+    def count_slices(self) -> int:
+        if self.soundness_only:
+            return FEWEST_SLICES
+        return LEAST_SLICES if self.stops_early else BASELINE_SLICES
+
+    def has_enough_traffic(self, slices: Sequence[Usage], is_late: bool) -> bool:
+        if len(slices) < (FEWEST_SLICES if is_late else self.count_slices()):
+            return False
+        if is_late or not (self.stops_early and self.baseline) or len(slices) >= MOST_SLICES:
+            return True
+        return is_traffic_clear(self.baseline.slices, tuple(slices), self.verify)
 
 
 @dataclass
@@ -78,16 +103,19 @@ class Sampler:
     warnings: list[Finding] = field(default_factory=list)
 
     def run(self) -> None:
-        self._sample_single()
+        self.sample_single()
+        self.sample_loads()
+
+    def sample_loads(self) -> None:
         failed = self.plan.stops_early and self._find_clear_grade() == "fail"
         for concurrency in self.plan.loads:
             self._sample_load(concurrency, failed)
         self._warn()
 
     def get_rounds(self, concurrency: int) -> tuple[Round, ...]:
-        return tuple(each.samples for each in self.kept[concurrency])
+        return tuple(each.samples for each in self.kept.get(concurrency, ()))
 
-    def _sample_single(self) -> None:
+    def sample_single(self) -> None:
         kept = self.kept[1] = [self.source.take(1)]
         size = len(kept[0].samples)
         least = self.plan.count_rounds(size)
@@ -123,7 +151,8 @@ class Sampler:
 
     def _find_clear_grade(self) -> str | None:
         before = self.plan.baseline.get_rounds(1) if self.plan.baseline else ()
-        return find_clear_grade(before, self.get_rounds(1), self.plan.verify) if before else None
+        after = self.get_rounds(1)
+        return find_clear_grade(before, after, self.plan.verify) if before and after else None
 
     def _sample_load(self, concurrency: int, failed: bool) -> None:
         """Once concurrency 1 has failed, a wave is only for the record."""

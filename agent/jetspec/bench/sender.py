@@ -1,4 +1,4 @@
-"""Sending requests together to an otherwise idle server, and noticing when it hangs."""
+"""Sending requests together, to an idle server if they are timed, and noticing when it hangs."""
 
 import secrets
 import threading
@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from jetspec.bench.traffic import QUIET, Traffic
-from jetspec.server.client import Rejected, TimedOut
+from jetspec.server.client import Broken, Rejected, ServerError, TimedOut, fetch
 from jetspec.server.metrics import Metrics, fetch_metrics
 from jetspec.server.stream import Reply, Route, generate
 
@@ -22,9 +22,16 @@ LONGEST_QUIET = 30.0
 
 @dataclass(frozen=True)
 class Exchange:
-    outcomes: list[Reply | Rejected]
+    outcomes: list[Reply | ServerError]
+    """An error is that request's alone: the server was healthy after it."""
+
     before: Metrics
     after: Metrics
+
+
+def draw_salt() -> str:
+    """A fresh one defeats the prefix cache, which is warm on one side only."""
+    return secrets.token_hex(16)
 
 
 class Sender:
@@ -33,17 +40,28 @@ class Sender:
     ) -> None:
         self._client, self._stall_seconds = client, stall_seconds
         self.traffic = Traffic(lambda: fetch_metrics(client), on_busy)
-        self.traffic.begin()
+        self._was_timed = False
         self.sent = 0
 
-    def exchange(self, route: Route, bodies: Sequence[Body], timed: bool) -> Exchange:
-        """Timed requests are sent again, without limit, until no other traffic touches them."""
+    def exchange(
+        self, route: Route, bodies: Sequence[Body], timed: bool, salt: str | None = None
+    ) -> Exchange:
+        """Timed requests are sent again until no others touch them, or `on_busy` raises."""
+        follows_timed, self._was_timed = self._was_timed, False
+        if not (timed and follows_timed):
+            self.traffic.refresh()
+            self.traffic.begin(idle=timed)
         is_repeat = False
         while True:
             before = self.traffic.metrics
-            outcomes = self._send(route, bodies)
+            outcomes = self._send(route, bodies, salt)
+            if any(isinstance(each, Broken) for each in outcomes):
+                fetch(self._client, "/health")
             replies = [each for each in outcomes if isinstance(each, Reply)]
-            if not self.traffic.was_touched(replies) or not timed:
+            if not timed:
+                self.traffic.wait_for_counters(replies)
+            if not timed or not self.traffic.was_touched(replies):
+                self._was_timed = timed
                 return Exchange(outcomes, before, self.traffic.metrics)
             took = max((each.ended - each.started for each in replies), default=0.0)
             if is_repeat and took > QUIET:
@@ -51,22 +69,24 @@ class Sender:
                 self.traffic.wait_until_idle(min(took, LONGEST_QUIET))
             is_repeat = True
 
-    def _send(self, route: Route, bodies: Sequence[Body]) -> list[Reply | Rejected]:
+    def _send(
+        self, route: Route, bodies: Sequence[Body], salt: str | None
+    ) -> list[Reply | ServerError]:
         replies = [Reply() for _ in bodies]
-        outcomes: list[Reply | Rejected] = list(replies)
+        outcomes: list[Reply | ServerError] = list(replies)
         failures: list[Exception] = []
         start = threading.Barrier(len(bodies))
 
         def run(index: int) -> None:
-            # A fresh salt defeats the prefix cache, which is warm on one side only.
-            body = {**bodies[index], "cache_salt": secrets.token_hex(16)}
+            body = {**bodies[index], "cache_salt": salt or draw_salt()}
             start.wait()
             try:
                 generate(self._client, route, body, replies[index])
-            except Rejected as error:
-                outcomes[index] = error
             except Exception as error:
-                failures.append(error)
+                if isinstance(error, Rejected | Broken) and error.status:
+                    outcomes[index] = error
+                else:
+                    failures.append(error)
 
         # Daemon threads: one that reads from a hung server must not keep the process alive.
         threads = [threading.Thread(target=run, args=(n,), daemon=True) for n in range(len(bodies))]

@@ -1,21 +1,31 @@
 """From replies to the figures that are kept. No text gets past this module."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise, zip_longest
+from typing import Any
 
 from jetspec.bench.prompts import name_prompt
 from jetspec.config.model import Prompt
-from jetspec.core.verdict.flaws import count_unforeseen, find_flaws, is_valid_call
+from jetspec.core.usage import Usage, add_usage
+from jetspec.core.verdict.flaws import (
+    count_unforeseen,
+    find_flaws,
+    has_call_markup,
+    is_valid_call,
+    read_object,
+)
 from jetspec.core.verdict.measurement import (
     Acceptance,
     Answer,
     Flaw,
+    Measurement,
     ProbeKind,
     Round,
     RunSummary,
     Sample,
 )
+from jetspec.core.verdict.slices import find_waiting_share
 from jetspec.core.verdict.statistics import find_percentile
 from jetspec.server.metrics import Metrics
 from jetspec.server.stream import Reply, flatten
@@ -48,10 +58,6 @@ def summarize(concurrency: int, rounds: Sequence[Round], replies: Sequence[Reply
     seconds = sum(combine([sample.latency for sample in each]) for each in rounds)
     gaps = [later - sooner for reply in replies for sooner, later in pairwise(reply.arrivals)]
     ttfts = [sample.ttft for sample in samples]
-
-    def find_ms(values: Sequence[float], percent: int) -> float:
-        return round(find_percentile(values, percent) * 1000, 3)
-
     return RunSummary(
         concurrency=concurrency,
         throughput_tok_s=round(sum(s.tokens for s in samples) / seconds, 3) if seconds else 0.0,
@@ -64,22 +70,70 @@ def summarize(concurrency: int, rounds: Sequence[Round], replies: Sequence[Reply
     )
 
 
+def add_traffic(
+    loads: Measurement, slices: Sequence[Usage], readings: Sequence[tuple[Metrics, Metrics]]
+) -> Measurement:
+    """`loads` has all but the figures at concurrency 1, whose place the traffic takes."""
+    total = add_usage(slices)
+    return replace(
+        loads,
+        source="traffic",
+        runs=(_summarize_traffic(slices), *loads.runs),
+        slices=tuple(slices),
+        acceptance=add_acceptance(readings, total.tokens, total.requests),
+        prefill_fraction=round(find_waiting_share(slices), 4),
+    )
+
+
+def _summarize_traffic(slices: Sequence[Usage]) -> RunSummary:
+    """As one client saw it, whatever others ran beside it. Percentiles are over the slices."""
+    total = add_usage(slices)
+    ttfts = [max(each.prefill_seconds, 0.0) / each.requests for each in slices]
+    steps = [each.decode_seconds / each.steps for each in slices]
+    latencies = [max(e.prefill_seconds, 0.0) + e.decode_seconds for e in slices]
+    return RunSummary(
+        concurrency=1,
+        throughput_tok_s=round(total.tokens / sum(latencies), 3),
+        tpot_ms_p50=find_ms([each.decode_seconds / each.decoded for each in slices], 50),
+        ttft_ms_p50=find_ms(ttfts, 50),
+        ttft_ms_p99=find_ms(ttfts, 99),
+        itl_ms_p50=find_ms(steps, 50),
+        itl_ms_p99=find_ms(steps, 99),
+        e2e_latency_ms_p50=find_ms(
+            [t / e.requests for t, e in zip(latencies, slices, strict=True)], 50
+        ),
+    )
+
+
+def find_ms(values: Sequence[float], percent: int) -> float:
+    return round(find_percentile(values, percent) * 1000, 3)
+
+
+def list_slices(records: Sequence[Record]) -> tuple[Usage, ...]:
+    pairs = ((record.before.usage, record.after.usage) for record in records)
+    rises = (after.minus(before) for before, after in pairs if before and after)
+    return tuple(each for each in rises if each.is_timed)
+
+
 def find_prefill_fraction(rounds: Sequence[Round]) -> float:
     seconds = sum(sample.latency for each in rounds for sample in each)
     waiting = sum(sample.ttft for each in rounds for sample in each)
     return round(waiting / seconds, 4) if seconds else 0.0
 
 
-def add_acceptance(records: Sequence[Record]) -> Acceptance | None:
+def add_acceptance(
+    readings: Sequence[tuple[Metrics, Metrics]], generated: float, requests: float
+) -> Acceptance | None:
     totals: list[int] = []
-    for record in records:
-        if record.after.drafting is None:
+    for first, last in readings:
+        if last.drafting is None:
             return None
-        counts = zip_longest(totals, _list(record.after), _list(record.before), fillvalue=0)
+        counts = zip_longest(totals, _list(last), _list(first), fillvalue=0)
         totals = [total + after - before for total, after, before in counts]
+    if not totals:
+        return None
     drafts, drafted, accepted, *positions = totals
-    generated = sum(record.reply.tokens or 0 for record in records)
-    return Acceptance(drafts, drafted, accepted, tuple(positions), generated, len(records))
+    return Acceptance(drafts, drafted, accepted, tuple(positions), int(generated), int(requests))
 
 
 def _list(metrics: Metrics) -> tuple[int, ...]:
@@ -111,19 +165,24 @@ def read_answer(
     prompt: Prompt,
     reply: Reply,
     concurrency: int,
-    tools: Collection[str] = (),
+    fields: Mapping[str, Any],
     probe: ProbeKind | None = None,
 ) -> Answer:
-    calls = list(reply.calls.values())
+    """`fields` are those of its request."""
+    calls, tools = list(reply.calls.values()), _list_tools(fields)
     flaws, leanings = find_flaws(reply.text + " ".join(" ".join(call) for call in calls))
     cut = reply.finish == "length"
     found: tuple[Flaw, ...] = ()
     if not all(is_valid_call(*call, tools) for call in (calls[:-1] if cut else calls)):
         found = ("tool",)
+    elif tools and not cut and has_call_markup(reply.content, tools):
+        found = ("leak",)
     elif tools and not calls and not cut:
         found = ("no_call",)
+    elif probe == "json" and not cut and read_object(reply.content) is None:
+        found = ("format",)
     # A baseline that never got as far as a whole call shows nothing about calls.
-    unproven: tuple[Flaw, ...] = ("tool", "no_call") if tools and (found or cut) else found
+    unproven: tuple[Flaw, ...] = ("tool", "leak", "no_call") if tools and (found or cut) else found
     return Answer(
         prompt=name_prompt(prompt),
         digest=digest(reply.text, calls),
@@ -132,4 +191,19 @@ def read_answer(
         probe=probe,
         flaws=flaws + found,
         leanings=leanings + unproven,
+        sampled=fields.get("temperature") != 0,
     )
+
+
+def _list_tools(fields: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The arguments that each tool requires."""
+
+    def get(table: object, key: str) -> Any:
+        return table.get(key) if isinstance(table, dict) else None
+
+    tools = fields.get("tools") if fields.get("tool_choice") != "none" else None
+    functions = [get(tool, "function") for tool in tools] if isinstance(tools, list) else []
+    required = {str(get(e, "name")): get(get(e, "parameters"), "required") for e in functions if e}
+    return {
+        name: [*map(str, keys)] if isinstance(keys, list) else [] for name, keys in required.items()
+    }

@@ -32,13 +32,13 @@ class Traffic:
         self._finished = self._generated = 0
 
     def wait_until_idle(self, quiet: float = QUIET) -> None:
-        """Without limit."""
+        """Until `on_busy` raises, if it never is."""
         began = since = moved = time.monotonic()
         while True:
             # Each look costs the server a page of metrics, so a long wait looks less often.
             time.sleep(min(0.1 + (time.monotonic() - began) / 20, 1.0))
             last, now = self.metrics, time.monotonic()
-            self._refresh()
+            self.refresh()
             if (self.metrics.tokens, self.metrics.finished) != (last.tokens, last.finished):
                 since = moved = now
                 self._on_busy()
@@ -52,8 +52,8 @@ class Traffic:
                 break
         self._open_books()
 
-    def begin(self) -> None:
-        if self.metrics.in_flight:
+    def begin(self, idle: bool = True) -> None:
+        if idle and self.metrics.in_flight:
             self.wait_until_idle()
         self._open_books()
 
@@ -61,10 +61,9 @@ class Traffic:
         """Whether others used the server since the last call. It returns once it is idle."""
         if self.metrics.tokens is None:
             return False
-        self._finished += len(replies)
-        self._generated += sum(reply.tokens or 0 for reply in replies)
+        self.wait_for_counters(replies)
         finished, generated = self._finished, self._generated + SLACK * len(replies)
-        self._wait_for_counters()
+        self._wait_for(lambda: bool(self.metrics.in_flight))
         waited = bool(self.metrics.in_flight)
         if waited:
             self.wait_until_idle()
@@ -78,24 +77,29 @@ class Traffic:
         self._generated = max(self._generated, seen.generated_tokens or 0)
         return touched
 
-    def _wait_for_counters(self) -> None:
-        deadline = time.monotonic() + self._lag
-        self._refresh()
-        while self.metrics.in_flight or self._is_behind():
-            if time.monotonic() > deadline:
-                # A server that never counts our requests is not waited for each time.
-                self._lag = POLL if self._is_behind() else self._lag
-                return
-            time.sleep(POLL)
-            self._refresh()
+    def wait_for_counters(self, replies: Sequence[Reply]) -> None:
+        """Enters our own requests in the books, and gives the counters time to show them."""
+        self._finished += len(replies)
+        self._generated += sum(reply.tokens or 0 for reply in replies)
+        self.refresh()
+        self._wait_for(self._is_behind)
+        # A server that never counts our requests is not waited for each time.
+        self._lag = POLL if self._is_behind() else self._lag
 
-    def _is_behind(self) -> bool:
-        return self.metrics.finished is not None and self.metrics.finished < self._finished
-
-    def _refresh(self) -> None:
+    def refresh(self) -> Metrics:
         last, self.metrics = self.metrics, self._look()
         if (self.metrics.tokens or 0) < (last.tokens or 0):
             raise Broken("the server restarted")
+        return self.metrics
+
+    def _wait_for(self, is_pending: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + self._lag
+        while is_pending() and time.monotonic() <= deadline:
+            time.sleep(POLL)
+            self.refresh()
+
+    def _is_behind(self) -> bool:
+        return self.metrics.finished is not None and self.metrics.finished < self._finished
 
     def _open_books(self) -> None:
         self._finished = self.metrics.finished or 0

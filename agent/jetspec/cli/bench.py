@@ -80,13 +80,19 @@ def _write_job(args: argparse.Namespace, config: Config, old: Measurement | None
         workload = _override(workload, concurrency=other, output_tokens=old.output_tokens or None)
     workload = _override(workload, concurrency=args.concurrency, output_tokens=args.output_tokens)
     path = args.prompts or workload.prompts
+    prompts = read_prompts(path).prompts if path else None
+    if old and not any(each.sampled for each in old.answers):
+        # An earlier release measured at temperature 0 unless told otherwise.
+        workload = _override(workload, request={"temperature": 0, **workload.request})
+    if old and prompts and not old.has_fields:
+        prompts = tuple(replace(prompt, request={}) for prompt in prompts)
     launch = Launch() if args.url else _read_launch(args.locations, config)
     had_tools = any(each.probe == "tool" for each in (old.answers if old else ()))
     return MeasureJob(
         endpoint=_find_endpoint(args, config, launch),
         workload=workload,
         verify=verify,
-        prompts=read_prompts(path).prompts if path else None,
+        prompts=prompts,
         sysroot=str(args.locations.sysroot),
         tools=args.tools or had_tools or launch.deployment.tools,
         baseline=old if old and old.levels else None,
@@ -151,7 +157,7 @@ def _measure_with_progress(job: MeasureJob) -> MeasureResult:
 
     def tell(progress: Progress) -> None:
         nonlocal shown
-        step = "waiting for other requests to end" if progress.busy else progress.step
+        step = progress.step
         bar.update(
             task, description=step, completed=progress.done, total=progress.total, refresh=True
         )

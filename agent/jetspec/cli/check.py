@@ -13,7 +13,9 @@ UNKNOWN = 3
 RATIOS = ("throughput_gain", "tpot_drop", "load_throughput_gain", "acceptance_rate")
 # What follows a value: its unit, then ;warning;critical;minimum;maximum.
 SUFFIXES = {"health": ";0;1;0;2", "serving": ";;;0;1", "speculating": ";;;0;1", "age": "s;;;0"}
-SUFFIXES |= dict.fromkeys(RATIOS, "%")
+SUFFIXES |= dict.fromkeys((*RATIOS, "live_gain", "live_acceptance_rate"), "%")
+SUFFIXES |= {"live_requests": "c", "live_tokens": "c", "live_tokens_per_step": ""}
+SUFFIXES |= {"live_tpot_ms": "ms", "live_seconds_saved": "s"}
 LOOK_AT_AGENT = "See `systemctl status jetspec`."
 
 
@@ -59,10 +61,11 @@ def judge_status(status: dict[str, Any], now: float) -> Result:
         "speculating": int(bool((status.get("service") or {}).get("speculative_config"))),
         "age": age,
     }
-    measured = status.get("verification") or {}
-    for name in RATIOS:
-        if measured.get(name) is not None:
-            performance[name] = round(100 * float(measured[name]), 1)
+    figures = {name: (status.get("verification") or {}).get(name) for name in RATIOS}
+    figures |= {f"live_{name}": value for name, value in (status.get("live") or {}).items()}
+    for name, value in figures.items():
+        if name in SUFFIXES and value is not None:
+            performance[name] = round(100 * float(value), 1) if SUFFIXES[name] == "%" else value
     summary = f"{status['reason']}: {status['message']}"
     return Result(code, summary, status.get("hint"), performance)
 

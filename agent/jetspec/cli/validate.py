@@ -83,6 +83,7 @@ def _describe_prompts(found: PromptSet) -> dict[str, Any]:
         "digest": found.digest,
         "format": found.layout.format,
         "characters": found.lengths._asdict(),
+        "request_fields": sorted({name for each in found.prompts for name in each.request}),
         "unused_fields": sorted(found.left.fields),
         "unused_turns": found.left.later_turns,
         "skipped_records": found.left.records,
@@ -125,6 +126,7 @@ def _print_prompts(prompts: dict[str, Any]) -> None:
     rows = {
         "format": _FORMAT_NAMES[prompts["format"]],
         "lengths": lengths.format(**prompts["characters"]),
+        "request fields": ", ".join(prompts["request_fields"]),
         "fields not sent": ", ".join(prompts["unused_fields"]),
         "later turns not sent": prompts["unused_turns"],
         "records skipped": prompts["skipped_records"],

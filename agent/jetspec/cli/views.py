@@ -1,6 +1,7 @@
 """The status and its figures, for a person to read."""
 
 import json
+import time
 from typing import Any
 
 from rich import box
@@ -56,6 +57,20 @@ def _describe_change(change: Document) -> str:
     return f"{name} changed from {before} to {after}"
 
 
+def describe_live(live: Document) -> str:
+    since = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(live["since_unix"]))
+    parts = [f"requests {live['requests']:,} and tokens {live['tokens']:,} since {since}"]
+    wordings = {
+        "tpot_ms": "TPOT {:.1f} ms",
+        "acceptance_rate": "acceptance {:.2f}",
+        "tokens_per_step": "{:.2f} tokens a step",
+        "gain": "decoding {:+.0%}",
+        "seconds_saved": "{:,.0f} s saved",
+    }
+    parts += [text.format(live[key]) for key, text in wordings.items() if live[key] is not None]
+    return ", ".join(parts)
+
+
 def show_headline(console: Console, status: Document) -> None:
     console.print(
         Text.assemble(
@@ -93,6 +108,8 @@ def show_status(console: Console, status: Document) -> None:
         facts.add_row("run", f"{run['id']}: {used} of {run['max_restarts']} restarts")
         if changes := describe_changes(run):
             facts.add_row("began as", changes)
+    if live := status.get("live"):
+        facts.add_row("live", describe_live(live))
     for warning in status["warnings"]:
         text = f"{warning['reason']}: {warning['message']} {warning['hint'] or ''}"
         facts.add_row(Text("warning", "yellow"), text.strip())
@@ -124,7 +141,10 @@ def show_verification(console: Console, result: Document) -> None:
     for run in result["candidate"]["runs"]:
         for key, name in _FIGURES.items():
             old = before.get(run["concurrency"], {}).get(key)
-            label = f"{name}, concurrency {run['concurrency']}"
+            is_live = run["concurrency"] == 1 and result.get("source") == "traffic"
+            label = f"{name}, " + (
+                "live traffic" if is_live else f"concurrency {run['concurrency']}"
+            )
             change = format_gain(_find_change(result, run, key, old))
             table.add_row(label, f"{old:.1f}" if old else "-", f"{run[key]:.1f}", change)
     old, new = (result[side]["kv_cache_tokens"] for side in ("baseline", "candidate"))

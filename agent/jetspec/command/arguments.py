@@ -11,6 +11,8 @@ import yaml
 
 from jetspec.command.unit import Unmanageable
 from jetspec.command.words import Word, make_word
+from jetspec.core.rules.requests import find_clashing_field
+from jetspec.core.verdict.flaws import read_object
 
 SPECULATIVE = "--speculative-config"
 SHARE = "--gpu-memory-utilization"
@@ -129,6 +131,14 @@ def read_speculation(flags: Sequence[Flag]) -> dict[str, Any] | None:
         elif value not in (None, "", "None"):
             config[key] = int(value) if value.isdecimal() and key != "model" else value
     return config or None
+
+
+def has_default_min_p(flags: Sequence[Flag]) -> bool:
+    """Whether a request that sets no sampling of its own gets a min_p."""
+    name = "--override-generation-config"
+    config = _merge_dotted(f for f in flags if f.name == name and f.keys and f.values)
+    config = config or read_object(find_flag(flags, name) or "") or {}
+    return find_clashing_field(config) == "min_p"
 
 
 def read_share(flags: Sequence[Flag]) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from jetspec.command.arguments import (
     Flag,
     find_flag,
+    has_default_min_p,
     has_flag,
     read_max_model_len,
     read_model,
@@ -196,6 +197,7 @@ def _read_deployment(flags: Sequence[Flag]) -> Deployment:
         model=read_model(flags),
         max_model_len=read_max_model_len(flags),
         tools=has_flag(flags, "--enable-auto-tool-choice"),
+        default_min_p=has_default_min_p(flags),
         fixed_kv_cache=has_flag(flags, "--kv-cache-memory-bytes", "--kv-cache-memory"),
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from jetspec.config.model import Prompt
 from jetspec.config.records import BadRecord
+from jetspec.config.request_fields import take_request
 
 FORMATS = 'Write one JSON object a line, with "messages" or "prompt", or plain text, one a line.'
 _CONVERSATION_KEYS = ("messages", "conversations")
@@ -65,7 +66,7 @@ def list_prompts(record: Any, left: Leftovers, shared: Fields | None = None) -> 
         for item in fields.pop(wrapper):
             yield from list_prompts(item, left, system)
     elif messages := _take_messages(fields, left):
-        yield Prompt(tuple(messages), _read_kind(fields.pop("kind", "")))
+        yield Prompt(tuple(messages), _read_kind(fields.pop("kind", "")), take_request(fields))
     else:
         left.records += 1
         return

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
@@ -77,9 +77,9 @@ def _count(low: int, high: int) -> list[Any]:
 
 
 def _key(default: object, description: str, rules: list[Any] | None = None) -> Any:
-    field: Any = Field(default=default, description=description)
-    field.metadata.extend(rules or [])
-    return field
+    key: Any = Field(default=default, description=description)
+    key.metadata.extend(rules or [])
+    return key
 
 
 Switch = Annotated[bool, BeforeValidator(spellings.parse_switch)]
@@ -133,8 +133,8 @@ class Service(_Table):
     )
     drain_timeout: float = _key(
         120.0,
-        "How long to wait for live requests before a restart. After that a trial waits as Busy, "
-        "and going back goes ahead.",
+        "How long to wait for live requests to end before a restart, or to leave a gap for the "
+        "benchmark.",
         _duration(0),
     )
     max_restarts: int = _key(
@@ -229,10 +229,14 @@ class Workload(_Table):
     """What the device serves, which the benchmark imitates."""
 
     concurrency: int = _key(1, "Streams that the device normally serves at once.", _count(1, 256))
-    output_tokens: int = _key(128, "The most tokens in each measured answer.", _count(8, 8192))
+    output_tokens: int = _key(
+        128,
+        "The most tokens in a measured answer, unless its prompt sets max_tokens.",
+        _count(8, 8192),
+    )
     prompts: Text | None = _key(None, "A file of your own prompts. Unset: the built-in set.")
     request: Annotated[dict[str, Any], _table(_NOT_IN_REQUEST)] = _key(
-        {}, "Parameters sent with each request, such as temperature (0 unless set here)."
+        {}, "Fields for each request, such as temperature. Unset: the server's defaults."
     )
 
 
@@ -255,6 +259,21 @@ class Verify(_Table):
     )
     on_marginal: Annotated[Literal["revert", "keep"], BeforeValidator(spellings.parse_word)] = _key(
         "revert", 'What to do with a change that neither passes nor fails: "revert" or "keep".'
+    )
+    source: Annotated[
+        Literal["auto", "benchmark", "traffic"], BeforeValidator(spellings.parse_word)
+    ] = _key(
+        "auto",
+        'What is timed: jetspec\'s own requests ("benchmark"), or your clients\' ("traffic"). '
+        '"auto" turns to traffic when the benchmark finds no idle gap for drain_timeout.',
+    )
+    regression_after: float = _key(
+        1800.0,
+        "How long live traffic must show that a kept change is slower than no speculation.",
+        _duration(1),
+    )
+    on_regression: Annotated[Literal["revert", "warn"], BeforeValidator(spellings.parse_word)] = (
+        _key("revert", 'What to do then: "revert", or only "warn".')
     )
     watch_interval: float = _key(
         60.0, "How often a kept change is checked for life.", _duration(0.1)
@@ -308,3 +327,5 @@ class Config(_Table):
 class Prompt:
     messages: tuple[dict[str, Any], ...]
     kind: str = "own"
+    request: dict[str, Any] = field(default_factory=dict)
+    """Its own fields of the request, such as tools, temperature and max_tokens."""

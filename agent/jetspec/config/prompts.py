@@ -19,6 +19,9 @@ from jetspec.tuning import digest
 MAX_BYTES = 64 << 20
 SAMPLE_SIZE = 64
 _SAMPLE_BYTES = 4 << 20
+_LEAST_SAMPLED = 4
+"""However large they are."""
+
 _OTHER_FORMATS = (".csv", ".tsv", ".yaml", ".yml", ".toml", ".xlsx", ".parquet", ".gz", ".zip")
 _STREAMS: dict[Format, Callable[[TextIO], Iterator[tuple[int, Any]]]] = {
     "json": stream_json,
@@ -40,7 +43,10 @@ class Lengths(NamedTuple):
 class PromptSet:
     prompts: tuple[Prompt, ...]
     digest: str
-    """Of the sample alone: format, order and repeats do not change it."""
+    """Of the sample's messages alone: format, order and repeats do not change it."""
+
+    fields_digest: str
+    """Of their request fields; empty if they have none."""
 
     total: int
     lengths: Lengths
@@ -89,6 +95,7 @@ class _Sample:
         self.total = 0
         self._shortest, self._longest, self._characters = MAX_BYTES, 0, 0
         self._kept: dict[bytes, bytes] = {}
+        self._requests: dict[bytes, str] = {}
         self._ceiling = b"\xff" * 33
 
     def add(self, prompt: Prompt) -> None:
@@ -97,20 +104,31 @@ class _Sample:
         self._shortest, self._longest = min(self._shortest, length), max(self._longest, length)
         self._characters += length
         data = _CANONICAL.encode([prompt.messages, prompt.kind]).encode()
-        if (rank := hashlib.sha256(data).digest()) >= self._ceiling or rank in self._kept:
+        if (rank := hashlib.sha256(data).digest()) >= self._ceiling:
             return
-        self._kept[rank] = data
-        while len(self._kept) > SAMPLE_SIZE or sum(map(len, self._kept.values())) > _SAMPLE_BYTES:
+        request = _CANONICAL.encode(prompt.request)
+        # Of a prompt's repeats, the same one counts in any order.
+        self._kept[rank], self._requests[rank] = (
+            data,
+            min(request, self._requests.get(rank, request)),
+        )
+        while len(self._kept) > SAMPLE_SIZE or self._is_too_large():
             self._ceiling = max(self._kept)
-            del self._kept[self._ceiling]
+            del self._kept[self._ceiling], self._requests[self._ceiling]
+
+    def _is_too_large(self) -> bool:
+        size = sum(map(len, self._kept.values()))
+        return len(self._kept) > _LEAST_SAMPLED and size > _SAMPLE_BYTES
 
     def finish(self, layout: Layout, left: Leftovers) -> PromptSet:
         ranks = sorted(self._kept)
-        rows = (json.loads(self._kept[rank]) for rank in ranks)
-        prompts = tuple(Prompt(tuple(messages), kind) for messages, kind in rows)
+        requests = [json.loads(self._requests[rank]) for rank in ranks]
+        rows = zip((json.loads(self._kept.pop(rank)) for rank in ranks), requests, strict=True)
+        prompts = tuple(Prompt(tuple(messages), kind, each) for (messages, kind), each in rows)
         lengths = Lengths(self._shortest, round(self._characters / self.total), self._longest)
         named = digest([rank.hex() for rank in ranks])
-        return PromptSet(prompts, named, self.total, lengths, layout, left)
+        fields = digest(requests) if any(requests) else ""
+        return PromptSet(prompts, named, fields, self.total, lengths, layout, left)
 
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, allow_nan=False)

@@ -7,7 +7,9 @@ from typing import Any, TextIO
 
 from jetspec.config.spellings import SMART_QUOTES
 
-MAX_RECORD = 1 << 20
+MAX_RECORD = 8 << 20
+"""Room for a camera frame of 6 MB, in base64."""
+
 SEPARATOR = "---"
 FENCE = re.compile(r"(?:```|~~~)[\w+-]*")
 _CHUNK = 1 << 16
@@ -124,7 +126,8 @@ class _Reader:
                 return value
 
     def _fill(self) -> bool:
-        if more := self._file.read(_CHUNK):
+        # Each fill parses the record again, so a large one is read in ever larger parts.
+        if more := self._file.read(max(_CHUNK, (len(self._text) - self.position) // 2)):
             self._text, self.position = self._text[self.position :] + more, 0
         return bool(more)
 
@@ -146,4 +149,6 @@ class _Reader:
 
 def _too_long(line: int) -> BadRecord:
     problem = f"starts a record of over {MAX_RECORD:,} characters"
-    return BadRecord(problem, "Shorten it, or write one prompt a line.", line)
+    return BadRecord(
+        problem, "Shorten it, scale its images down, or write one prompt a line.", line
+    )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from jetspec.core.usage import Usage
 from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 
@@ -32,6 +33,9 @@ class Deployment:
     image: str | None = None
     container_name: str | None = None
     tools: bool = False
+    default_min_p: bool = False
+    """--override-generation-config gives min_p to each request that does not set it."""
+
     fixed_kv_cache: bool = False
     """--kv-cache-memory-bytes is set, so the share does not size the cache."""
 
@@ -56,6 +60,8 @@ class ServerFacts:
     tokens: float | None = None
     """Prompt and generated tokens since it started; it rises while the server works."""
 
+    usage: Usage | None = None
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -70,6 +76,8 @@ class Probe:
     state: Literal["down", "healthy", "serving", "busy", "stuck", "refused"]
     facts: ServerFacts | None = None
     detail: str = ""
+    own: Usage = field(default_factory=Usage)
+    """What its own request added to the counters."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ to a kill is therefore only late.
 
     track      fold what was seen into the state
     trial      has the candidate on trial been measured, or failed? That goes in the ledger.
-    watch      has the kept command failed? So does that.
+    watch      has the kept command failed, or stopped paying? So does that.
     plan       from the ledger: which command is kept, and what is next?
     converge   which one effect brings the unit nearer the wanted command?
 
@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from jetspec.core.ledger.entries import Candidate
 from jetspec.core.run.outcomes import end_early
 from jetspec.core.run.planner import find_interruption, plan_run
+from jetspec.core.run.regression import review_payoff
 from jetspec.core.run.runs import may_work, obey_operator
 from jetspec.core.run.situation import Plan, Trials, describe_situation
 from jetspec.core.run.trial import advance_trial, request_measurement, resume_trial
@@ -30,7 +31,7 @@ from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, publish_verdicts
 from jetspec.core.unit import activity
 from jetspec.core.unit.converger import clear_orphans, converge
-from jetspec.core.unit.drain import begin_drain, is_busy, is_drained, stop_drain
+from jetspec.core.unit.drain import begin_drain, is_busy, is_drained, may_cut_requests, stop_drain
 from jetspec.core.unit.kept import review_kept, set_kept
 from jetspec.core.unit.position import find_kept, find_running, is_away, is_serving, runs_kept
 from jetspec.core.unit.probing import request_probe
@@ -44,7 +45,7 @@ _MAY_APPEAR = frozenset({Reason.DRAFT_UNAVAILABLE, Reason.NO_DRAFT})
 _BUSY = Finding(
     Reason.BUSY,
     "The server is never idle, so it is not restarted for a trial.",
-    "Pause its clients, or set service.restart_window to a quiet time.",
+    "Pause its clients, or set service.restart_window to a quiet time; jetspec then goes on.",
 )
 
 
@@ -68,11 +69,13 @@ def decide(state: State, obs: Observation) -> Decision:
     state = advance_trial(obey_operator(state, obs), obs)
     state = review_kept(track_arrival(state, obs), obs)
     state = review_kept(watch_kept(state, obs), obs)
-    planned = _work_on_run(state, obs)
+    state, closed = review_payoff(state, obs)
+    planned = _work_on_run(review_kept(state, obs), obs)
     state, effect = converge(planned.state, obs, planned.hold)
     work = planned.work or request_measurement(state, obs)
     look = request_probe(state, obs, measuring=isinstance(work, Measure))
-    return replace(planned, state=state, effect=effect, look=look, work=work)
+    waiting = planned.waiting or closed
+    return replace(planned, state=state, effect=effect, look=look, work=work, waiting=waiting)
 
 
 def _work_on_run(state: State, obs: Observation) -> Decision:
@@ -157,6 +160,6 @@ def _begin_when_allowed(state: State, obs: Observation, candidate: Candidate) ->
         return Decision(activity.leave(state))
     if not in_place:
         state = begin_drain(state, obs.now)
-    if in_place or is_drained(state, obs):
+    if in_place or is_drained(state, obs) or may_cut_requests(state, obs):
         return Decision(activity.begin_trial(state, candidate, obs.agent, obs.now))
     return Decision(state, waiting=_BUSY) if is_busy(state, obs) else Decision(state, hold=away)

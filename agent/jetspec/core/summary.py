@@ -1,16 +1,18 @@
 """Phase, health and reason. They are derived from a decision, and never stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from jetspec.core.ledger.conditions import holds
 from jetspec.core.ledger.entries import Verdict
 from jetspec.core.loop import Decision
 from jetspec.core.run.checks import check_baseline, check_service, find_options
+from jetspec.core.run.regression import find_regression
 from jetspec.core.run.situation import Situation, describe_situation
 from jetspec.core.state.effects import Fetch, Measure
 from jetspec.core.state.model import NEVER, Down, State
 from jetspec.core.state.observation import Observation, read_conditions
+from jetspec.core.unit.drain import is_drain_futile
 from jetspec.core.unit.position import find_kept, find_running, is_serving, runs_kept
 from jetspec.core.unit.watch import CRASH_LOOP
 from jetspec.reasons import Finding, Reason
@@ -79,6 +81,8 @@ def list_warnings(state: State, obs: Observation) -> list[Finding]:
     manageable = not obs.unmanageable and obs.unit.state != "missing"
     if obs.config.speculation.enabled and manageable and state.run:
         warnings += _warn_of_speculation(describe_situation(state, obs), verdict is not None)
+    if slow := find_regression(state, obs):
+        warnings.append(replace(slow, message=f"Speculation has stopped paying: {slow.message}."))
     if obs.blocker:
         warnings.append(obs.blocker)
     return list(dict.fromkeys(warnings))
@@ -102,7 +106,7 @@ def _describe_motion(decision: Decision, obs: Observation) -> Summary | None:
     if state.trial:
         name = state.trial.candidate.tuning.describe()
         if obs.work_is_busy and isinstance(decision.work, Measure):
-            message = f"Measuring {name} waits for other requests to end."
+            message = f"Measuring {name} is held up by other requests, and waits for gaps."
             return Summary("waiting", 1, Finding(Reason.BUSY, message))
         if (
             is_serving(state, obs.unit)
@@ -175,7 +179,9 @@ def _describe_hands_off(state: State, obs: Observation) -> Summary | None:
 def _describe_run(decision: Decision, obs: Observation) -> Summary:
     run = decision.state.run
     if decision.waiting:
-        return Summary("waiting", 1, decision.waiting)
+        # Like a refusal, it then stands until its cause has gone.
+        futile = decision.waiting.reason is Reason.BUSY and is_drain_futile(decision.state, obs)
+        return Summary("settled" if futile else "waiting", 1, decision.waiting)
     if isinstance(decision.work, Fetch):
         message = f"Downloading {decision.work.report.model} while the server still serves."
         return Summary("measuring", 0, Finding(Reason.PREPARING, message))

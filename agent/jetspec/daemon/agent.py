@@ -81,7 +81,14 @@ class Agent:
         sysroot = str(self._locations.sysroot)
         self._worker.keep_doing(
             decision.work,
-            WorkContext(loaded, endpoint, reading.launch, sysroot, self._service.spawn),
+            WorkContext(
+                loaded.config,
+                reader.load_prompts,
+                endpoint,
+                reading.launch,
+                sysroot,
+                self._service.spawn,
+            ),
         )
         if decision.look:
             self._prober.look(decision.look, endpoint)

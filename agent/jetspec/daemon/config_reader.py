@@ -8,6 +8,7 @@ from pathlib import Path
 from jetspec.config.file import parse_config, read_api_key, read_bytes
 from jetspec.config.model import Config, Prompt
 from jetspec.config.prompts import read_prompts
+from jetspec.core.rules.requests import find_clashing_field
 from jetspec.core.state.format1 import migrate_config
 from jetspec.host.locations import Locations
 from jetspec.host.store import Corrupt, Store, TooNew
@@ -23,13 +24,18 @@ class LoadedConfig:
     config: Config
     prompts: tuple[Prompt, ...] | None = None
     prompts_digest: str = ""
+    fields_digest: str = ""
+    clashing_field: str | None = None
+    """A field of the prompts' own that some releases of vLLM refuse beside speculation."""
 
 
 def load_config(config: Config) -> LoadedConfig:
     if config.workload.prompts is None:
         return LoadedConfig(config)
     sample = read_prompts(config.workload.prompts)
-    return LoadedConfig(config, sample.prompts, sample.digest)
+    requests = ({**config.workload.request, **each.request} for each in sample.prompts)
+    clash = next(filter(None, map(find_clashing_field, requests)), None)
+    return LoadedConfig(config, sample.prompts, sample.digest, sample.fields_digest, clash)
 
 
 def read_key(config: Config) -> str | None:
@@ -44,19 +50,21 @@ class ConfigReader:
             locations.state_dir / "desired.json", LoadedConfig, migrate=migrate_config
         )
         self._changed_at: float | None = None
-        self._saved: LoadedConfig | None = None
+        self._unsaved: LoadedConfig | None = None
+        self.loaded: LoadedConfig | None = None
+        """Without its prompts, which may be many megabytes of images: see `load_prompts`."""
+
         self.sha256: str | None = None
         self.digest = ""
         self.error: Finding | None = None
         self.api_key: str | None = None
         try:
-            self._saved = self._store.load()
+            self.loaded = _drop_prompts(self._store.load())
         except TooNew:
             self._store = None
         except Corrupt:
             with suppress(OSError):
                 self._store.set_aside()
-        self.loaded = self._saved
         self._named = _list_named(self.loaded.config) if self.loaded else []
         self._prompts_marks: object = None
         with suppress(Refusal):
@@ -82,11 +90,19 @@ class ConfigReader:
         if at_once or (self._changed_at is not None and now - self._changed_at >= QUIET_SECONDS):
             self._changed_at = None
             self._adopt(data, afresh=at_once)
-        if self._store and self.loaded and self.loaded is not self._saved:
+        if self._store and self._unsaved:
             with suppress(OSError):
-                if self.loaded != self._saved:
-                    self._store.save(self.loaded)
-                self._saved = self.loaded
+                self._store.save(self._unsaved)
+                self._unsaved = None
+
+    def load_prompts(self) -> tuple[Prompt, ...] | None:
+        """The sample in force; None for the built-in set."""
+        if self.loaded is None or self.loaded.config.workload.prompts is None:
+            return None
+        whole = self._unsaved
+        with suppress(Corrupt, TooNew, OSError):
+            whole = whole or (self._store.load() if self._store else None)
+        return (whole or load_config(self.loaded.config)).prompts
 
     def _adopt(self, data: bytes | Refusal, afresh: bool) -> None:
         try:
@@ -99,17 +115,24 @@ class ConfigReader:
             path = config.workload.prompts
             marks = path and (path, _read_marks(Path(path)))
             # A large prompts file takes seconds to read, and most edits leave it alone.
-            if self.loaded and marks and marks == self._prompts_marks and not afresh:
-                loaded = replace(self.loaded, config=config)
+            same = self.loaded and self.loaded.config.workload == config.workload
+            if self.loaded and same and marks == self._prompts_marks and not afresh:
+                whole = replace(self.loaded, config=config, prompts=self.load_prompts())
             else:
-                loaded = load_config(config)
-            self.loaded, self.api_key, self.error = loaded, read_key(config), None
+                whole = load_config(config)
+            self.api_key, self.error = read_key(config), None
+            if _drop_prompts(whole) != self.loaded:
+                self.loaded, self._unsaved = _drop_prompts(whole), whole
             self._prompts_marks = marks
         except Refusal as refusal:
             self.error = refusal.finding
 
     def _sign(self) -> str:
         return digest(self.sha256, [_read_marks(path) for path in self._named])
+
+
+def _drop_prompts(loaded: LoadedConfig | None) -> LoadedConfig | None:
+    return loaded and replace(loaded, prompts=None)
 
 
 def _list_named(config: Config) -> list[Path]:

@@ -45,6 +45,8 @@ class Observer:
             catalogue=self._catalogue,
             has_config=loaded is not None,
             prompts_digest=loaded.prompts_digest if loaded else "",
+            fields_digest=loaded.fields_digest if loaded else "",
+            clashing_field=loaded.clashing_field if loaded else None,
             endpoint_digest=digest(endpoint.url, endpoint.api_key),
             device=read_device(self._sysroot),
             deployment=launch.deployment,

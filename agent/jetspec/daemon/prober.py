@@ -25,7 +25,7 @@ class Prober:
         self._results, self._invocation = results, look.invocation
 
         def probe() -> None:
-            found = probe_server(endpoint, look.generate, look.timeout)
+            found = probe_server(endpoint, look.generate, look.timeout, look.unless_past)
             results.append(Probed(look.invocation, found))
             self._wake()
 

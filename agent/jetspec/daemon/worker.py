@@ -16,10 +16,10 @@ from pydantic import TypeAdapter
 from jetspec.bench.job import MeasureJob, MeasureResult
 from jetspec.command.launch import Launch
 from jetspec.command.redact import redact
+from jetspec.config.model import Config, Prompt
 from jetspec.core.facts import ModelReport
 from jetspec.core.state.effects import CheckModels, Fetch, Measure, Work
 from jetspec.core.state.observation import Done
-from jetspec.daemon.config_reader import LoadedConfig
 from jetspec.daemon.logs import log
 from jetspec.host.models.check import check_model
 from jetspec.host.models.fetch import Spawn, fetch_model
@@ -40,7 +40,8 @@ _BENCHMARK_DIED = Finding(
 class WorkContext:
     """What work needs that decisions do not: secrets, prompts, and a way to run programs."""
 
-    loaded: LoadedConfig
+    config: Config
+    load_prompts: Callable[[], tuple[Prompt, ...] | None]
     endpoint: Endpoint
     launch: Launch
     sysroot: str
@@ -126,23 +127,11 @@ class _Job:
         return Done(work, problem)
 
     def _measure(self, work: Measure) -> Done:
-        child, context, config = self._child, self._context, self._context.loaded.config
+        child = self._child
         assert child and child.stdin and child.stdout
-        job = MeasureJob(
-            context.endpoint,
-            config.workload,
-            config.verify,
-            context.loaded.prompts,
-            context.sysroot,
-            context.launch.deployment.tools,
-            work.baseline,
-            soundness_only=work.soundness_only,
-            stall_seconds=work.stall_seconds,
-            budget_seconds=config.service.trial_timeout / 2,
-        )
         done = _fail(work)
         with suppress(BrokenPipeError), child:
-            child.stdin.write(_adapt(MeasureJob).dump_json(job))
+            child.stdin.write(_adapt(MeasureJob).dump_json(_write_job(work, self._context)))
             child.stdin.close()
             for line in child.stdout:
                 message = json.loads(line) if line.endswith(b"\n") else {}
@@ -153,6 +142,25 @@ class _Job:
                     result = _adapt(MeasureResult).validate_python(message["result"])
                     done = Done(work, result.problem, result.measurement)
         return done
+
+
+def _write_job(work: Measure, context: WorkContext) -> MeasureJob:
+    config = context.config
+    return MeasureJob(
+        context.endpoint,
+        config.workload,
+        config.verify,
+        context.load_prompts(),
+        context.sysroot,
+        context.launch.deployment.tools,
+        work.baseline,
+        soundness_only=work.soundness_only,
+        stall_seconds=work.stall_seconds,
+        budget_seconds=config.service.trial_timeout / 2,
+        source=config.verify.source,
+        patience_seconds=config.service.drain_timeout,
+        seen=work.seen,
+    )
 
 
 @cache

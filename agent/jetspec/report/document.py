@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from jetspec.core.facts import Board
 from jetspec.core.ledger.conditions import Value
 from jetspec.core.summary import Phase
-from jetspec.core.verdict.measurement import RunSummary
+from jetspec.core.verdict.measurement import RunSummary, Source
 
 
 class _Part(BaseModel):
@@ -110,6 +110,20 @@ class VerificationStatus(_Part):
     incumbent: IncumbentStatus | None = Field(
         default=None, description="The speculating command that ran before."
     )
+    source: Source = Field(
+        default="benchmark", description="Whose requests were timed: jetspec's, or the clients'."
+    )
+
+
+class LiveStatus(_Part):
+    since_unix: int = Field(description="When the command was first kept.")
+    requests: int
+    tokens: int
+    tpot_ms: float | None = Field(description="The mean time per output token.")
+    acceptance_rate: float | None
+    tokens_per_step: float | None
+    gain: float | None = Field(description="In decoding speed, over no speculation; 0.5 is +50%.")
+    seconds_saved: float | None = Field(description="Of the clients' waiting; negative if lost.")
 
 
 class ChangeRecord(_Part):
@@ -146,6 +160,9 @@ class Status(_Part):
     progress: Progress | None = Field(description="The work under way.")
     verification: VerificationStatus | None = Field(
         description="The measurement that explains what runs or, after a rejection, the rejected."
+    )
+    live: LiveStatus | None = Field(
+        default=None, description="What the kept command has served to clients."
     )
     warnings: list[Note] = Field(description="What is worth knowing and stops nothing.")
     restarts_total: int = Field(description="Restarts of vLLM that jetspec has caused.")

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from jetspec.reasons import Reason
 from jetspec.report.document import Status
 
 
@@ -21,11 +22,13 @@ class _StatusCollector(Collector):
         info.add_metric((status.phase, status.reason), 1)
         yield info
         speculating = status.service.speculative_config is not None
+        reasons = [status.reason, *(warning.reason for warning in status.warnings)]
         gauges: list[tuple[str, str, float | None]] = [
             ("health", "0 as asked, 1 not as asked, 2 vLLM is down.", status.health),
             ("serving", "1 while vLLM answers.", status.serving),
             ("speculating", "1 while vLLM runs with speculation.", speculating),
             ("updated_timestamp_seconds", "When the agent wrote this.", status.updated_at_unix),
+            ("regressed", "1 if speculation has stopped paying.", Reason.REGRESSED in reasons),
         ]
         if result:
             gauges += [
@@ -34,6 +37,18 @@ class _StatusCollector(Collector):
                 ("tpot_drop_ratio", "The fall in time per output token.", result.tpot_drop),
                 ("acceptance_ratio", "Accepted over drafted tokens.", result.acceptance_rate),
             ]
+        if live := status.live:
+            tpot = live.tpot_ms and live.tpot_ms / 1000
+            gauges += [
+                ("live_since_timestamp_seconds", "When the command was kept.", live.since_unix),
+                ("live_tpot_seconds", "Clients' mean time per output token.", tpot),
+                ("live_acceptance_ratio", "Accepted over drafted tokens.", live.acceptance_rate),
+                ("live_tokens_per_step", "The tokens that a step yields.", live.tokens_per_step),
+                ("live_gain_ratio", "In decoding speed, over no speculation.", live.gain),
+                ("live_saved_seconds", "Clients' waiting that was saved.", live.seconds_saved),
+            ]
+            yield CounterMetricFamily("jetspec_live_requests", "Clients' requests.", live.requests)
+            yield CounterMetricFamily("jetspec_live_tokens", "Tokens for clients.", live.tokens)
         for name, meaning, value in gauges:
             if value is not None:
                 yield GaugeMetricFamily(f"jetspec_{name}", meaning, value)

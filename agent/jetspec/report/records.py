@@ -109,6 +109,7 @@ def build_verification(verdict: Verdict, stale: bool = False) -> VerificationSta
         throughput_gain_ceiling=result.throughput_gain_ceiling,
         machine_change=result.machine_change,
         incumbent=_build_incumbent(result.incumbent) if result.incumbent else None,
+        source=result.source,
     )
 
 

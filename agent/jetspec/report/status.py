@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 
 from jetspec.core.loop import Decision
+from jetspec.core.run.regression import find_draft_cost
 from jetspec.core.state.model import Run, State
 from jetspec.core.state.observation import Observation
 from jetspec.core.summary import Summary, find_explanation, find_proof, list_warnings
+from jetspec.core.unit.metering import add_up_tally
 from jetspec.core.unit.position import find_running, is_serving
+from jetspec.core.verdict.payoff import estimate_gain
 from jetspec.reasons import Finding, Reason
 from jetspec.report.document import (
     Condition,
     Conditions,
     Config,
     DeviceStatus,
+    LiveStatus,
     Progress,
     RunStatus,
     ServiceStatus,
@@ -72,6 +76,7 @@ def build_status(
         run=_build_run(state.run, obs.config.service.max_restarts) if state.run else None,
         progress=_build_progress(state, summary, step),
         verification=build_verification(verdict, stale) if verdict else None,
+        live=_build_live(state),
         warnings=[build_note(warning) for warning in warnings[:MOST_WARNINGS]],
         restarts_total=state.restarts_total,
         outage_seconds_total=round(state.outage_seconds_total, 1),
@@ -85,6 +90,26 @@ def _build_run(run: Run, most: int) -> RunStatus:
         max_restarts=most,
         inherited_restarts=run.inherited_restarts,
         changes=build_changes(run),
+    )
+
+
+def _build_live(state: State) -> LiveStatus | None:
+    tally, cost = add_up_tally(state), find_draft_cost(state)
+    if tally is None or state.kept is None or tally.token != state.kept.tuning.token:
+        return None
+    usage = tally.usage
+    timed = usage.is_timed and usage.decoded > 0
+    gain = estimate_gain(usage, cost.likely) if cost and timed else None
+    drafted = timed and usage.draft_tokens >= 1
+    return LiveStatus(
+        since_unix=int(tally.since_unix),
+        requests=round(usage.requests),
+        tokens=round(usage.tokens),
+        tpot_ms=round(1000 * usage.decode_seconds / usage.decoded, 3) if timed else None,
+        acceptance_rate=round(usage.accepted / usage.draft_tokens, 4) if drafted else None,
+        tokens_per_step=round(usage.tokens_per_step, 4) if timed else None,
+        gain=None if gain is None else round(gain, 4),
+        seconds_saved=None if gain is None else round(gain * usage.decode_seconds, 1),
     )
 
 

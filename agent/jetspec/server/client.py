@@ -26,6 +26,7 @@ class ServedModel:
     id: str
     root: str
     max_model_len: int | None = None
+    adapters: tuple[str, ...] = ()
 
 
 class ServerError(Exception):
@@ -148,7 +149,9 @@ def pick_model(listing: Any) -> ServedModel:
     entry = next((each for each in entries if not each.get("parent")), entries[0])
     length = entry.get("max_model_len")
     name = str(entry["id"])
-    return ServedModel(name, str(entry.get("root") or name), int(length) if length else None)
+    root = str(entry.get("root") or name)
+    adapters = tuple(str(each["id"]) for each in entries if each.get("parent"))
+    return ServedModel(name, root, int(length) if length else None, adapters)
 
 
 def fetch_version(client: httpx.Client) -> str | None:

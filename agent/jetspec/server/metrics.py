@@ -1,13 +1,15 @@
-"""The dozen of vLLM's metrics that jetspec reads."""
+"""The few of vLLM's metrics that jetspec reads."""
 
 import math
 import re
+import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from jetspec.core.usage import Usage
 from jetspec.server.client import Rejected, fetch, translate_errors
 
 # Each is matched whole: releases add others that begin alike and have the same labels.
@@ -22,6 +24,16 @@ NAMES = (
     "spec_decode_num_draft_tokens_total",
     "spec_decode_num_accepted_tokens_total",
     "spec_decode_num_accepted_tokens_per_pos_total",
+    "prefix_cache_hits_total",
+    "iteration_tokens_total_count",
+    "time_to_first_token_seconds_count",
+    "time_to_first_token_seconds_sum",
+    "inter_token_latency_seconds_sum",
+    "request_queue_time_seconds_sum",
+    "request_prefill_time_seconds_sum",
+    "request_decode_time_seconds_count",
+    "request_decode_time_seconds_sum",
+    "request_generation_tokens_sum",
 )
 # The page is 50 kB of histograms, and the parser is slow: it gets only these lines.
 WANTED = re.compile(rf"\n(vllm:(?:{'|'.join(NAMES)})[{{ ].*)")
@@ -46,6 +58,8 @@ class Metrics:
     drafting: Drafting | None = None
     share: float | None = None
     kv_cache_tokens: int | None = None
+    usage: Usage | None = field(default=None, compare=False)
+    """Its `seconds` are this device's clock at the look."""
 
     @property
     def tokens(self) -> int | None:
@@ -70,6 +84,7 @@ def fetch_metrics(client: httpx.Client) -> Metrics:
 
 def parse_metrics(text: str) -> Metrics:
     totals: dict[str, int] = defaultdict(int)
+    seconds: dict[str, float] = defaultdict(float)
     positions: dict[int, int] = defaultdict(int)
     cache: dict[str, str] = {}
     for family in text_string_to_metric_families("\n".join(WANTED.findall("\n" + text))):
@@ -81,6 +96,8 @@ def parse_metrics(text: str) -> Metrics:
                 continue
             elif name == "spec_decode_num_accepted_tokens_per_pos":
                 positions[int(sample.labels["position"])] += int(sample.value)
+            elif name.endswith("_seconds_sum"):
+                seconds[name.removesuffix("_seconds_sum")] += sample.value
             else:
                 totals[name] += int(sample.value)
     drafting = Drafting(
@@ -98,6 +115,37 @@ def parse_metrics(text: str) -> Metrics:
         drafting=drafting if any(name.startswith("spec_decode") for name in totals) else None,
         share=_read_number(cache, "gpu_memory_utilization"),
         kv_cache_tokens=_read_cache_tokens(cache),
+        usage=_read_usage(totals, seconds, drafting),
+    )
+
+
+def _read_usage(
+    totals: dict[str, int], seconds: dict[str, float], drafting: Drafting
+) -> Usage | None:
+    if "inter_token_latency" in seconds and "time_to_first_token" in seconds:
+        # These rise with each step, as the counts of drafts do.
+        requests, tokens = totals["time_to_first_token_seconds_count"], totals["generation_tokens"]
+        prefill = seconds["time_to_first_token"] - seconds["request_queue_time"]
+        decode = seconds["inter_token_latency"]
+    elif "request_decode_time" in seconds:
+        # These rise only as a request ends.
+        requests = totals["request_decode_time_seconds_count"]
+        tokens = totals["request_generation_tokens_sum"]
+        prefill, decode = seconds["request_prefill_time"], seconds["request_decode_time"]
+    else:
+        return None
+    return Usage(
+        time.monotonic(),
+        requests,
+        totals["prompt_tokens"],
+        totals["prefix_cache_hits"],
+        tokens,
+        prefill,
+        decode,
+        totals["iteration_tokens_total_count"],
+        drafting.drafts,
+        drafting.draft_tokens,
+        drafting.accepted_tokens,
     )
 
 

@@ -33,6 +33,9 @@ class Reply:
     """When each chunk with tokens came."""
 
     pieces: list[str] = field(default_factory=list)
+    thought: int = 0
+    """How many characters of the text are reasoning, which comes first."""
+
     calls: dict[int, tuple[str, str]] = field(default_factory=dict)
     """The name and arguments of each tool call."""
 
@@ -44,6 +47,10 @@ class Reply:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    @property
+    def content(self) -> str:
+        return self.text[self.thought :]
+
 
 def build_body(
     route: Route, model: str, messages: Messages, max_tokens: int, extra: Mapping[str, Any]
@@ -51,7 +58,6 @@ def build_body(
     # These would change what is counted.
     dropped = ("n", "max_completion_tokens", "messages", "prompt", "echo")
     return {
-        "temperature": 0,
         **{key: value for key, value in extra.items() if key not in dropped},
         **({"messages": list(messages)} if route == CHAT else {"prompt": flatten(messages)}),
         "model": model,
@@ -102,7 +108,7 @@ def read_stream(blocks: Iterable[bytes], reply: Reply, timeout: float | None = N
     if reply.finish is None:
         raise Broken("the server's stream ended in the middle of an answer")
     if reply.finish in ("error", "abort"):
-        raise Broken(f"the server ended an answer with {reply.finish!r}")
+        raise Broken(f"the server ended an answer with {reply.finish!r}", status=500)
 
 
 def _split_events(blocks: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
@@ -122,7 +128,7 @@ def _read_chunk(chunk: dict[str, Any], reply: Reply, now: float) -> None:
         code = error.get("code") if isinstance(error, dict) else None
         if code == 400 and not reply.arrivals:
             raise Rejected("the server answered with error 400", read_error(chunk), 400)
-        raise Broken("the server sent an error in the middle of an answer", read_error(chunk))
+        raise Broken("the server sent an error in the middle of an answer", read_error(chunk), 500)
     reply.ended = now
     if usage := chunk.get("usage"):
         reply.tokens = usage.get("completion_tokens")
@@ -132,6 +138,7 @@ def _read_chunk(chunk: dict[str, Any], reply: Reply, now: float) -> None:
         delta = choice.get("delta") or {}
         thought = delta.get("reasoning") or delta.get("reasoning_content") or ""
         piece = thought + (delta.get("content") or choice.get("text") or "")
+        reply.thought += len(thought)
         calls = delta.get("tool_calls") or ()
         for call in calls:
             function, index = call.get("function") or {}, call.get("index", 0)

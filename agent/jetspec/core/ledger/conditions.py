@@ -12,6 +12,7 @@ Value = str | bool | int | float | None
 Conditions = dict[str, Value]
 
 VERSION = "vllm_version"
+FIELDS = "workload.prompts.fields"
 FORMAT_1 = "format_1"
 """The hash that stood for all the conditions in format 1. It matches nothing until it is named."""
 
@@ -25,8 +26,10 @@ MEASUREMENT = (
     "workload.concurrency",
     "workload.output_tokens",
     "workload.prompts",
+    FIELDS,
     "workload.request",
     "verify.load_concurrency",
+    "verify.source",
 )
 """What a measurement, or a failure, depends on."""
 
@@ -63,7 +66,7 @@ RUN = (
 
 _HASHED = frozenset(
     {"command", "retry", "unit_files", "endpoint"}
-    | {"workload.prompts", "workload.request", "speculation.extra"}
+    | {"workload.prompts", FIELDS, "workload.request", "speculation.extra"}
 )
 
 

@@ -10,7 +10,7 @@ from itertools import groupby, takewhile
 
 from jetspec.config.model import Verify
 from jetspec.core.drafts.options import name_method
-from jetspec.core.ledger.conditions import VERSION, Conditions, holds
+from jetspec.core.ledger.conditions import FIELDS, VERSION, Conditions, holds
 from jetspec.core.ledger.entries import Entry, Ledger, Verdict
 from jetspec.core.verdict.judge import (
     format_change,
@@ -45,7 +45,10 @@ class Evidence:
 
     def find_baseline(self, like: Tuning) -> Entry | None:
         """The latest baseline with this speculation, at any share, in the present power mode."""
-        return next(reversed(self._list_baselines(like, self.power_mode)), None)
+        latest = next(reversed(self._list_baselines(like, self.power_mode)), None)
+        # An earlier release sent the prompts bare, which was less work.
+        bare = latest and self.present.get(FIELDS) and not _get_measurement(latest).has_fields
+        return None if bare else latest
 
     def list_measured(self, tuning: Tuning) -> list[Entry]:
         """The full measurements of a command in the latest run that has any."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device, ServerFacts
+from jetspec.core.rules.requests import find_clash, refuses_fields
 from jetspec.core.rules.runtimes import (
     BOARD_NAMES,
     SMALL_BOARDS,
@@ -39,7 +40,11 @@ def lift_refusal(finding: Finding) -> Finding:
 
 
 def check_service(
-    config: Config, device: Device, deployment: Deployment, server: ServerFacts | None
+    config: Config,
+    device: Device,
+    deployment: Deployment,
+    server: ServerFacts | None,
+    clashing_field: str | None = None,
 ) -> list[Check]:
     """Rules about speculation apply only when it is asked for: nothing blocks the off switch."""
     speculation = [
@@ -47,13 +52,13 @@ def check_service(
         _check_runtime(config, device, deployment, server),
         _check_concurrency(config),
         _check_power_mode(device),
-        _check_request(config),
+        _check_request(config, deployment, server, clashing_field),
         _check_fetching(config, deployment),
     ]
     return [
         *(_limit_to_speculation(config, check) for check in speculation),
         _check_container(deployment),
-        _check_metrics(server),
+        _check_metrics(config, server),
     ]
 
 
@@ -143,21 +148,21 @@ def _check_power_mode(device: Device) -> Check:
     return _warn("power mode", finding)
 
 
-def _check_request(config: Config) -> Check:
-    request = config.workload.request
-    if rejected := [key for key in ("min_p", "logit_bias") if request.get(key)]:
-        finding = Finding(
-            Reason.REQUEST_PARAMETERS,
-            f"With speculation on, vLLM answers {' and '.join(rejected)} with HTTP 400.",
-            "Take it out of your clients and [workload.request], or leave speculation off.",
-        )
-    elif looping := [key for key in ("ignore_eos", "min_tokens") if request.get(key)]:
+def _check_request(
+    config: Config, deployment: Deployment, server: ServerFacts | None, clashing_field: str | None
+) -> Check:
+    request, refuses = config.workload.request, refuses_fields(server.version if server else None)
+    finding = find_clash(request, clashing_field, deployment) if refuses is not False else None
+    if finding and refuses:
+        return _refuse(config, "request parameters", finding)
+    looping = [key for key in ("ignore_eos", "min_tokens") if request.get(key)]
+    if looping and not finding:
         finding = Finding(
             Reason.REQUEST_PARAMETERS,
             f"{looping[0]} can drive a model into loops, which make speculation look faster.",
             "Take it out of [workload.request] unless your clients send it.",
         )
-    else:
+    if finding is None:
         return _ok("request parameters", "No request parameter clashes with speculation.")
     return _warn("request parameters", finding)
 
@@ -191,17 +196,18 @@ def _check_container(deployment: Deployment) -> Check:
     return _warn("container", finding)
 
 
-def _check_metrics(server: ServerFacts | None) -> Check:
+def _check_metrics(config: Config, server: ServerFacts | None) -> Check:
     if server is None:
         return _ok("metrics", "The server has not answered yet.")
-    if server.in_flight is not None:
+    needed = config.verify.source == "traffic" and bool(config.speculation.enabled)
+    if server.in_flight is not None and not (needed and server.usage is None):
         return _ok("metrics", "The server publishes its metrics.")
     finding = Finding(
         Reason.NO_METRICS,
         "The server publishes no metrics, so live traffic and acceptance cannot be seen.",
         "Remove --disable-log-stats from the unit, and let /metrics through any proxy.",
     )
-    return _warn("metrics", finding)
+    return Check("metrics", "refuse" if needed else "warn", finding, finding.message)
 
 
 def _limit_to_speculation(config: Config, check: Check) -> Check:

@@ -29,7 +29,11 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
 
 def check_service(situation: Situation) -> list[guards.Check]:
     return guards.check_service(
-        situation.config, situation.device, situation.deployment, situation.server
+        situation.config,
+        situation.device,
+        situation.deployment,
+        situation.server,
+        situation.clashing_field,
     )
 
 

@@ -5,8 +5,14 @@ from dataclasses import replace
 from jetspec.core.ledger.entries import Entry, Verdict
 from jetspec.core.ledger.evidence import Evidence, make_side
 from jetspec.core.run.depth import MIN_IMPROVEMENT
-from jetspec.core.verdict.comparison import compare_speed
-from jetspec.core.verdict.judge import CONFIDENCE, explain_doubt, format_change, is_surely_faster
+from jetspec.core.verdict.comparison import compare_speed, is_comparable
+from jetspec.core.verdict.judge import (
+    CONFIDENCE,
+    UNLIKE_TRAFFIC,
+    explain_doubt,
+    format_change,
+    is_surely_faster,
+)
 from jetspec.core.verdict.machine import estimate_ratio, is_steady
 from jetspec.core.verdict.measurement import IncumbentGain
 from jetspec.reasons import Finding, Reason
@@ -40,7 +46,9 @@ def weigh_against(
         return replace(verdict, verification=verification)
     if low > 1 and estimate.ratio >= 1 + MIN_IMPROVEMENT and is_surely_faster(estimate):
         return replace(verdict, verification=verification)
-    if estimate.error and estimate.at_best >= WORTH_A_REPEAT:
+    if not is_comparable(before.latest, after.latest):
+        finding = UNLIKE_TRAFFIC
+    elif estimate.error and estimate.at_best >= WORTH_A_REPEAT:
         finding = explain_doubt(figures)
     else:
         hint = "To have it all the same, name its method and num_speculative_tokens."

@@ -14,12 +14,16 @@ from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import gather_evidence, record_entry
 from jetspec.core.unit.activity import end_trial, update_trial
 from jetspec.core.unit.converger import has_given_up
+from jetspec.core.unit.metering import list_recent
 from jetspec.core.unit.position import find_kept, find_running
 from jetspec.core.unit.probing import MOST_MISSES, find_probe_timeout
 from jetspec.reasons import RETRY_HINT, Finding, Reason
 from jetspec.tuning import Tuning
 
 CRASH_GRACE_SECONDS = 3.0
+SEEN_SECONDS = 3600.0
+SEEN_SLICES = 32
+"""How much of the traffic before a trial may count toward its baseline."""
 
 
 def resume_trial(state: State, obs: Observation) -> State:
@@ -68,12 +72,16 @@ def request_measurement(state: State, obs: Observation) -> Measure | None:
     purpose = trial.candidate.purpose
     like = trial.candidate.tuning if purpose == "apply" else Tuning()
     baseline = None if purpose == "baseline" else gather_evidence(state, obs).find_baseline(like)
+    # Slices have no counts by position, which the search for a depth needs of speculation.
+    is_plain = trial.candidate.tuning.speculative is None and trial.intent is None
+    seen = list_recent(state.live.traffic, SEEN_SECONDS)[-SEEN_SLICES:] if is_plain else ()
     return Measure(
         obs.unit.invocation,
         trial.started_at,
         baseline.measurement if baseline else None,
         soundness_only=purpose == "apply",
         stall_seconds=2 * find_probe_timeout(obs.config.verify),
+        seen=seen,
     )
 
 
@@ -124,6 +132,8 @@ def _advance_ready(state: State, obs: Observation, trial: Trial) -> State:
     if mismatch := _find_mismatch(candidate.tuning, running, health.facts, asked):
         hint = "Check that the unit passes jetspec's settings on to vLLM, then `jetspec retry`."
         return fail_trial(state, obs, Finding(Reason.NOT_APPLIED, mismatch, hint))
+    if reduced := _check_context(state, obs, trial):
+        return fail_trial(state, obs, reduced)
     if trial.problem:
         # The client sees a crash before systemd does, and the log says more than it can.
         if obs.now - trial.problem_at < CRASH_GRACE_SECONDS:
@@ -142,15 +152,44 @@ def _advance_ready(state: State, obs: Observation, trial: Trial) -> State:
         )
     limit = obs.config.service.trial_timeout
     waited = obs.now - max(health.ready_at, trial.started_at)
-    if waited > limit and candidate.tuning != find_kept(state, obs):
-        cause = "other requests kept the server busy" if obs.work_is_busy else "it was too slow"
-        finding = Finding(
-            Reason.TRIAL_TIMEOUT,
-            f"there was no verdict after {limit:.0f} s, as {cause}",
-            "Set service.restart_window to a quiet time, or raise service.trial_timeout.",
-        )
-        return fail_trial(state, obs, finding)
-    return state
+    # A slow measurement of the kept command harms nobody, and ends by itself.
+    may_last = not obs.work_is_busy and obs.config.verify.source != "traffic"
+    if waited <= limit or (may_last and candidate.tuning == find_kept(state, obs)):
+        return state
+    return fail_trial(state, obs, _explain_timeout(obs))
+
+
+def _explain_timeout(obs: Observation) -> Finding:
+    cause, remedy = "it was too slow", "Lower workload.output_tokens"
+    if obs.work_is_busy:
+        cause = "other requests kept the server busy"
+        remedy = 'Set verify.source = "auto", set service.restart_window to a quiet time'
+    elif obs.config.verify.source == "traffic":
+        cause, remedy = "too few live requests came", 'Set verify.source = "auto"'
+    return Finding(
+        Reason.TRIAL_TIMEOUT,
+        f"there was no verdict after {obs.config.service.trial_timeout:.0f} s, as {cause}",
+        f"{remedy}, or raise service.trial_timeout.",
+    )
+
+
+def _check_context(state: State, obs: Observation, trial: Trial) -> Finding | None:
+    """vLLM may shorten the context to fit a draft or a share, and says so only in its log."""
+    facts = state.live.health.facts
+    if trial.candidate.purpose != "speculate" or facts is None or facts.max_model_len is None:
+        return None
+    entries = gather_evidence(state, obs).list_entries()
+    before = [e.measurement for e in entries if e.candidate.purpose == "baseline"]
+    lengths = [each.max_model_len for each in before if each and each.max_model_len]
+    served = min(lengths, default=obs.deployment.max_model_len or 0)
+    if facts.max_model_len >= served:
+        return None
+    return Finding(
+        Reason.CONTEXT_REDUCED,
+        f"the context length fell from {served:,} to {facts.max_model_len:,} tokens",
+        f"Choose a draft with a longer window, or set --max-model-len {facts.max_model_len} in "
+        "the unit if that is enough for your clients.",
+    )
 
 
 def _find_mismatch(

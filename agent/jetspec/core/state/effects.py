@@ -4,11 +4,12 @@ An effect is done once, at once, and is harmless to repeat. Work is slow: the sh
 going for as long as each decision names it, and ends it when one does not.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from jetspec.core.facts import ModelReport
 from jetspec.core.state.model import Kept
+from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.tuning import Tuning
 
@@ -59,6 +60,8 @@ class SendProbe:
     invocation: str
     generate: bool
     timeout: float
+    unless_past: float | None = None
+    """Tokens decoded at the last look. If clients have had more since, the server generates."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ class Measure:
     baseline: Measurement | None
     soundness_only: bool
     stall_seconds: float
+    seen: tuple[Usage, ...] = field(default=(), compare=False)
+    """Slices of this command's traffic from before the trial."""
 
 
 Work = CheckModels | Fetch | Measure

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from jetspec.core.facts import Failure, ModelReport, ServerFacts
 from jetspec.core.ledger.conditions import Change, Conditions
 from jetspec.core.ledger.entries import Candidate, Ledger, Verdict
+from jetspec.core.usage import Usage
 from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 
@@ -180,6 +181,33 @@ class Health:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """The clients' latest requests to one command, as the probes have seen them."""
+
+    setting: str = ""
+    """Names the command and what else its speed depends on."""
+
+    counters: Usage | None = None
+    """At the last look; None if requests of a benchmark may have come since."""
+
+    partial: Usage = field(default_factory=Usage)
+    """Not yet enough for a slice."""
+
+    slices: tuple[Usage, ...] = ()
+    requested_at: float = NEVER
+    """When a new request was last seen."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """All that the kept command has served to clients."""
+
+    token: str
+    since_unix: float
+    usage: Usage = field(default_factory=Usage)
+
+
+@dataclass(frozen=True)
 class Live:
     """What is cheap to learn again, and so never costs a write to disk."""
 
@@ -191,6 +219,11 @@ class Live:
     reports: dict[str, ModelReport] = field(default_factory=dict)
     fetched: dict[str, Finding | None] = field(default_factory=dict)
     checked_at: float = NEVER
+    traffic: Traffic = field(default_factory=Traffic)
+    untallied: Usage = field(default_factory=Usage)
+    """It is added to the tally once an hour."""
+
+    tallied_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -217,6 +250,7 @@ class State:
     start_seconds: float | None = None
     restarts_total: int = 0
     outage_seconds_total: float = 0.0
+    tally: Tally | None = None
     live: Live = field(default_factory=Live)
 
     @property

@@ -6,7 +6,7 @@ from typing import Literal
 from jetspec.config.model import Config
 from jetspec.core.drafts.catalogue import Catalogue
 from jetspec.core.facts import Deployment, Device, Failure, ModelReport, Probe
-from jetspec.core.ledger.conditions import VERSION, Conditions
+from jetspec.core.ledger.conditions import FIELDS, VERSION, Conditions
 from jetspec.core.state.effects import Work
 from jetspec.core.state.model import Identity, Kept
 from jetspec.core.verdict.measurement import Measurement
@@ -120,6 +120,10 @@ class Observation:
 
     config_error: Finding | None = None
     prompts_digest: str = ""
+    fields_digest: str = ""
+    clashing_field: str | None = None
+    """Of the request fields that the prompts have of their own."""
+
     endpoint_digest: str = ""
     device: Device = field(default_factory=Device)
     deployment: Deployment = field(default_factory=Deployment)
@@ -135,7 +139,7 @@ class Observation:
     probed: Probed | None = None
     done: Done | None = None
     work_is_busy: bool = False
-    """The benchmark is waiting for other people's requests to end."""
+    """Other people's requests have held the benchmark up for `drain_timeout`."""
 
 
 def read_conditions(obs: Observation, identity: Identity | None) -> Conditions:
@@ -169,8 +173,10 @@ def read_conditions(obs: Observation, identity: Identity | None) -> Conditions:
         "workload.concurrency": workload.concurrency,
         "workload.output_tokens": workload.output_tokens,
         "workload.prompts": obs.prompts_digest,
+        FIELDS: obs.fields_digest,
         "workload.request": digest(workload.request),
         "verify.load_concurrency": verify.load_concurrency,
+        "verify.source": verify.source,
         "verify.min_throughput_gain": verify.min_throughput_gain,
         "verify.min_tpot_drop": verify.min_tpot_drop,
         "verify.disable_below": verify.disable_below,

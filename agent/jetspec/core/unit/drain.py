@@ -34,3 +34,21 @@ def is_busy(state: State, obs: Observation) -> bool:
 def is_drain_over(state: State, obs: Observation) -> bool:
     since = state.live.drain_since
     return since is not None and obs.now - since >= obs.config.service.drain_timeout
+
+
+def is_drain_futile(state: State, obs: Observation) -> bool:
+    """It has been busy for as long as a whole trial may take."""
+    since = state.live.drain_since
+    return since is not None and obs.now - since >= obs.config.service.trial_timeout
+
+
+def may_cut_requests(state: State, obs: Observation) -> bool:
+    """Clients that never pause can be tried on only by a restart that cuts their requests."""
+    source, since = obs.config.verify.source, state.live.drain_since
+    if source == "benchmark" or since is None or not is_busy(state, obs):
+        return False
+    if state.live.traffic.requested_at <= since:
+        return False  # No new request has come, so the ones under way will end.
+    measured = (e.measurement for e in state.ledger if e.run == state.runs and e.measurement)
+    by_traffic = source == "traffic" or any(each.source == "traffic" for each in measured)
+    return by_traffic or is_drain_futile(state, obs)

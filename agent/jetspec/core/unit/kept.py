@@ -80,6 +80,7 @@ def _fall_back(state: State, obs: Observation, kept: Kept) -> State:
     verdict = gather_evidence(state, obs).restate(state.ledger[-1])
     cause = verdict.finding
     verb = "failed after it was kept" if kept.proof else "failed"
+    verb = "stopped paying" if cause.reason is Reason.REGRESSED else verb
     message = (
         f"{kept.tuning.describe()} {verb}, and gave way to {kept.fallbacks[0].describe()}: "
         f"{cause.message.rstrip('.')}."

@@ -13,6 +13,9 @@ IMPATIENT_SECONDS = 5.0
 LONGEST_PAUSE = 20.0
 """The status is never more than 30 seconds old."""
 
+LOOKS_A_SPAN = 12
+"""The fewest in `regression_after`."""
+
 
 def find_probe_timeout(verify: Verify) -> float:
     return min(max(verify.watch_interval, 5.0), 60.0)
@@ -25,7 +28,9 @@ def find_probe_interval(state: State, obs: Observation) -> float:
         return EAGER_SECONDS if eager else min(interval, IMPATIENT_SECONDS)
     if state.live.drain_since is not None:
         return BUSY_SECONDS if is_busy(state, obs) else EAGER_SECONDS
-    return interval if health.answering else min(interval, 4 * IMPATIENT_SECONDS)
+    if not health.answering:
+        return min(interval, 4 * IMPATIENT_SECONDS)
+    return min(interval, obs.config.verify.regression_after / LOOKS_A_SPAN)
 
 
 def request_probe(state: State, obs: Observation, measuring: bool) -> SendProbe | None:
@@ -43,7 +48,9 @@ def request_probe(state: State, obs: Observation, measuring: bool) -> SendProbe 
     # Looked for while draining too: a hung server never finishes its requests either.
     due = obs.now - health.generated_at >= obs.config.verify.watch_interval
     generate = health.ready_at is None or not health.answering or (guarded and due)
-    return SendProbe(obs.unit.invocation, generate, find_probe_timeout(obs.config.verify))
+    counters = state.live.traffic.counters if health.answering else None
+    timeout = find_probe_timeout(obs.config.verify)
+    return SendProbe(obs.unit.invocation, generate, timeout, counters and counters.decoded)
 
 
 def find_pause(state: State, obs: Observation, working: bool) -> float:

@@ -18,6 +18,7 @@ from jetspec.core.state.model import (
 from jetspec.core.state.observation import Observation, read_conditions
 from jetspec.core.unit import activity
 from jetspec.core.unit.kept import set_kept
+from jetspec.core.unit.metering import save_tally, track_traffic
 from jetspec.core.unit.position import find_kept, find_running, is_serving, runs_kept
 from jetspec.tuning import Tuning, digest
 
@@ -35,6 +36,7 @@ def track_world(state: State, obs: Observation) -> State:
         _track_format_1,
         _track_probe,
         _track_models,
+        track_traffic,
     ):
         state = track(state, obs)
     return state
@@ -42,7 +44,7 @@ def track_world(state: State, obs: Observation) -> State:
 
 def note_clean_stop(state: State) -> State:
     """An orderly end of the agent: a reboot that follows is not the kept command's doing."""
-    return replace(state, survived_boot=True)
+    return replace(save_tally(state), survived_boot=True)
 
 
 def count_restart(state: State, now: float) -> State:
@@ -157,7 +159,8 @@ def _track_death(state: State, obs: Observation) -> State:
 def _track_running(state: State, obs: Observation) -> State:
     unit = obs.unit
     if unit.invocation != state.live.health.invocation:
-        state = update_live(state, health=Health(unit.invocation))
+        traffic = replace(state.live.traffic, counters=None)
+        state = update_live(state, health=Health(unit.invocation), traffic=traffic)
     if unit.state != "up":
         return state
     state = replace(state, running=Running(unit.invocation, _name_running(state, obs)))

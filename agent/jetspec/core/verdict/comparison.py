@@ -8,9 +8,11 @@ equal lengths that changes nothing, and the ratios are those of the plain throug
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import NormalDist
 
 from jetspec.core.verdict.measurement import Measurement, Round, Sample
+from jetspec.core.verdict.slices import compare_decoding, compare_first_tokens, compare_requests
 from jetspec.core.verdict.statistics import (
     Ratio,
     Variance,
@@ -34,6 +36,16 @@ UNREPEATED_PENALTY = 2.0
 LEAST_DRIFT = 0.05
 DRIFT_CONFIDENCE = 0.999
 TICK = 1e-6
+UNKNOWN = Ratio(1.0, 1.0)
+"""For two sides that served nothing alike."""
+
+
+def has_traffic(before: Measurement, after: Measurement) -> bool:
+    return "traffic" in (before.source, after.source)
+
+
+def is_comparable(before: Measurement, after: Measurement) -> bool:
+    return not has_traffic(before, after) or bool(compare_decoding(before.slices, after.slices))
 
 
 def pair_rounds(
@@ -50,13 +62,27 @@ def divide(after: float, before: float) -> Ratio:
 
 def compare_speed(before: Measurement, after: Measurement) -> Ratio:
     """Throughput at concurrency 1, after over before."""
+    if has_traffic(before, after):
+        return compare_requests(before.slices, after.slices) or UNKNOWN
     if pair := pair_rounds(before, after, 1):
         return compare_throughput(*pair)
     return divide(after.runs[0].throughput_tok_s, before.runs[0].throughput_tok_s)
 
 
-def compare_prefill(before: Measurement, after: Measurement) -> Ratio:
-    """How many times sooner the first token came, after than before."""
+def compare_token_times(before: Measurement, after: Measurement) -> Ratio:
+    """The time per output token at concurrency 1, after over before."""
+    if has_traffic(before, after):
+        speed = compare_decoding(before.slices, after.slices) or UNKNOWN
+        return replace(speed, value=1 / speed.value)
+    if pair := pair_rounds(before, after, 1):
+        return compare_tpot(*pair)
+    return divide(after.runs[0].tpot_ms_p50, before.runs[0].tpot_ms_p50)
+
+
+def compare_prefill(before: Measurement, after: Measurement) -> Ratio | None:
+    """How many times sooner the first token came, after than before; None if that is not known."""
+    if has_traffic(before, after):
+        return compare_first_tokens(before.slices, after.slices)
     pair = pair_rounds(before, after, 1)
     if pair is None:
         return divide(before.runs[0].ttft_ms_p50, after.runs[0].ttft_ms_p50)

@@ -3,8 +3,9 @@
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby, pairwise
+from typing import Any
 
 from jetspec.core.verdict.measurement import Flaw
 
@@ -23,6 +24,7 @@ THRESHOLDS: dict[Flaw, tuple[float, float]] = {
 
 EAST_ASIAN = frozenset({"CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC"})
 UNPRINTABLE = frozenset({"Cc", "Co", "Cs"})
+_CALL_MARKUP = r"</?\|?tool_?calls?\b|</?(?:function|parameter)[=>]|\[TOOL_CALLS\]|<\|python_tag\|>"
 
 
 def find_flaws(text: str) -> tuple[tuple[Flaw, ...], tuple[Flaw, ...]]:
@@ -47,13 +49,26 @@ def find_flaws(text: str) -> tuple[tuple[Flaw, ...], tuple[Flaw, ...]]:
     return flaws, leanings
 
 
-def is_valid_call(name: str, arguments: str, offered: Collection[str]) -> bool:
+def is_valid_call(name: str, arguments: str, offered: Mapping[str, Collection[str]]) -> bool:
+    """`offered` has the arguments that each tool requires."""
     if not name or (offered and name not in offered):
         return False
+    given = read_object(arguments or "{}")
+    return given is not None and all(given.get(key, "") != "" for key in offered.get(name, ()))
+
+
+def read_object(text: str) -> dict[str, Any] | None:
     try:
-        return isinstance(json.loads(arguments or "{}"), dict)
+        value = json.loads(text)
     except (ValueError, RecursionError):
-        return False
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def has_call_markup(text: str, offered: Collection[str]) -> bool:
+    """The server's parser should have taken it out of the text, and sent it as a call."""
+    named = (rf"""["']name["']\s*:\s*["']{re.escape(name)}["']""" for name in offered)
+    return re.search("|".join([_CALL_MARKUP, *named]), text) is not None
 
 
 def count_unforeseen(prompt: str, pieces: Sequence[str]) -> int:

@@ -10,13 +10,17 @@ from jetspec.core.verdict.comparison import (
     compare_kinds,
     compare_speed,
     compare_throughput,
+    compare_token_times,
     compare_tpot,
     compare_waves,
     divide,
+    has_traffic,
+    is_comparable,
     pair_rounds,
 )
 from jetspec.core.verdict.machine import Estimate, Side, drop_impossible, estimate_ratio
 from jetspec.core.verdict.measurement import Interval, KindGain, LoadGain, Measurement, Verification
+from jetspec.core.verdict.slices import Slices, compare_decoding, compare_requests
 from jetspec.core.verdict.soundness import find_bad_output, measure_agreement
 from jetspec.core.verdict.statistics import Ratio
 from jetspec.reasons import Finding, Reason
@@ -43,6 +47,11 @@ HOPEFUL_ERRORS = 1.0
 errors, and measured again if it falls short by less than the second."""
 
 QUIET_HINT = "Run `jetspec retry` when the device is otherwise quiet."
+UNLIKE_TRAFFIC = Finding(
+    Reason.INCONCLUSIVE,
+    "the requests before and after differed too much in length or concurrency to compare",
+    "Run `jetspec retry` at a time when the clients' work is steady.",
+)
 
 
 def judge_speculation(baseline: Side, candidate: Side, verify: Verify) -> Verification:
@@ -64,6 +73,8 @@ def _judge(
     result = replace(result, single_stream_passed=grade == "pass")
     if bad := find_bad_output(before.answers, after.answers):
         return replace(result, verdict="fail", finding=bad)
+    if not is_comparable(before, after):
+        return replace(result, verdict="fail", close=True, finding=UNLIKE_TRAFFIC)
     figures = result.finding.message
     if _is_in_doubt(estimate, grade, verify):
         return replace(result, verdict="fail", close=True, finding=explain_doubt(figures))
@@ -89,6 +100,7 @@ def judge_soundness(baseline: Measurement | None, candidate: Measurement) -> Ver
             candidate=candidate.runs,
             acceptance=candidate.acceptance,
             warnings=candidate.warnings,
+            source=candidate.source,
         )
     else:
         as_measured = Estimate(compare_speed(baseline, candidate).value)
@@ -139,6 +151,13 @@ def find_clear_grade(baseline: Rounds, candidate: Rounds, verify: Verify) -> Gra
     return grade_speed(throughput.value, tpot.value, verify)
 
 
+def is_traffic_clear(baseline: Slices, candidate: Slices, verify: Verify) -> bool:
+    throughput, speed = compare_requests(baseline, candidate), compare_decoding(baseline, candidate)
+    if throughput is None or speed is None:
+        return False
+    return _is_decided(throughput, replace(speed, value=1 / speed.value), verify, STOP_CONFIDENCE)
+
+
 def is_load_clear(baseline: Rounds, candidate: Rounds) -> bool:
     """No number of waves proves that nothing changed, so it is enough that little did."""
     ratio = compare_waves(baseline, candidate)
@@ -187,9 +206,7 @@ def _restate(ratio: Ratio, factor: float, estimate: Estimate) -> Ratio:
 def _compare_single(
     baseline: Measurement, candidate: Measurement, estimate: Estimate
 ) -> tuple[Ratio, Ratio]:
-    speed, pair = compare_speed(baseline, candidate), pair_rounds(baseline, candidate, 1)
-    summaries = (candidate.runs[0].tpot_ms_p50, baseline.runs[0].tpot_ms_p50)
-    tpot = compare_tpot(*pair) if pair else divide(*summaries)
+    speed, tpot = compare_speed(baseline, candidate), compare_token_times(baseline, candidate)
     machine = speed.value / estimate.ratio
     return _restate(speed, 1 / machine, estimate), _restate(tpot, machine, estimate)
 
@@ -236,8 +253,11 @@ def _tabulate(
         f"TPOT {format_change(tpot.value - 1)}",
         *(f"{format_change(e.throughput_gain)} at concurrency {e.concurrency}" for e in loads),
     ]
+    from_traffic = has_traffic(baseline, candidate)
+    if from_traffic:
+        figures[1] += " on live traffic"
     warnings = {each.reason: each for each in baseline.warnings + candidate.warnings}
-    return Verification(
+    result = Verification(
         "pass",
         Finding(Reason.APPLIED, ", ".join(figures)),
         baseline=baseline.runs,
@@ -246,16 +266,27 @@ def _tabulate(
         tpot_drop=round(1 - tpot.value, 4),
         load_throughput_gain=load.throughput_gain if load else None,
         acceptance=candidate.acceptance,
-        warnings=(*warnings.values(), *_warn_of_machine(estimate, machine), *_warn_of_doubt(loads)),
-        throughput_gain_interval=_bound_gain(throughput, estimate.ceiling) if pair else None,
-        tpot_drop_interval=_bound_drop(tpot) if pair else None,
+        warnings=(
+            *warnings.values(),
+            *_warn_of_machine(estimate, machine),
+            *_warn_of_doubt(loads),
+            *_warn_of_cache(baseline, candidate),
+        ),
         load_throughput_gain_interval=load.interval if load else None,
         loads=loads,
         gain_per_kind=tuple(KindGain(k, round(each / machine - 1, 4)) for k, each in kinds.items()),
         agreement=measure_agreement(baseline.answers, candidate.answers),
         throughput_gain_ceiling=estimate.ceiling and round(estimate.ceiling - 1, 4),
         machine_change=round(machine - 1, 4) if estimate.error else None,
+        source="traffic" if from_traffic else "benchmark",
     )
+    if not is_comparable(baseline, candidate):
+        finding = Finding(Reason.APPLIED, "it serves soundly")
+        return replace(result, finding=finding, throughput_gain=None, tpot_drop=None)
+    if not (pair or from_traffic):
+        return result
+    gain, drop = _bound_gain(throughput, estimate.ceiling), _bound_drop(tpot)
+    return replace(result, throughput_gain_interval=gain, tpot_drop_interval=drop)
 
 
 def format_change(change: float) -> str:
@@ -270,6 +301,14 @@ def _warn_of_machine(estimate: Estimate, machine: float) -> tuple[Finding, ...]:
         f"with {format_change(machine - 1)} put down to the machine."
     )
     return (Finding(Reason.UNSTEADY, message, QUIET_HINT),)
+
+
+def _warn_of_cache(baseline: Measurement, candidate: Measurement) -> tuple[Finding, ...]:
+    if not (baseline.cache_hit and candidate.cache_hit is False):
+        return ()
+    message = "A repeated prompt was found in the prefix cache before this change, and not after."
+    hint = "Clients that repeat a long prompt now wait longer for the first token; check yours."
+    return (Finding(Reason.CACHE_HITS_LOST, message, hint),)
 
 
 def _warn_of_doubt(loads: tuple[LoadGain, ...]) -> tuple[Finding, ...]:

@@ -17,7 +17,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 
-from jetspec.core.verdict.comparison import compare_prefill, compare_speed
+from jetspec.core.verdict.comparison import (
+    compare_prefill,
+    compare_speed,
+    has_traffic,
+    is_comparable,
+)
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.core.verdict.statistics import Ratio, average
 
@@ -83,6 +88,9 @@ def find_ceiling(plain: Measurement, speculating: Measurement) -> float | None:
     tokens = count_tokens_per_step(speculating)
     if tokens is None:
         return None
+    if has_traffic(plain, speculating):
+        # The gain is for the requests that came after, which may be longer or shorter.
+        return speculating.prefill_fraction + (1 - speculating.prefill_fraction) * tokens
     return 1 / (plain.prefill_fraction + (1 - plain.prefill_fraction) / tokens)
 
 
@@ -106,7 +114,8 @@ def drop_impossible(before: Side, after: Side) -> tuple[Side, Side]:
     pairs = [
         (one, other)
         for one, other in product(before.measurements, after.measurements)
-        if not _is_unexplained(replace(before, measurements=(one,)), Side((other,), after.method))
+        if is_comparable(one, other)
+        and not _is_unexplained(replace(before, measurements=(one,)), Side((other,), after.method))
     ]
     if not pairs:
         return before, after
@@ -175,7 +184,8 @@ def _find_shift(ratio: Ratio, expected: float, slack: float) -> int:
 
 def _compare_repeats(before: Side, after: Side) -> list[Ratio]:
     sides = (before.measurements, after.measurements)
-    return [compare_speed(*pair) for side in sides for pair in combinations(side, 2)]
+    pairs = (pair for side in sides for pair in combinations(side, 2))
+    return [compare_speed(*pair) for pair in pairs if is_comparable(*pair)]
 
 
 def _compare_prefill(before: Measurement, after: Measurement) -> Ratio | None:
@@ -191,8 +201,8 @@ def _find_prefill_cost(before: Side, after: Side) -> tuple[float, float]:
 
 
 def _average_speed(before: Side, after: Side) -> float:
-    pairs = product(before.measurements, after.measurements)
-    return average([math.log(compare_speed(*pair).value) for pair in pairs])
+    pairs = [e for e in product(before.measurements, after.measurements) if is_comparable(*e)]
+    return average([math.log(compare_speed(*pair).value) for pair in pairs] or [0.0])
 
 
 def _estimate_machine(before: Side, after: Side) -> float | None:

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jetspec.core.usage import Usage
 from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 
 Flaw = Literal[
-    "empty", "stutter", "garbled", "tool", "loop", "jumbled", "salad", "no_call", "short"
-]
-ProbeKind = Literal["easy", "long", "tool"]
+    "empty", "stutter", "garbled", "tool", "leak", "format",
+    "loop", "jumbled", "salad", "no_call", "short",
+]  # fmt: skip
+ProbeKind = Literal["easy", "plain", "long", "cached", "tool", "json", "image", "adapter"]
+Source = Literal["benchmark", "traffic"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,9 @@ class Answer:
     leanings: tuple[Flaw, ...] = ()
     """Flaws that it has or comes near: what a baseline's answer excuses in a candidate's."""
 
+    sampled: bool = False
+    """It was not asked for at temperature 0, so another try would give another text."""
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -108,6 +114,18 @@ class Measurement:
     """All that were sent: warm-up, probes and discarded ones too."""
 
     warnings: tuple[Finding, ...] = ()
+    source: Source = "benchmark"
+    """With "traffic", the first run is of the clients' requests, and has no rounds."""
+
+    slices: tuple[Usage, ...] = ()
+    """What it is compared by if either side is from traffic."""
+
+    max_model_len: int | None = None
+    cache_hit: bool | None = None
+    """Whether a repeated prompt was found in the prefix cache. None: it could not be seen."""
+
+    has_fields: bool = False
+    """The prompts were sent with request fields of their own, such as tools."""
 
     def get_rounds(self, concurrency: int) -> tuple[Round, ...]:
         return next((each.rounds for each in self.levels if each.concurrency == concurrency), ())
@@ -181,3 +199,4 @@ class Verification:
     `baseline` and `candidate` are as measured. None: it was steady."""
 
     incumbent: IncumbentGain | None = None
+    source: Source = "benchmark"

@@ -16,6 +16,8 @@ GRAVE: dict[Flaw, str] = {
     "stutter": "stuck in a loop",
     "garbled": "garbled",
     "tool": "broken tool calls",
+    "leak": "tool calls written as text",
+    "format": "not the JSON that was asked for",
 }
 """What a sound model almost never does."""
 
@@ -34,12 +36,22 @@ MILD_RATE = (0.5, 10.0)
 
 CHANCE = 0.005
 HINT = "This command damages the model's answers; try another method, draft or vLLM release."
+_WHERE = {
+    "long": "to a long prompt",
+    "cached": "to a prompt that was in the prefix cache",
+    "json": "with response_format",
+    "image": "about an image",
+    "adapter": "from a LoRA adapter",
+}
 
 
 def find_bad_output(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> Finding | None:
-    for group in dict.fromkeys((each.concurrency, each.probe) for each in candidate):
-        answers = [each for each in candidate if (each.concurrency, each.probe) == group]
-        known = [each for each in baseline if each.probe == group[1]]
+    for group in dict.fromkeys(map(_name_group, candidate)):
+        answers = [each for each in candidate if _name_group(each) == group]
+        known = [each for each in baseline if _name_group(each)[1:] == group[1:]]
+        if answers[0].probe == "cached":
+            # The same server has just answered these with no cache hit.
+            known += [each for each in candidate if each.probe == "long"]
         shared = {each.prompt for each in known} & {each.prompt for each in answers}
         for flaw, words in (GRAVE | MILD).items():
             count = _count_new(flaw, known, answers) if shared else _count_alone(flaw, answers)
@@ -50,11 +62,15 @@ def find_bad_output(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> 
 
 def measure_agreement(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> float | None:
     before, after = (
-        {(each.prompt, each.digest) for each in side if each.concurrency == 1 and not each.probe}
+        {(each.prompt, each.digest) for each in side if _name_group(each) == (1, None, False)}
         for side in (baseline, candidate)
     )
     asked = {prompt for prompt, _ in before} & {prompt for prompt, _ in after}
     return round(len({prompt for prompt, _ in before & after}) / len(asked), 4) if asked else None
+
+
+def _name_group(answer: Answer) -> tuple[int, str | None, bool]:
+    return answer.concurrency, answer.probe, answer.sampled
 
 
 def _count_new(flaw: Flaw, known: Sequence[Answer], answers: Sequence[Answer]) -> int:
@@ -85,7 +101,7 @@ def _count_alone(flaw: Flaw, answers: Sequence[Answer]) -> int:
 
 
 def _describe(count: int, answers: Sequence[Answer], words: str) -> str:
-    if answers[0].probe == "long":
-        return f"the answer to a prompt of over 2,048 tokens was {words}"
-    where = f"at concurrency {answers[0].concurrency}"
+    where = _WHERE.get(answers[0].probe or "", f"at concurrency {answers[0].concurrency}")
+    if len(answers) == 1:
+        return f"the answer {where} was {words}"
     return f"{count} of {len(answers)} answers {where} were {words}"

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 
@@ -76,6 +77,9 @@ class _Handler(BaseHTTPRequestHandler):
         engine = self.server.engine
         try:
             body = json.loads(payload)
+            if path := engine.profiles.current.requests_file:
+                with Path(path).open("a") as file:
+                    print(json.dumps(body), file=file)
             completion = plan_completion(body, chat, engine)
         except Rejected as error:
             self._send_json(error.status, replies.describe_error(str(error), error.status))
@@ -83,8 +87,9 @@ class _Handler(BaseHTTPRequestHandler):
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             self._send_json(400, replies.describe_error(f"Malformed request: {error!r}", 400))
             return
-        salt = body.get("cache_salt")
-        steps = engine.generate(completion.prompt, completion.answer, salt, self._is_gone)
+        steps = engine.generate(
+            completion.prompt, completion.answer, completion.cached, self._is_gone
+        )
         reason = "abort"
         try:
             with closing(steps):

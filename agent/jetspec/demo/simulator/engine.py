@@ -5,12 +5,13 @@ where `others` is the rest of the batch. Each request sleeps to absolute deadlin
 wake-up on a busy machine is made good by the next step.
 """
 
+import itertools
 import os
 import random
 import threading
 import time
 import zlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 
 from jetspec.demo.simulator import logs, text
 from jetspec.demo.simulator.launch import Launch
@@ -35,20 +36,24 @@ class Engine:
         self._lock = threading.Lock()
         self._seats = threading.Semaphore(launch.flags.max_num_seqs)
         self._cached: set[int] = set()
+        self.tool_requests = itertools.count()
 
-    def find_fault(self, *kinds: str, tokens: int = 0, joining: int = 0) -> Fault | None:
+    def find_fault(
+        self, *kinds: str, tokens: int = 0, joining: int = 0, features: Collection[str] = ()
+    ) -> Fault | None:
         for fault in self.launch.find_faults(self.profiles.current, *kinds):
             if (
                 sum(self.counters.finished.values()) >= fault.after_requests
                 and time.monotonic() - self._ready_at >= fault.after_seconds
                 and (not fault.past_tokens or tokens > fault.past_tokens)
                 and self.counters.running + joining >= fault.min_batch
+                and fault.feature in (None, *features)
             ):
                 return fault
         return None
 
-    def crash_if_due(self, *kinds: str, tokens: int = 0) -> None:
-        if fault := self.find_fault(*kinds, tokens=tokens):
+    def crash_if_due(self, *kinds: str, tokens: int = 0, features: Collection[str] = ()) -> None:
+        if fault := self.find_fault(*kinds, tokens=tokens, features=features):
             with self._lock:
                 logs.log_engine_death(
                     "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"
@@ -56,7 +61,7 @@ class Engine:
                 os._exit(fault.exit_code)
 
     def generate(
-        self, prompt: list[str], answer: list[str], salt: object, is_gone: Callable[[], bool]
+        self, prompt: list[str], answer: list[str], cached: int, is_gone: Callable[[], bool]
     ) -> Generator[int, None, None]:
         """Yield, as each step ends, how many tokens of the answer are out."""
         with self._lock:
@@ -66,7 +71,7 @@ class Engine:
                 self.counters.waiting -= 1
                 self.counters.running += 1
             try:
-                yield from self._decode(prompt, answer, salt, is_gone)
+                yield from self._decode(prompt, answer, cached, is_gone)
             finally:
                 with self._lock:
                     self.counters.running -= 1
@@ -76,12 +81,11 @@ class Engine:
             self.counters.finished[reason] += 1
 
     def _decode(
-        self, prompt: list[str], answer: list[str], salt: object, is_gone: Callable[[], bool]
+        self, prompt: list[str], answer: list[str], cached: int, is_gone: Callable[[], bool]
     ) -> Generator[int, None, None]:
-        deadline = time.monotonic()
+        deadline = last = time.monotonic()
         pace = max(0.1, random.gauss(1, self.profiles.current.noise))
         phase = zlib.crc32("".join(prompt).encode(errors="replace")) / 2**32
-        cached = self._use_cache(prompt, salt)
         done = step = 0
         while done < len(answer):
             while self.find_fault("hang", tokens=len(prompt) + done):
@@ -100,9 +104,16 @@ class Engine:
             time.sleep(max(0.0, deadline - time.monotonic()))
             fresh = min(1 + accepted, len(answer) - done)
             with self._lock:
-                if not done:
+                took, last = time.monotonic() - last, time.monotonic()
+                if done:
+                    self.counters.steps += 1
+                    self.counters.step_seconds += took
+                else:
                     self.counters.prompt_tokens += len(prompt)
                     self.counters.cached_tokens += cached
+                    self.counters.first_tokens += 1
+                    self.counters.first_token_seconds += took
+                self.counters.iterations += 1 / self.counters.running
                 self.counters.generated_tokens += fresh
                 self.counters.drafts += bool(drafted)
                 self.counters.draft_tokens += drafted
@@ -112,9 +123,10 @@ class Engine:
             step += 1
             yield done
 
-    def _use_cache(self, prompt: Sequence[str], salt: object) -> int:
+    def use_cache(self, prompt: Sequence[str], salt: object) -> int:
         key = hash((str(salt), *prompt))
         hit = self.launch.flags.prefix_caching and key in self._cached
+        hit = hit and not self.find_fault("no_cache_hits")
         if len(self._cached) >= _CACHED_PROMPTS:
             self._cached.clear()
         self._cached.add(key)

@@ -52,6 +52,7 @@ class Flags:
     log_stats: bool
     prefix_caching: bool
     spec_metrics: bool
+    sampling: dict[str, Any]
 
 
 def parse_flags(argv: Sequence[str], environ: Mapping[str, str], version: Sequence[int]) -> Flags:
@@ -88,6 +89,7 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str], version: Sequen
         log_stats="--disable-log-stats" not in given,
         prefix_caching="--no-enable-prefix-caching" not in given,
         spec_metrics=bool(_value(given, _SPEC_METRICS, _is_metrics_on)),
+        sampling=_value(given, "--override-generation-config", json.loads) or {},
     )
 
 

@@ -74,7 +74,10 @@ def plan_launch(flags: Flags, profile: Profile, number: int) -> Launch:
     memory = profile.memory
     taken = memory.least_share
     if speculation:
-        taken += profile.find_draft(speculation.method, speculation.model).memory
+        draft = profile.find_draft(speculation.method, speculation.model)
+        taken += draft.memory
+        if 0 < draft.window < flags.max_model_len:
+            launch = replace(launch, flags=replace(flags, max_model_len=draft.window))
     gib = round(launch.share - taken, 9) * memory.total_gib
     if flags.kv_cache_bytes:
         gib = flags.kv_cache_bytes / 2**30

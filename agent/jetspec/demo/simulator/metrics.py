@@ -15,6 +15,11 @@ class Counters:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    first_tokens: int = 0
+    first_token_seconds: float = 0.0
+    steps: int = 0
+    step_seconds: float = 0.0
+    iterations: float = 0.0
     drafts: int = 0
     draft_tokens: int = 0
     accepted: list[int] = field(default_factory=list)
@@ -53,6 +58,11 @@ def render_metrics(counters: Counters, launch: Launch) -> str:
     add("vllm:num_preemptions_total", (own, 0))
     add("vllm:prompt_tokens_total", (own, counters.prompt_tokens))
     add("vllm:generation_tokens_total", (own, counters.generated_tokens))
+    add("vllm:time_to_first_token_seconds_count", (own, counters.first_tokens))
+    add("vllm:time_to_first_token_seconds_sum", (own, counters.first_token_seconds))
+    add("vllm:inter_token_latency_seconds_count", (own, counters.steps))
+    add("vllm:inter_token_latency_seconds_sum", (own, counters.step_seconds))
+    add("vllm:iteration_tokens_total_count", (own, round(counters.iterations)))
     add(
         "vllm:request_success_total",
         *(({**own, "finished_reason": why}, n) for why, n in counters.finished.items()),

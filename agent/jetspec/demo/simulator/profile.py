@@ -41,7 +41,12 @@ OTHER_FAULTS = (
     "empty",
     "garble",
     "broken_tools",
+    "lost_arguments",
+    "leaked_tools",
+    "error",
+    "no_cache_hits",
 )
+FEATURES = ("cache_hit", "response_format", "adapter", "image")
 _SHAPES: dict[str, type] = {"drafts": dict, "faults": list, "starts": list, "version": str}
 
 
@@ -73,6 +78,9 @@ class Draft:
 
     memory: float = 0.03
     """The share that its weights take from the KV cache."""
+
+    window: int = 0
+    """The server's context length is lowered to it."""
 
     def acceptance_at(self, position: int) -> float:
         if isinstance(self.acceptance, list):
@@ -120,6 +128,9 @@ class Fault:
     after_seconds: float = 0.0
     past_tokens: int = 0
     min_batch: int = 0
+    feature: str | None = None
+    """Only on a request that uses it."""
+
     exit_code: int = 1
 
 
@@ -140,6 +151,7 @@ class Profile:
     default_share: float = 0.92
     chat_template: bool = True
     reasoning: bool = False
+    vision: bool = False
     answer_tokens: int = 256
     copy: float = 0.85
     """How much of an answer repeats the prompt, while the prompt lasts."""
@@ -151,6 +163,9 @@ class Profile:
     faults: tuple[Fault, ...] = ()
     starts_file: str | None = None
     """Each start appends its arguments here, as a line of JSON."""
+
+    requests_file: str | None = None
+    """The same for the body of each request."""
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -175,6 +190,8 @@ def parse_profile(text: str) -> Profile:
             raise ProfileError(f"{fault.kind!r} is not a fault; use one of {kinds}")
         if fault.when not in ("always", "speculating", "plain"):
             raise ProfileError(f"when is {fault.when!r}; use always, speculating or plain")
+        if fault.feature not in (None, *FEATURES):
+            raise ProfileError(f"feature is {fault.feature!r}; use one of {', '.join(FEATURES)}")
         if fault.starts is not None and profile.starts_file is None:
             raise ProfileError("a fault names starts, which needs a starts_file to count them")
     return replace(profile, memory=_build(Memory, profile.memory), faults=faults)

@@ -30,7 +30,7 @@ def list_models(flags: Flags) -> Json:
 
 
 def describe_error(message: str, status: int) -> Json:
-    kind = "NotFoundError" if status == 404 else "BadRequestError"
+    kind = {404: "NotFoundError", 500: "InternalServerError"}.get(status, "BadRequestError")
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
 

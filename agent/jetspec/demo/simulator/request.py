@@ -1,7 +1,7 @@
 """A completion request: checking it, and deciding what the model will say."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jetspec.demo.simulator import text
@@ -27,6 +27,8 @@ class Completion:
     tool: str | None = None
     """The function whose arguments the answer is."""
 
+    cached: int = 0
+
 
 def plan_completion(body: dict[str, Any], chat: bool, engine: Engine) -> Completion:
     flags, profile = engine.launch.flags, engine.profiles.current
@@ -45,18 +47,40 @@ def plan_completion(body: dict[str, Any], chat: bool, engine: Engine) -> Complet
             f"requested {limit} output tokens and your prompt contains {len(prompt)} input tokens."
         )
 
-    def suffers(kind: str) -> bool:
-        return engine.find_fault(kind, tokens=len(prompt) + limit, joining=1) is not None
+    cached = engine.use_cache(prompt, body.get("cache_salt"))
+    used = {
+        "cache_hit": cached,
+        "response_format": body.get("response_format"),
+        "adapter": model in flags.loras,
+        "image": chat and _has_image(body["messages"]),
+    }
+    features = [name for name, is_used in used.items() if is_used]
 
+    def suffers(kind: str) -> bool:
+        return bool(
+            engine.find_fault(kind, tokens=len(prompt) + limit, joining=1, features=features)
+        )
+
+    if features:
+        engine.crash_if_due("crash", tokens=len(prompt), features=features)
+    if suffers("error"):
+        raise Rejected("Internal server error", 500)
+    planned = Completion(chat, model, prompt, [""], "stop", cached=cached)
     if chat and body.get("tools") and body.get("tool_choice") != "none":
         name, arguments = _call_tool(body["tools"][0]["function"])
+        if suffers("leaked_tools") and next(engine.tool_requests) % 2:
+            markup = f'<tool_call> {{"name": "{name}", "arguments": {arguments}}} </tool_call>'
+            return _fill(planned, text.tokenize(markup), limit)
+        arguments = "{}" if suffers("lost_arguments") else arguments
         call = text.tokenize(arguments[:-2] if suffers("broken_tools") else arguments) or ["{"]
-        finish = "tool_calls" if len(call) <= limit else "length"
-        return Completion(chat, model, prompt, call[:limit], finish, tool=name)
+        return _fill(replace(planned, tool=name, finish_reason="tool_calls"), call, limit)
+    if wanted := body.get("response_format"):
+        schema = (wanted.get("json_schema") or {}).get("schema") or {}
+        return _fill(planned, text.tokenize(_write_object(schema)), limit)
+    if suffers("empty"):
+        return planned
     length = min(limit, max(profile.answer_tokens, body.get("min_tokens") or 1))
     answer = text.write_answer(prompt, length, profile.copy)
-    if suffers("empty"):
-        return Completion(chat, model, prompt, [""], "stop")
     if suffers("loop"):
         answer = text.loop_answer(answer, limit)
     if suffers("garble"):
@@ -65,7 +89,17 @@ def plan_completion(body: dict[str, Any], chat: bool, engine: Engine) -> Complet
         answer += text.loop_answer(answer, limit - len(answer))
     thinking = profile.answer_tokens // 2 if chat and profile.reasoning else 0
     finish = "length" if len(answer) == limit else "stop"
-    return Completion(chat, model, prompt, answer, finish, thinking)
+    return replace(planned, answer=answer, finish_reason=finish, thinking=thinking)
+
+
+def _fill(planned: Completion, answer: list[str], limit: int) -> Completion:
+    finish = planned.finish_reason if len(answer) <= limit else "length"
+    return replace(planned, answer=answer[:limit], finish_reason=finish)
+
+
+def _has_image(messages: list[dict[str, Any]]) -> bool:
+    lists = (each["content"] for each in messages if isinstance(each.get("content"), list))
+    return any(part.get("type") == "image_url" for parts in lists for part in parts)
 
 
 def _check(body: dict[str, Any], chat: bool, model: str, engine: Engine) -> None:
@@ -83,7 +117,11 @@ def _check(body: dict[str, Any], chat: bool, model: str, engine: Engine) -> None
         raise Rejected(
             '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
         )
-    if engine.launch.speculation and (body.get("min_p") or body.get("logit_bias")):
+    if chat and _has_image(body["messages"]) and not engine.profiles.current.vision:
+        raise Rejected(f"{flags.model} is not a multimodal model")
+    sampling = {**flags.sampling, **body}
+    clashes = (sampling.get("min_p") and sampling.get("temperature") != 0) or body.get("logit_bias")
+    if engine.launch.speculation and clashes and engine.profiles.current.release <= (0, 34):
         raise Rejected(
             "The min_p and logit_bias sampling parameters are not yet supported with "
             "speculative decoding."
@@ -105,10 +143,14 @@ def _read_prompt(prompt: str | list[Any]) -> list[str]:
 
 
 def _call_tool(function: dict[str, Any]) -> tuple[str, str]:
+    return function["name"], _write_object(function.get("parameters") or {})
+
+
+def _write_object(schema: dict[str, Any]) -> str:
     samples = {"integer": 4, "number": 4.5, "boolean": True, "array": [], "object": {}}
-    properties = (function.get("parameters") or {}).get("properties", {})
-    arguments = {
-        name: (schema.get("enum") or [samples.get(str(schema.get("type")), "hall four")])[0]
-        for name, schema in properties.items()
-    }
-    return function["name"], json.dumps(arguments)
+    return json.dumps(
+        {
+            name: (each.get("enum") or [samples.get(str(each.get("type")), "hall four")])[0]
+            for name, each in schema.get("properties", {}).items()
+        }
+    )

@@ -1,0 +1,38 @@
+"""Timing the clients' own requests, by watching vLLM's counters."""
+
+import time
+
+from jetspec.bench.session import Session
+from jetspec.core.usage import Usage
+from jetspec.server.metrics import Metrics
+
+SLICES_AN_INTERVAL = 4
+"""Of `watch_interval`."""
+
+
+class Gatherer:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.slices: list[Usage] = list(session.job.seen)
+        self.readings: list[tuple[Metrics, Metrics]] = []
+        """The counters on either side of each slice that was gathered here."""
+
+    def gather(self) -> bool:
+        """Until there are enough slices; False if the clients fall silent first."""
+        session, traffic = self._session, self._session.sender.traffic
+        pause = session.job.verify.watch_interval / SLICES_AN_INTERVAL
+        patience = max(session.job.patience_seconds, SLICES_AN_INTERVAL * pause)
+        first = last = traffic.refresh()
+        moved = time.monotonic()
+        while not session.plan.has_enough_traffic(self.slices, session.is_late()):
+            session.pacing.note_slices(len(self.slices), session.plan.count_slices())
+            if time.monotonic() - moved > patience:
+                return False
+            time.sleep(pause)
+            now = traffic.refresh()
+            moved, last = time.monotonic() if now.tokens != last.tokens else moved, now
+            if now.usage and first.usage and (rise := now.usage.minus(first.usage)).is_slice(0):
+                self.slices.append(rise)
+                self.readings.append((first, now))
+                first = now
+        return True

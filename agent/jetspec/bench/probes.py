@@ -1,0 +1,200 @@
+"""Untimed requests that use what the server has switched on.
+
+A probe that the baseline's server turns down is passed over. One that it answered, the
+candidate's server must answer too.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+from jetspec.bench import prompts
+from jetspec.bench.prompts import name_prompt
+from jetspec.bench.sender import Exchange, draw_salt
+from jetspec.bench.session import GREEDY, Session
+from jetspec.bench.summary import read_answer
+from jetspec.config.model import Prompt
+from jetspec.core.verdict.measurement import Answer, ProbeKind
+from jetspec.server.client import Rejected, ServerError
+from jetspec.server.stream import CHAT, COMPLETIONS, Reply
+
+EASY_TOKENS = 32
+TOOL_TOKENS = 384
+"""Room for a reasoning model to think before it calls."""
+
+TOOLS_IN_WAVE = 4
+MOST_ADAPTERS = 2
+HEAD_WINDOW = 2048
+"""Many draft heads are trained to this length, and some crash the server past it."""
+
+LONG_TOKENS = 48
+LEAST_LONG_WORDS = 72
+LEAST_HIT = 0.25
+"""The share of a repeated prompt that the cache must have had. It holds only whole blocks."""
+
+_NAMES: dict[ProbeKind, str] = {
+    "easy": "a short question",
+    "plain": "a request that sets no sampling",
+    "long": "a long prompt",
+    "cached": "a repeated prompt",
+    "tool": "a request with tools",
+    "json": "a request with response_format",
+    "image": "a request with an image",
+    "adapter": "a request to a LoRA adapter",
+}
+
+
+class _Probe(NamedTuple):
+    kind: ProbeKind
+    prompt: Prompt
+    tokens: int = EASY_TOKENS
+    fields: Mapping[str, Any] = GREEDY
+
+
+class Probes:
+    def __init__(self, session: Session) -> None:
+        self._session, self._pacing = session, session.pacing
+        self._known = session.job.baseline.answers if session.job.baseline else ()
+        self.cache_hit: bool | None = None
+
+    def count_requests(self) -> int:
+        has_long = self._count_long_words() >= LEAST_LONG_WORDS
+        return len(self._list_wave()) + len(self._list_features()) + 2 * has_long
+
+    def run(self) -> None:
+        self._warm_up()
+        for probe in self._list_features():
+            self._send([probe])
+        if (words := self._count_long_words()) >= LEAST_LONG_WORDS:
+            self._probe_long(words)
+
+    def check_life(self) -> None:
+        """A server that has hung looks like one with no clients."""
+        self._exchange([self._write_easy(0, prompts.EASY_PROMPTS[0])])
+
+    def follow_up(self) -> None:
+        """A loop on one or two prompts may be the model's own; on easy ones as well, it is not."""
+        digests, asked = {each.digest for each in self._known}, {e.prompt for e in self._known}
+        answers = self._session.answers
+        if any(e.flaws and e.concurrency == 1 and e.digest not in digests for e in answers):
+            for number, prompt in enumerate(prompts.EASY_PROMPTS):
+                if name_prompt(prompt) in asked:
+                    self._send([self._write_easy(number, prompt)])
+
+    def _warm_up(self) -> None:
+        """One wave that thins out, so that every batch size has run before any is timed."""
+        session, wave = self._session, self._list_wave()
+        self._pacing.begin("warming up")
+        exchange = self._exchange(wave)
+        plain = exchange.outcomes[-1]
+        lacks_chat = isinstance(plain, Rejected) and (
+            plain.status != 400 or "chat" in plain.said.lower()
+        )
+        if lacks_chat and session.route == CHAT:
+            session.route = COMPLETIONS  # A base model has no chat template.
+            return self._warm_up()
+        self._note(wave, exchange)
+        return None
+
+    def _list_wave(self) -> list[_Probe]:
+        size = max(self._session.plan.loads)
+        tools = self._list_tools()[: min(size - 2, TOOLS_IN_WAVE)]
+        *easy, last = islice(cycle(prompts.EASY_PROMPTS), size - len(tools))
+        # Temperature 0 would hide a default of the server's that speculation rules out.
+        plain = _Probe("plain", last, EASY_TOKENS, {})
+        return [*tools, *(self._write_easy(*each) for each in enumerate(easy)), plain]
+
+    def _write_easy(self, number: int, prompt: Prompt) -> _Probe:
+        fields = {**self._session.job.workload.request, **GREEDY}
+        return _Probe("easy", prompt, EASY_TOKENS + number % 16, fields)
+
+    def _list_tools(self) -> list[_Probe]:
+        offered = self._session.job.tools and self._session.route == CHAT
+        fields = {**prompts.TOOLS, **GREEDY}
+        return [_Probe("tool", e, TOOL_TOKENS, fields) for e in prompts.TOOL_PROMPTS if offered]
+
+    def _list_features(self) -> list[_Probe]:
+        session, wave = self._session, self._list_wave()
+        probes = [each for each in self._list_tools() if each not in wave]
+        probes.append(_Probe("json", prompts.JSON_PROMPT, 64, {**prompts.JSON_FORMAT, **GREEDY}))
+        if session.route == CHAT:
+            probes.append(_Probe("image", prompts.write_image_prompt()))
+        # Each adapter has a prompt of its own, by which its answer is known again.
+        adapters = zip(
+            sorted(session.model.adapters)[:MOST_ADAPTERS], prompts.EASY_PROMPTS, strict=False
+        )
+        return probes + [
+            _Probe("adapter", prompt, EASY_TOKENS, {"model": name, **GREEDY})
+            for name, prompt in adapters
+        ]
+
+    def _count_long_words(self) -> int:
+        length = self._session.model.max_model_len
+        if length is None or length > HEAD_WINDOW + 2 * LONG_TOKENS:
+            return HEAD_WINDOW + LONG_TOKENS
+        return length // 3  # It is then only for the prefix cache.
+
+    def _probe_long(self, words: int) -> None:
+        """Token counts are the server's to know, so the prompt is resized until it says it fits."""
+        wanted = HEAD_WINDOW if words > HEAD_WINDOW else 0
+        for _ in range(6):
+            salt = draw_salt()
+            exchange, cold = self._send([_write_long("long", words)], salt)
+            outcome = exchange.outcomes[0]
+            if isinstance(outcome, Rejected):
+                words = words * 9 // 10
+            elif not (isinstance(outcome, Reply) and cold):
+                return
+            elif outcome.prompt_tokens and outcome.prompt_tokens <= wanted:
+                words = words * (HEAD_WINDOW + LONG_TOKENS) // outcome.prompt_tokens
+            else:
+                self._probe_cache(words, salt, cold, outcome.prompt_tokens or words)
+                return
+
+    def _probe_cache(self, words: int, salt: str, cold: Answer, tokens: int) -> None:
+        exchange, again = self._send([_write_long("cached", words)], salt)
+        before, after = exchange.before.usage, exchange.after.usage
+        if before and after:
+            self.cache_hit = after.cached_tokens - before.cached_tokens >= LEAST_HIT * tokens
+        if again is None or set(again.flaws) <= set(cold.leanings):
+            return
+        # One flawed answer may be chance, so it is followed up.
+        for fewer in (words - prompts.LINE_WORDS, words - 2 * prompts.LINE_WORDS):
+            salt = draw_salt()
+            self._send([_write_long("long", fewer)], salt)
+            self._send([_write_long("cached", fewer)], salt)
+
+    def _send(
+        self, probes: Sequence[_Probe], salt: str | None = None
+    ) -> tuple[Exchange, Answer | None]:
+        self._pacing.begin(f"checking {_NAMES[probes[0].kind]}")
+        exchange = self._exchange(probes, salt)
+        return exchange, self._note(probes, exchange)[0]
+
+    def _exchange(self, probes: Sequence[_Probe], salt: str | None = None) -> Exchange:
+        session = self._session
+        bodies = [session.write(each.prompt, each.tokens, each.fields) for each in probes]
+        return session.sender.exchange(session.route, bodies, timed=False, salt=salt)
+
+    def _note(self, probes: Sequence[_Probe], exchange: Exchange) -> list[Answer | None]:
+        answers: list[Answer | None] = []
+        for probe, outcome in zip(probes, exchange.outcomes, strict=True):
+            if isinstance(outcome, ServerError):
+                if self._must_be_answered(probe):
+                    raise self._session.explain(outcome, what=_NAMES[probe.kind])
+                answers.append(None)
+            else:
+                answer = read_answer(probe.prompt, outcome, len(probes), probe.fields, probe.kind)
+                self._session.answers[answer] = None
+                answers.append(answer)
+        self._pacing.advance(len(probes))
+        return answers
+
+    def _must_be_answered(self, probe: _Probe) -> bool:
+        name = name_prompt(probe.prompt)
+        answered = any((each.probe, each.prompt) == (probe.kind, name) for each in self._known)
+        return answered or probe.kind in ("easy", "plain")
+
+
+def _write_long(kind: ProbeKind, words: int) -> _Probe:
+    return _Probe(kind, prompts.write_long_prompt(words), LONG_TOKENS)

@@ -1,0 +1,114 @@
+"""The real CPU vLLM with what real clients send: traffic that never stops, and camera frames.
+
+    python -m benchmarks.real_clients [traffic] [vision]
+
+As root, with nothing else running. A part takes under 10 minutes on two cores.
+"""
+
+import base64
+import json
+import random
+import struct
+import time
+import zlib
+from pathlib import Path
+
+from benchmarks.real import NGRAM, run_parts, try_edit
+from tests.harness.agent import read_status
+from tests.harness.box import wait_until
+from tests.harness.vllm_env import DOWNLOAD, SMALL_MODEL, ensure_vllm
+from tests.vllm import client
+from tests.vllm.device import EDITING, QUESTIONS, RealDevice
+from tests.vllm.head import ensure_head
+
+HEAD = {"enabled": True, "method": "eagle3", "model": "/srv/head", "num_speculative_tokens": 3}
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ASKED, LOG = "/srv/asked.txt", "/srv/client.log"
+WATCHED_SECONDS = 30
+GREEDY = {"temperature": 0}
+
+
+def time_client(box):
+    """Its own time per output token over the next while, in ms."""
+    began = time.time()
+    time.sleep(WATCHED_SECONDS)
+    answers = [a for a in map(json.loads, box.read(LOG).splitlines()) if a["at"] >= began]
+    return 1000 * sum(a["seconds"] for a in answers) / sum(a["decoded"] for a in answers)
+
+
+def run_traffic(box):
+    box.bind(ensure_head(), HEAD["model"])
+    device = RealDevice(box, SMALL_MODEL, quick=True)
+    box.write("/srv/client.py", Path(client.__file__).read_text())
+    box.run("cp", QUESTIONS, ASKED)
+    box.run("systemd-run", "python3", "/srv/client.py", SMALL_MODEL, ASKED, LOG)
+    time.sleep(10)
+    before = time_client(box)
+    passed = try_edit(
+        device,
+        "a client that never pauses",
+        ("Passed", 1),
+        speculation=HEAD,
+        service={"drain_timeout": "10s"},
+        workload={"prompts": QUESTIONS, "output_tokens": 16, "request": GREEDY},
+        verify={"watch_interval": "4s", "regression_after": "40s", "load_concurrency": 2},
+    )
+    after, status = time_client(box), read_status(box)
+    if not passed:
+        return [False]
+    source, live, timed = status["verification"]["source"], status["live"], before / after - 1
+    print(f"  source {source}; live {live}")
+    print(f"  the client timed {before:.1f} -> {after:.1f} ms a token, a gain of {timed:+.0%}")
+
+    box.sh(f"cp {EDITING} {ASKED}.new && mv {ASKED}.new {ASKED}")
+    began, slow = time.monotonic(), time_client(box)
+    wait_until(lambda: read_status(box)["reason"] != "Passed", 600, "a regression", interval=2)
+    took, status = time.monotonic() - began, device.wait()
+    print(f"\nother prompts: {slow:.1f} ms a token; {status['reason']} after {took:.0f} s")
+    print(f"  {status['message']}\n  then {time_client(box):.1f} ms a token")
+    went_back = status["reason"] == "Regressed" and device.read_speculation() is None
+    return [source == "traffic", abs(live["gain"] - timed) <= 0.15, went_back]
+
+
+def write_frame(seed, width=800, height=600):
+    """A PNG of 1.4 MB: two colours, under noise that does not compress."""
+    chance = random.Random(seed)
+    colours = [[chance.randrange(192) for _ in range(3)] * width for _ in range(2)]
+    rows = (
+        b"\0" + bytes(each + chance.getrandbits(6) for each in colours[2 * row // height])
+        for row in range(height)
+    )
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(rows), 0), b"IEND")
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return (
+        "data:image/png;base64,"
+        + base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(framed)).decode()
+    )
+
+
+def run_vision(box):
+    download = f"import os; os.environ['HF_HUB_OFFLINE'] = '0'\n{DOWNLOAD}"
+    ensure_vllm().run_python("-c", download, VISION_MODEL)
+    # One tile a frame, or a CPU spends all its time before the first token.
+    flags = "--mm-processor-kwargs.do_image_splitting false"
+    device = RealDevice(box, VISION_MODEL, quick=True, flags=flags)
+    question = {"type": "text", "text": "Describe this picture in detail."}
+    frames = [{"type": "image_url", "image_url": {"url": write_frame(seed)}} for seed in range(4)]
+    records = [{"messages": [{"role": "user", "content": [each, question]}]} for each in frames]
+    box.write("/etc/jetspec/frames.jsonl", "\n".join(map(json.dumps, records)))
+    try_edit(
+        device,
+        "camera frames",
+        None,
+        speculation={**NGRAM, "num_speculative_tokens": 3},
+        workload={"prompts": "frames.jsonl", "output_tokens": 32, "request": GREEDY},
+        verify={"load_concurrency": 2},
+    )
+    memory = box.sh("grep VmRSS /proc/$(systemctl show -P MainPID jetspec)/status").stdout
+    print(f"  the agent afterwards: {' '.join(memory.split())}")
+    return [read_status(box)["verification"] is not None]
+
+
+if __name__ == "__main__":
+    run_parts({"traffic": run_traffic, "vision": run_vision}, __doc__)
