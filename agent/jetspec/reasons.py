@@ -53,6 +53,10 @@ class Reason(str, Enum):
     UNIT_STOPPED = "UnitStopped"
     REVERT_FAILED = "RevertFailed"
 
+    # vLLM runs, and would not answer a plain client.
+    ASLEEP = "Asleep"
+    REFUSING = "Refusing"
+
     # Not settled.
     BUSY = "Busy"
     OUTSIDE_WINDOW = "OutsideWindow"
@@ -77,6 +81,7 @@ class Reason(str, Enum):
     SLOWER = "Slower"
     CACHE_HITS_LOST = "CacheHitsLost"
     UNSTEADY = "Unsteady"
+    OTHER_UNIT = "OtherUnit"
     STATE_REBUILT = "StateRebuilt"
 
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import httpx
+
 from jetspec.bench import summary
 from jetspec.bench.gathering import Gatherer
 from jetspec.bench.job import MeasureJob, MeasureResult, Progress
@@ -11,40 +13,56 @@ from jetspec.bench.pacing import Crowded
 from jetspec.bench.probes import Probes
 from jetspec.bench.prompts import name_prompt
 from jetspec.bench.sampling import BASELINE_SLICES, Plan, Sampler
+from jetspec.bench.sender import Overfull
 from jetspec.bench.session import Recorded, Session
 from jetspec.core.verdict.measurement import Level, Measurement
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Rejected, ServerError, TimedOut, open_client
+from jetspec.server.probe import probe_server
 
 LOG_HINT = "vLLM's log should say why."
+_ASLEEP = Finding(Reason.ASLEEP, "vLLM was put to sleep", "Wake it, then run `jetspec retry`.")
 
 
 def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) -> MeasureResult:
     """A problem's message is a clause, like a verdict's, and never quotes a prompt."""
     began = time.monotonic()
-    plan = Plan(job.workload, job.verify, job.baseline, job.full, job.soundness_only)
+    # Both sides must be measured at the same load.
+    admitted = job.baseline and job.baseline.admitted
+    plan = Plan(job.workload, job.verify, job.baseline, job.full, job.soundness_only, admitted)
     try:
         with open_client(job.endpoint, job.stall_seconds) as client:
-            session = Session(client, job, plan, tell)
-            probes = Probes(session)
-            session.pacing.total = probes.count_requests() + session.count_requests()
-            probes.run()
-            sampler = Sampler(session, plan)
-            traffic = _time_single(session, probes, sampler)
-            _time_loads(session, sampler)
-            session.take_greedy()
-            probes.follow_up()
+            measurement = _measure_as_admitted(client, job, plan, tell)
     except Refusal as refusal:
         return MeasureResult(None, refusal.finding)
     except Rejected as error:
         hint = "Check service.api_key_file." if error.is_about_key else "Check service.url."
         return MeasureResult(None, Finding(Reason.BENCHMARK_FAILED, str(error), hint))
+    except TimedOut as error:
+        asleep = probe_server(job.endpoint, False, job.stall_seconds).state == "asleep"
+        return MeasureResult(
+            None, _ASLEEP if asleep else Finding(Reason.HUNG, str(error), LOG_HINT)
+        )
     except ServerError as error:
-        reason = Reason.HUNG if isinstance(error, TimedOut) else Reason.CRASHED
-        return MeasureResult(None, Finding(reason, str(error), LOG_HINT))
-    measurement = _assemble(session, sampler, traffic)
-    seconds = round(time.monotonic() - began, 3)
-    return MeasureResult(replace(measurement, seconds=seconds, cache_hit=probes.cache_hit), None)
+        return MeasureResult(None, Finding(Reason.CRASHED, str(error), LOG_HINT))
+    return MeasureResult(replace(measurement, seconds=round(time.monotonic() - began, 3)), None)
+
+
+def _measure_as_admitted(
+    client: httpx.Client, job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]
+) -> Measurement:
+    session = Session(client, job, plan, tell)
+    probes, sampler = Probes(session), Sampler(session, plan)
+    session.pacing.total = probes.count_requests() + session.count_requests()
+    try:
+        probes.run()
+        traffic = _time_single(session, probes, sampler)
+        _time_loads(session, sampler)
+    except Overfull as full:
+        return _measure_as_admitted(client, job, replace(plan, admitted=full.admitted), tell)
+    session.take_greedy()
+    probes.follow_up()
+    return replace(_assemble(session, sampler, traffic), cache_hit=probes.cache_hit)
 
 
 def _time_single(session: Session, probes: Probes, sampler: Sampler) -> Gatherer | None:
@@ -57,6 +75,7 @@ def _time_single(session: Session, probes: Probes, sampler: Sampler) -> Gatherer
     turned = insists or bool(
         session.pacing.may_give_way and job.baseline and job.baseline.source == "traffic"
     )
+    session.pacing.may_give_way &= not insists
     while not (turned and gatherer.gather()):
         if insists:
             probes.check_life()
@@ -67,7 +86,7 @@ def _time_single(session: Session, probes: Probes, sampler: Sampler) -> Gatherer
         except Crowded:
             turned = True
     sampler.kept.clear()
-    session.beside_traffic = True
+    session.go_beside_traffic()
     session.take(1)  # For its answers.
     return gatherer
 
@@ -76,8 +95,9 @@ def _time_loads(session: Session, sampler: Sampler) -> None:
     try:
         sampler.sample_loads()
     except Crowded:
-        session.beside_traffic = True
+        session.go_beside_traffic()
         sampler.sample_loads()
+    session.pacing.may_give_way = False
 
 
 def _assemble(session: Session, sampler: Sampler, traffic: Gatherer | None) -> Measurement:
@@ -99,6 +119,7 @@ def _assemble(session: Session, sampler: Sampler, traffic: Gatherer | None) -> M
         requests=session.sender.sent,
         warnings=(*sampler.warnings, *_warn(session.job, session)),
         max_model_len=session.model.max_model_len,
+        admitted=session.plan.admitted,
         has_fields=any(prompt.request for prompt in session.job.prompts or ()),
     )
     if traffic:
@@ -121,6 +142,12 @@ def _warn(job: MeasureJob, session: Session) -> list[Finding]:
     if session.sender.traffic.metrics.tokens is None:
         message = "The server has no metrics, so other traffic and acceptance could not be seen."
         warnings.append(Finding(Reason.NO_METRICS, message, "Remove --disable-log-stats."))
+    if admitted := session.plan.admitted:
+        message = (
+            f"The server admits only {admitted} requests at once, so no higher load was tried."
+        )
+        hint = "Raise its --max-num-queued-reqs, or lower verify.load_concurrency."
+        warnings.append(Finding(Reason.BUSY, message, hint))
     if session.skipped and job.prompts:
         count, first = len(session.skipped), session.skipped[0]
         message = (

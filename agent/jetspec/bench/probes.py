@@ -97,8 +97,8 @@ class Probes:
         return None
 
     def _list_wave(self) -> list[_Probe]:
-        size = max(self._session.plan.loads)
-        tools = self._list_tools()[: min(size - 2, TOOLS_IN_WAVE)]
+        size = max(self._session.plan.loads, default=1)
+        tools = self._list_tools()[: min(max(size - 2, 0), TOOLS_IN_WAVE)]
         *easy, last = islice(cycle(prompts.EASY_PROMPTS), size - len(tools))
         # Temperature 0 would hide a default of the server's that speculation rules out.
         plain = _Probe("plain", last, EASY_TOKENS, {})

@@ -57,11 +57,14 @@ class Plan:
     baseline: Measurement | None = None
     full: bool = False
     soundness_only: bool = False
+    admitted: int | None = None
+    """The most requests that the server takes at once, where that is known to matter."""
 
     @property
     def loads(self) -> list[int]:
         own = self.workload.concurrency
-        return sorted({self.verify.load_concurrency, *([own] if own > 2 else [])})
+        wanted = {self.verify.load_concurrency, *([own] if own > 2 else [])}
+        return sorted({min(each, self.admitted or each) for each in wanted} - {1})
 
     @property
     def stops_early(self) -> bool:

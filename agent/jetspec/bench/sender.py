@@ -29,6 +29,13 @@ class Exchange:
     after: Metrics
 
 
+class Overfull(Exception):
+    """The server's queue turned some of a wave away."""
+
+    def __init__(self, admitted: int) -> None:
+        self.admitted = admitted
+
+
 def draw_salt() -> str:
     """A fresh one defeats the prefix cache, which is warm on one side only."""
     return secrets.token_hex(16)
@@ -38,7 +45,7 @@ class Sender:
     def __init__(
         self, client: httpx.Client, stall_seconds: float, on_busy: Callable[[], None]
     ) -> None:
-        self._client, self._stall_seconds = client, stall_seconds
+        self._client, self._stall_seconds, self._on_busy = client, stall_seconds, on_busy
         self.traffic = Traffic(lambda: fetch_metrics(client), on_busy)
         self._was_timed = False
         self.sent = 0
@@ -55,9 +62,18 @@ class Sender:
         while True:
             before = self.traffic.metrics
             outcomes = self._send(route, bodies, salt)
-            if any(isinstance(each, Broken) for each in outcomes):
+            errors = [each for each in outcomes if isinstance(each, ServerError)]
+            if any(isinstance(each, Broken) for each in errors):
                 fetch(self._client, "/health")
             replies = [each for each in outcomes if isinstance(each, Reply)]
+            if turned_away := sum(each.is_full for each in errors):
+                if turned_away < len(bodies):
+                    raise Overfull(len(bodies) - turned_away)
+                self._on_busy()
+                time.sleep(QUIET)
+                self.traffic.refresh()
+                self.traffic.begin(idle=timed)
+                continue
             if not timed:
                 self.traffic.wait_for_counters(replies)
             if not timed or not self.traffic.was_touched(replies):

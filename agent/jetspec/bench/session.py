@@ -45,8 +45,11 @@ class Session:
         self.output_tokens = self.fit(job.workload.output_tokens)
         self.pacing = Pacing(job, tell)
         self.sender = Sender(client, job.stall_seconds, self.pacing.note_waiting)
-        self.beside_traffic = False
-        """Requests no longer wait for an idle server."""
+        self._beside_traffic = False
+
+    def go_beside_traffic(self) -> None:
+        """From now on, no request waits for an idle server."""
+        self._beside_traffic, self.pacing.may_give_way = True, False
 
     def count_requests(self) -> int:
         """The fewest that are sent after the probes."""
@@ -125,9 +128,9 @@ class Session:
         return whole
 
     def _measure(self, batch: Sequence[Prompt]) -> Recorded:
-        exchange, records = self._ask(batch, {}, timed=not self.beside_traffic)
+        exchange, records = self._ask(batch, {}, timed=not self._beside_traffic)
         samples = tuple(time_reply(record.reply) for record in records)
-        if self.beside_traffic:
+        if self._beside_traffic:
             samples = _allow_for_others(samples, exchange)
         return Recorded(samples, is_throttled(Path(self.job.sysroot)), records)
 

@@ -88,7 +88,7 @@ class Traffic:
 
     def refresh(self) -> Metrics:
         last, self.metrics = self.metrics, self._look()
-        if (self.metrics.tokens or 0) < (last.tokens or 0):
+        if self.metrics.tokens is not None and self.metrics.tokens < (last.tokens or 0):
             raise Broken("the server restarted")
         return self.metrics
 

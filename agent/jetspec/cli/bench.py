@@ -133,6 +133,8 @@ def _find_endpoint(args: argparse.Namespace, config: Config, launch: Launch) -> 
 
 def _look_at(endpoint: Endpoint) -> ServerFacts:
     probe = probe_server(endpoint, generate=False, timeout=10)
+    if probe.state == "asleep":
+        raise Refusal(Reason.ASLEEP, f"The vLLM at {endpoint.url} is asleep.", "Wake it first.")
     if probe.facts is not None:
         return probe.facts
     if probe.state == "refused":

@@ -19,6 +19,8 @@ _CHANGES = {
     "command": "the unit's command changed",
     "unit_files": "the unit's files changed",
     "endpoint": "the server's address or key changed",
+    "shared_failure": "the kept command's failure turned out not to be its own",
+    "drop_in": "vLLM was started while jetspec's drop-in was missing",
     "manageable": "whether the unit can be managed changed",
 }
 _FIGURES = {"throughput_tok_s": "tok/s", "tpot_ms_p50": "TPOT p50 ms", "ttft_ms_p50": "TTFT p50 ms"}

@@ -63,17 +63,28 @@ class ServerFacts:
     usage: Usage | None = None
 
 
+ProbeState = Literal[
+    "down", "foreign", "asleep", "healthy", "serving", "busy", "stuck", "full", "failed", "refused"
+]
+
+
 @dataclass(frozen=True)
 class Probe:
-    """One look at the server.
+    """What came of one look at the server. `unit/condition.py` says what that means.
 
-    down: no healthy answer. healthy: it answers, and no generation was asked for.
-    serving: a multi-token generation came back. busy: none came back in time, but its
-    counters moved. stuck: none came back and they did not. refused: it turned the
-    request down (a wrong API key, say), which says nothing about its health.
+    down      No healthy answer.
+    foreign   An answer that vLLM does not give.
+    asleep    It says so, and was asked for no generation.
+    healthy   It answers, and no generation was wanted.
+    serving   A multi-token generation came back, for us or for a client.
+    busy      None came back in time, but its counters moved meanwhile.
+    stuck     None came back, and they did not.
+    full      Its queue had no room.
+    failed    It answered with a server error.
+    refused   It turned the request down.
     """
 
-    state: Literal["down", "healthy", "serving", "busy", "stuck", "refused"]
+    state: ProbeState
     facts: ServerFacts | None = None
     detail: str = ""
     own: Usage = field(default_factory=Usage)

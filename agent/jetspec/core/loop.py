@@ -30,9 +30,10 @@ from jetspec.core.state.model import Outcome, State, update_run
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, publish_verdicts
 from jetspec.core.unit import activity
+from jetspec.core.unit.condition import find_condition
 from jetspec.core.unit.converger import clear_orphans, converge
 from jetspec.core.unit.drain import begin_drain, is_busy, is_drained, may_cut_requests, stop_drain
-from jetspec.core.unit.kept import review_kept, set_kept
+from jetspec.core.unit.kept import restore_kept, review_kept, set_kept
 from jetspec.core.unit.position import find_kept, find_running, is_away, is_serving, runs_kept
 from jetspec.core.unit.probing import request_probe
 from jetspec.core.unit.tracking import track_arrival, track_world
@@ -63,8 +64,12 @@ class Decision:
 
 
 def decide(state: State, obs: Observation) -> Decision:
+    if obs.reinstalled or (obs.unit.orphaned and obs.unit.kept):
+        state = restore_kept(state, obs)
     if obs.unit.orphaned:
-        return Decision(state, clear_orphans(obs.unit))
+        # A unit that systemd could not load for our file's sake is owed its start.
+        owed = obs.unit.state == "missing" and state.is_resting
+        return Decision(activity.leave(state) if owed else state, clear_orphans(obs.unit))
     state = resume_trial(review_kept(track_world(state, obs), obs), obs)
     state = advance_trial(obey_operator(state, obs), obs)
     state = review_kept(track_arrival(state, obs), obs)
@@ -105,7 +110,8 @@ def _work_on_run(state: State, obs: Observation) -> Decision:
 def _is_ready(state: State, obs: Observation) -> bool:
     """A run works from a server that serves, or goes on from its own last trial."""
     if is_away(state, obs):
-        return obs.unit.state in ("up", "dead") and state.identity is not None
+        awake = find_condition(state.live.health, obs.unit) != "asleep"
+        return obs.unit.state in ("up", "dead") and state.identity is not None and awake
     return state.is_resting and is_serving(state, obs.unit)
 
 

@@ -11,7 +11,8 @@ from jetspec.core.run.regression import find_regression
 from jetspec.core.run.situation import Situation, describe_situation
 from jetspec.core.state.effects import Fetch, Measure
 from jetspec.core.state.model import NEVER, Down, State
-from jetspec.core.state.observation import Observation, read_conditions
+from jetspec.core.state.observation import Observation, UnitView, read_conditions
+from jetspec.core.unit.condition import find_condition
 from jetspec.core.unit.drain import is_drain_futile
 from jetspec.core.unit.position import find_kept, find_running, is_serving, runs_kept
 from jetspec.core.unit.watch import CRASH_LOOP
@@ -20,6 +21,12 @@ from jetspec.reasons import Finding, Reason
 Phase = Literal["settled", "waiting", "measuring", "restarting", "reverting", "paused", "stopped"]
 
 _PREPARING = Finding(Reason.PREPARING, "Preparing the next step.")
+_ASLEEP = Finding(
+    Reason.ASLEEP,
+    "vLLM is asleep or paused, so jetspec sends it nothing and begins no trial.",
+    "Wake it with POST /wake_up or /resume; jetspec then goes on.",
+)
+_SEE_LOG = "vLLM's log should say why."
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,9 @@ def summarize_decision(decision: Decision, obs: Observation) -> Summary:
         or _describe_hands_off(decision.state, obs)
         or _describe_run(decision, obs)
     )
+    if summary.phase in ("settled", "paused") and summary.health == 0:
+        contradiction = _find_contradiction(decision.state, obs)
+        summary = Summary(summary.phase, 1, contradiction) if contradiction else summary
     if summary.phase in ("settled", "paused") and (obs.settling or decision.effect):
         return Summary("measuring", 2 if summary.health == 2 else 0, _PREPARING)
     return summary
@@ -83,9 +93,18 @@ def list_warnings(state: State, obs: Observation) -> list[Finding]:
         warnings += _warn_of_speculation(describe_situation(state, obs), verdict is not None)
     if slow := find_regression(state, obs):
         warnings.append(replace(slow, message=f"Speculation has stopped paying: {slow.message}."))
+    warnings += [_explain_other_unit(unit) for unit in obs.other_units]
     if obs.blocker:
         warnings.append(obs.blocker)
     return list(dict.fromkeys(warnings))
+
+
+def _explain_other_unit(unit: str) -> Finding:
+    return Finding(
+        Reason.OTHER_UNIT,
+        f"{unit} still has jetspec's drop-in from when the file named it, and is not watched.",
+        f"Run `jetspec release --unit {unit}` to remove it.",
+    )
 
 
 def _warn_of_speculation(situation: Situation, measured: bool) -> list[Finding]:
@@ -117,6 +136,10 @@ def _describe_motion(decision: Decision, obs: Observation) -> Summary | None:
     arrived = runs_kept(state, obs) and is_serving(state, obs.unit)
     if state.is_resting or isinstance(state.activity, Down) or decision.hold or arrived:
         return None
+    if runs_kept(state, obs) and state.live.health.condition in ("asleep", "foreign"):
+        return None
+    if obs.blocker and obs.unit.reload_needed:
+        return Summary("reverting", 1, obs.blocker)
     outcome, name = state.run.outcome if state.run else None, find_kept(state, obs).describe()
     off = outcome is None and obs.config.speculation.enabled is False
     if off or (outcome and outcome.as_asked):
@@ -128,13 +151,23 @@ def _describe_motion(decision: Decision, obs: Observation) -> Summary | None:
 def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
     state, unit = decision.state, obs.unit
     phase: Phase = "paused" if obs.config.paused else "settled"
+    condition = find_condition(state.live.health, unit)
+    if unit.unusable:
+        return Summary(phase, 1 if unit.lingers else 2, _explain_unusable(unit))
     if unit.state == "missing":
         return Summary(phase, 1, obs.config_error or describe_missing(unit.name))
     if is_serving(state, obs.unit) or decision.hold:
         return None
+    if condition == "asleep":
+        is_owed = state.run is not None and state.run.outcome is None and obs.config.asks_for_change
+        return Summary("waiting" if is_owed and phase == "settled" else phase, 1, _ASLEEP)
+    if condition == "foreign":
+        message = f"Another program answers at vLLM's address: {state.live.health.detail}."
+        hint = "See which has the port with `ss -ltnp`, or correct service.url."
+        return Summary(phase, 2, Finding(Reason.NOT_SERVING, message, hint))
     if isinstance(state.activity, Down):
         return Summary(phase, 2, state.activity.finding)
-    if unit.state == "stopped":
+    if condition == "stopped":
         message = f"{unit.name} is stopped, and jetspec leaves it so."
         hint = f"Run `systemctl start {unit.name}`."
         return Summary(phase, 2, Finding(Reason.UNIT_STOPPED, message, hint))
@@ -151,6 +184,29 @@ def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
     # After a crash it is down until it serves, but a start may yet let a run go on.
     hopeful = starting and len(state.live.deaths) < CRASH_LOOP
     return Summary("waiting" if hopeful else phase, 2, down)
+
+
+def _explain_unusable(unit: UnitView) -> Finding:
+    hint = f"See `systemctl status {unit.name}`."
+    hint = f"Run `systemctl unmask {unit.name}`." if unit.unusable == "masked" else hint
+    cause = f"systemd will not start {unit.name}, which it marks as {unit.unusable}"
+    if unit.lingers:
+        return Finding(Reason.UNIT_NOT_MANAGEABLE, f"vLLM runs on, but {cause}.", hint)
+    return Finding(Reason.NOT_SERVING, f"vLLM is down, and {cause}.", hint)
+
+
+def _find_contradiction(state: State, obs: Observation) -> Finding | None:
+    """What the server itself shows against a run that ended as asked."""
+    health = state.live.health
+    if health.condition == "refusing":
+        message = f"vLLM turns a plain request down: {health.detail.rstrip('.')}."
+        hint = "If its API key has changed, put the new one in service.api_key_file."
+        return Finding(Reason.REFUSING, message, hint if "API key" in message else _SEE_LOG)
+    if obs.config.speculation.enabled is False and health.facts and health.facts.speculating:
+        message = "vLLM speculates, though the command that jetspec can see does not ask for that."
+        hint = "Take --speculative-config out of the script or file that starts vLLM."
+        return None if obs.config.paused else Finding(Reason.NOT_APPLIED, message, hint)
+    return None
 
 
 def _describe_hands_off(state: State, obs: Observation) -> Summary | None:

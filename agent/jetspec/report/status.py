@@ -7,8 +7,9 @@ from jetspec.core.run.regression import find_draft_cost
 from jetspec.core.state.model import Run, State
 from jetspec.core.state.observation import Observation
 from jetspec.core.summary import Summary, find_explanation, find_proof, list_warnings
+from jetspec.core.unit.condition import find_condition
 from jetspec.core.unit.metering import add_up_tally
-from jetspec.core.unit.position import find_running, is_serving
+from jetspec.core.unit.position import find_running
 from jetspec.core.verdict.payoff import estimate_gain
 from jetspec.reasons import Finding, Reason
 from jetspec.report.document import (
@@ -60,7 +61,7 @@ def build_status(
         generation=state.generation,
         phase=summary.phase,
         health=summary.health,
-        serving=1 if is_serving(state, obs.unit) else 0,
+        serving=1 if _is_answering(state, obs) else 0,
         **dict(build_note(summary.finding)),
         config=Config(
             sha256=sha256, valid=error is None, error=shorten(error.message) if error else None
@@ -81,6 +82,10 @@ def build_status(
         restarts_total=state.restarts_total,
         outage_seconds_total=round(state.outage_seconds_total, 1),
     )
+
+
+def _is_answering(state: State, obs: Observation) -> bool:
+    return find_condition(state.live.health, obs.unit) in ("serving", "busy")
 
 
 def _build_run(run: Run, most: int) -> RunStatus:
@@ -154,7 +159,7 @@ def _build_conditions(
         since = last.since if last and last.status == status else format_time(obs.now_unix)
         return Condition(status=status, reason=reason, since=since)
 
-    reason, serving = summary.finding.reason.value, is_serving(state, obs.unit)
+    reason, serving = summary.finding.reason.value, _is_answering(state, obs)
     proof = find_proof(state, obs)
     fresh = proof is not None and proof.power_mode == obs.device.power_mode
     proven = "Unverified" if proof is None else proof.finding.reason.value

@@ -11,8 +11,13 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from jetspec.server.limits import Overdue, limit_bytes, limit_time
+
 LOOPBACK = frozenset({"127.0.0.1", "::1", "localhost"})
 SAID_LIMIT = 200
+MOST_ERROR_BYTES = 64 << 10
+MOST_JSON_BYTES = 1 << 20
+_MISREAD = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -41,12 +46,21 @@ class ServerError(Exception):
         self.said = " ".join(said.split())[:SAID_LIMIT]
         self.status = status
 
+    @property
+    def is_full(self) -> bool:
+        """The server's queue, or a proxy's, has no room just now."""
+        return self.status in (429, 503)
+
     def describe(self) -> str:
         return f"{self}: {self.said}" if self.said else str(self)
 
 
 class Broken(ServerError):
     """No connection, a lost one, a 5xx, or an error inside the stream."""
+
+
+class Foreign(Broken):
+    """What answered is not vLLM."""
 
 
 class TimedOut(ServerError):
@@ -68,7 +82,9 @@ def open_client(endpoint: Endpoint, timeout: float) -> httpx.Client:
         key = endpoint.api_key
         return httpx.Client(
             base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
-            headers={b"Authorization": f"Bearer {key}".encode()} if key else None,
+            # Nothing is unpacked, since a small body could unpack to any size.
+            headers={b"Accept-Encoding": b"identity"}
+            | ({b"Authorization": f"Bearer {key}".encode()} if key else {}),
             timeout=timeout,
             verify=_load_trust() if remote_tls else _skip_trust(),
             trust_env=False,
@@ -97,7 +113,7 @@ def translate_errors() -> Iterator[None]:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
         raise Broken("the server cannot be reached", str(error)) from error
-    except httpx.TimeoutException as error:
+    except (httpx.TimeoutException, Overdue) as error:
         raise TimedOut("the server did not answer in time") from error
     except httpx.LocalProtocolError as error:
         # Its text would quote the header, and so the key.
@@ -105,22 +121,23 @@ def translate_errors() -> Iterator[None]:
     except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
         raise Broken("the server's URL is not valid", str(error)) from error
     except (httpx.HTTPError, OSError) as error:
+        if isinstance(error, httpx.RemoteProtocolError) and "illegal status line" in str(error):
+            raise Foreign("the answer is not HTTP") from error
         raise Broken("the connection to the server was lost") from error
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Broken("the server's answer is not vLLM's") from error
+    except _MISREAD as error:
+        raise Foreign("the server's answer is not vLLM's") from error
 
 
 def check_status(response: httpx.Response) -> None:
     status = response.status_code
     if status == 200:
         return
-    response.read()
     message = f"the server answered {response.request.url.path} with HTTP {status}"
     if status in (401, 403):
         raise Rejected(message, status=status)
     try:
-        said = read_error(json.loads(response.content))
-    except ValueError:
+        said = read_error(json.loads(b"".join(limit_bytes(response.iter_raw(), MOST_ERROR_BYTES))))
+    except (ValueError, RecursionError):
         said = ""
     raise (Broken if status >= 500 and status != 501 else Rejected)(message, said, status)
 
@@ -131,16 +148,21 @@ def read_error(body: Any) -> str:
     return str(error.get("message", "") if isinstance(error, dict) else error)
 
 
-def fetch(client: httpx.Client, path: str) -> httpx.Response:
-    with translate_errors():
-        response = client.get(path)
+def fetch(client: httpx.Client, path: str, most_bytes: int = MOST_JSON_BYTES) -> bytes:
+    """The client's timeout is for the whole of it."""
+    with (
+        translate_errors(),
+        limit_time(client.timeout.read) as extensions,
+        client.stream("GET", path, extensions=extensions) as response,
+    ):
         check_status(response)
-        return response
+        body = b"".join(limit_bytes(response.iter_raw(), most_bytes))
+    return body
 
 
 def fetch_model(client: httpx.Client) -> ServedModel:
     with translate_errors():
-        return pick_model(fetch(client, "/v1/models").json())
+        return pick_model(json.loads(fetch(client, "/v1/models")))
 
 
 def pick_model(listing: Any) -> ServedModel:
@@ -155,7 +177,17 @@ def pick_model(listing: Any) -> ServedModel:
 
 
 def fetch_version(client: httpx.Client) -> str | None:
+    version = _fetch_field(client, "/version", "version")
+    return None if version is None else str(version)
+
+
+def is_paused(client: httpx.Client) -> bool:
+    """Only a server that can be paused has this route."""
+    return _fetch_field(client, "/is_paused", "is_paused") is True
+
+
+def _fetch_field(client: httpx.Client, path: str, name: str) -> object:
     try:
-        return str(fetch(client, "/version").json()["version"])
-    except (Rejected, ValueError, LookupError, TypeError):
+        return json.loads(fetch(client, path))[name]
+    except (ServerError, *_MISREAD):
         return None

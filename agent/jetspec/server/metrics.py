@@ -5,18 +5,21 @@ import re
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from jetspec.core.usage import Usage
-from jetspec.server.client import Rejected, fetch, translate_errors
+from jetspec.server.client import Foreign, ServerError, fetch, translate_errors
 
 # Each is matched whole: releases add others that begin alike and have the same labels.
 NAMES = (
     "num_requests_running",
     "num_requests_waiting",
     "cache_config_info",
+    "engine_sleep_state",
+    "kv_cache_usage_perc",
     "prompt_tokens_total",
     "generation_tokens_total",
     "request_success_total",
@@ -36,7 +39,9 @@ NAMES = (
     "request_generation_tokens_sum",
 )
 # The page is 50 kB of histograms, and the parser is slow: it gets only these lines.
-WANTED = re.compile(rf"\n(vllm:(?:{'|'.join(NAMES)})[{{ ].*)")
+WANTED = re.compile(rf"\n(vllm:(?:{'|'.join(NAMES)})[{{ ].{{,8192}})$", re.M)
+MOST_BYTES = 2 << 20
+MOST_LINES = 1000
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,10 @@ class Metrics:
     drafting: Drafting | None = None
     share: float | None = None
     kv_cache_tokens: int | None = None
+    asleep: bool = False
+    cache_usage: float = 0.0
+    """It moves during a long prefill, whose tokens are counted only at its end."""
+
     usage: Usage | None = field(default=None, compare=False)
     """Its `seconds` are this device's clock at the look."""
 
@@ -77,9 +86,12 @@ class Metrics:
 def fetch_metrics(client: httpx.Client) -> Metrics:
     try:
         with translate_errors():
-            return parse_metrics(fetch(client, "/metrics").text)
-    except Rejected:
-        return Metrics()
+            return parse_metrics(fetch(client, "/metrics", MOST_BYTES).decode("ascii", "ignore"))
+    except ServerError as error:
+        # A page that is missing or broken says nothing against the server itself.
+        if error.status or isinstance(error, Foreign):
+            return Metrics()
+        raise
 
 
 def parse_metrics(text: str) -> Metrics:
@@ -87,13 +99,19 @@ def parse_metrics(text: str) -> Metrics:
     seconds: dict[str, float] = defaultdict(float)
     positions: dict[int, int] = defaultdict(int)
     cache: dict[str, str] = {}
-    for family in text_string_to_metric_families("\n".join(WANTED.findall("\n" + text))):
+    asleep, cache_usage = False, 0.0
+    lines = (match[1] for match in islice(WANTED.finditer("\n" + text), MOST_LINES))
+    for family in text_string_to_metric_families("\n".join(lines)):
         for sample in family.samples:
             name = sample.name.removeprefix("vllm:").removesuffix("_total")
             if name == "cache_config_info":
                 cache = sample.labels
-            elif not math.isfinite(sample.value):
+            elif not 0 <= sample.value < 1e18:
                 continue
+            elif name == "engine_sleep_state":
+                asleep |= sample.labels.get("sleep_state") == "awake" and not sample.value
+            elif name == "kv_cache_usage_perc":
+                cache_usage += sample.value
             elif name == "spec_decode_num_accepted_tokens_per_pos":
                 positions[int(sample.labels["position"])] += int(sample.value)
             elif name.endswith("_seconds_sum"):
@@ -115,6 +133,8 @@ def parse_metrics(text: str) -> Metrics:
         drafting=drafting if any(name.startswith("spec_decode") for name in totals) else None,
         share=_read_number(cache, "gpu_memory_utilization"),
         kv_cache_tokens=_read_cache_tokens(cache),
+        asleep=asleep,
+        cache_usage=cache_usage,
         usage=_read_usage(totals, seconds, drafting),
     )
 

@@ -2,11 +2,12 @@
 
 import httpx
 
-from jetspec.core.facts import Probe, ServerFacts
+from jetspec.core.facts import Probe, ProbeState, ServerFacts
 from jetspec.core.usage import Usage, find_own_part
 from jetspec.server import stream
 from jetspec.server.client import (
     Endpoint,
+    Foreign,
     Rejected,
     ServedModel,
     ServerError,
@@ -14,6 +15,7 @@ from jetspec.server.client import (
     fetch,
     fetch_model,
     fetch_version,
+    is_paused,
     open_client,
 )
 from jetspec.server.metrics import Metrics, fetch_metrics
@@ -21,7 +23,8 @@ from jetspec.server.metrics import Metrics, fetch_metrics
 QUESTION = ({"role": "user", "content": "Count from one to twenty in words."},)
 TOKENS = 8
 # Without ignore_eos a terse model could stop before its first decoding step.
-FIELDS = {"temperature": 0, "ignore_eos": True}
+FIELDS = {"ignore_eos": True}
+KEY_DETAIL = "it does not take the API key that jetspec has"
 LOOK_TIMEOUT = 10.0
 """The most that anything but the generation is waited for."""
 
@@ -37,38 +40,54 @@ def probe_server(
         with open_client(endpoint, min(timeout, LOOK_TIMEOUT)) as client:
             return _look(client, generate, timeout, unless_past)
     except ServerError as error:
-        refused = isinstance(error, Rejected) and error.is_about_key
-        return Probe("refused" if refused else "down", detail=error.describe())
+        if isinstance(error, Rejected) and error.is_about_key:
+            return Probe("refused", detail=f"{error}: {KEY_DETAIL}")
+        foreign = isinstance(error, Rejected | Foreign) and not error.is_full
+        return Probe("foreign" if foreign else "down", detail=error.describe())
 
 
 def _look(client: httpx.Client, generate: bool, timeout: float, unless_past: float | None) -> Probe:
     fetch(client, "/health")
-    try:
-        model = fetch_model(client)
-    except Rejected as error:
-        return Probe("refused", detail=error.describe())
-    before, reply = fetch_metrics(client), stream.Reply()
+    model, before = fetch_model(client), _try_metrics(client)
+    if before.asleep or is_paused(client):
+        return Probe("asleep", _gather(client, model, before))
     if not generate:
         return Probe("healthy", _gather(client, model, before))
     if before.usage and unless_past is not None and before.usage.decoded > unless_past:
         return Probe("serving", _gather(client, model, before))
-    problem: ServerError | None = None
+    reply, problem = stream.Reply(), None
     try:
         _ask(client, model, reply, timeout)
-    except (Rejected, TimedOut) as error:
+    except ServerError as error:
+        if not (error.status or isinstance(error, TimedOut)):
+            raise
         problem = error
-    after, tokens = fetch_metrics(client), reply.tokens or len(reply.arrivals)
-    facts, own = _gather(client, model, after), Usage()
+    after, tokens = _try_metrics(client), reply.tokens or len(reply.arrivals)
+    own = Usage()
     if before.usage and after.usage and tokens:
         own = find_own_part(after.usage.minus(before.usage), tokens, reply.prompt_tokens or 0)
-    if isinstance(problem, Rejected):
-        return Probe("refused", facts, problem.describe())
-    if tokens > 1:
-        return Probe("serving", facts, own=own)
-    if problem is None:
-        return Probe("stuck", facts, f"it generated {tokens} of {TOKENS} tokens", own)
-    moved = after.tokens != before.tokens
-    return Probe("busy" if moved else "stuck", facts, f"no answer came in {timeout:g} s", own)
+    moved = (after.tokens, after.cache_usage) != (before.tokens, before.cache_usage)
+    state = _name_result(problem, tokens, moved)
+    detail = problem.describe() if problem else f"it generated {tokens} of {TOKENS} tokens"
+    return Probe(state, _gather(client, model, after), detail, own)
+
+
+def _name_result(problem: ServerError | None, tokens: int, moved: bool) -> ProbeState:
+    if problem is None or isinstance(problem, TimedOut):
+        return "serving" if tokens > 1 else "busy" if problem and moved else "stuck"
+    if problem.is_full:
+        return "full"
+    if problem.status in (404, 501):
+        return "serving"  # It is not a model that generates, such as one for embeddings.
+    return "refused" if isinstance(problem, Rejected) else "failed"
+
+
+def _try_metrics(client: httpx.Client) -> Metrics:
+    """Whether it generates counts for more than a page that does not come."""
+    try:
+        return fetch_metrics(client)
+    except ServerError:
+        return Metrics()
 
 
 def _ask(client: httpx.Client, model: ServedModel, reply: stream.Reply, timeout: float) -> None:
@@ -79,7 +98,7 @@ def _ask(client: httpx.Client, model: ServedModel, reply: stream.Reply, timeout:
     try:
         send(stream.CHAT)
     except Rejected as error:
-        if error.is_about_key:
+        if error.is_about_key or error.is_full:
             raise
         send(stream.COMPLETIONS)
 

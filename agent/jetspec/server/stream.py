@@ -11,16 +11,20 @@ import httpx
 from jetspec.server.client import (
     Broken,
     Rejected,
-    TimedOut,
     check_status,
     read_error,
     translate_errors,
 )
+from jetspec.server.limits import TooLarge, limit_bytes, limit_time
 
 Route = Literal["/v1/chat/completions", "/v1/completions"]
 CHAT: Route = "/v1/chat/completions"
 COMPLETIONS: Route = "/v1/completions"
 Messages = Sequence[Mapping[str, Any]]
+
+MOST_LINE_BYTES = 1 << 20
+BYTES_A_TOKEN = 8 << 10
+"""Ample for a chunk with log probabilities."""
 
 
 @dataclass
@@ -91,20 +95,22 @@ def generate(
     reply.started = time.perf_counter()
     with (
         translate_errors(),
-        client.stream("POST", route, content=content, headers=headers, timeout=timeout) as response,
+        limit_time(timeout) as extensions,
+        client.stream(
+            "POST", route, content=content, headers=headers, timeout=timeout, extensions=extensions
+        ) as response,
     ):
         check_status(response)
-        read_stream(response.iter_bytes(), reply, timeout)
+        most = MOST_LINE_BYTES + BYTES_A_TOKEN * body["max_tokens"]
+        read_stream(limit_bytes(response.iter_raw(), most), reply)
     return reply
 
 
-def read_stream(blocks: Iterable[bytes], reply: Reply, timeout: float | None = None) -> None:
+def read_stream(blocks: Iterable[bytes], reply: Reply) -> None:
     for now, data in _split_events(blocks):
         if data == b"[DONE]":
-            continue
+            break
         _read_chunk(json.loads(data), reply, now)
-        if timeout is not None and now - reply.started > timeout and not reply.finish:
-            raise TimedOut("the server did not finish its answer in time")
     if reply.finish is None:
         raise Broken("the server's stream ended in the middle of an answer")
     if reply.finish in ("error", "abort"):
@@ -117,6 +123,8 @@ def _split_events(blocks: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
     for block in blocks:
         now = time.perf_counter()
         *lines, rest = (rest + block).split(b"\n")
+        if len(rest) > MOST_LINE_BYTES:
+            raise TooLarge
         for line in lines:
             if line.startswith(b"data:"):
                 yield now, line[5:].strip()
@@ -128,11 +136,14 @@ def _read_chunk(chunk: dict[str, Any], reply: Reply, now: float) -> None:
         code = error.get("code") if isinstance(error, dict) else None
         if code == 400 and not reply.arrivals:
             raise Rejected("the server answered with error 400", read_error(chunk), 400)
-        raise Broken("the server sent an error in the middle of an answer", read_error(chunk), 500)
+        status = code if code in (429, 503) and not reply.arrivals else 500
+        raise Broken("the server sent an error in its answer", read_error(chunk), status)
     reply.ended = now
     if usage := chunk.get("usage"):
-        reply.tokens = usage.get("completion_tokens")
-        reply.prompt_tokens = usage.get("prompt_tokens")
+        counts = (usage.get("completion_tokens"), usage.get("prompt_tokens"))
+        reply.tokens, reply.prompt_tokens = (
+            n if type(n) is int and 0 <= n < 1e9 else None for n in counts
+        )
     for choice in chunk.get("choices") or ():
         reply.finish = choice.get("finish_reason") or reply.finish
         delta = choice.get("delta") or {}

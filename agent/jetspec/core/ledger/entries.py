@@ -17,7 +17,13 @@ from jetspec.tuning import Tuning
 MOST_ENTRIES = 48
 
 INTERRUPTIONS = frozenset(
-    {Reason.ABORTED, Reason.INTERRUPTED, Reason.TRIAL_TIMEOUT, Reason.BENCHMARK_FAILED}
+    {
+        Reason.ABORTED,
+        Reason.INTERRUPTED,
+        Reason.TRIAL_TIMEOUT,
+        Reason.BENCHMARK_FAILED,
+        Reason.ASLEEP,
+    }
 )
 """Ways for a trial to end that say nothing against its command."""
 

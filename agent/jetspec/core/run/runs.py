@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jetspec.core.ledger.conditions import RUN, SERVER, SHARE, holds, list_changes, pick
+from jetspec.core.ledger.conditions import RUN, SERVER, SHARE, Change, holds, list_changes, pick
 from jetspec.core.run.outcomes import end_early
 from jetspec.core.run.trial import fail_trial
 from jetspec.core.state.model import Down, Outcome, Run, State, update_live
@@ -40,9 +40,11 @@ def open_run(state: State, obs: Observation) -> State:
         return state
     old, kept, present = state.run, state.kept, read_conditions(obs, state.identity)
     # A run that is under way deals with a new vLLM itself.
-    if old and holds(old.conditions, present, ignoring=() if old.outcome else SERVER):
+    same = old and holds(old.conditions, present, ignoring=() if old.outcome else SERVER)
+    if same and not state.reopen_for:
         return state
     changes = list_changes(old.conditions, present) if old else ()
+    changes += (Change(state.reopen_for),) if state.reopen_for else ()
     retried = any(change.name == "retry" for change in changes)
     is_proven = state.is_resting and not obs.unit.runs_unproven
     running = find_running(state, obs.unit) if is_proven else None
@@ -59,7 +61,7 @@ def open_run(state: State, obs: Observation) -> State:
         and pick(kept.conditions, SHARE) == pick(present, SHARE),
         inherited_restarts=0 if retried else _count_inherited(state, obs.now),
     )
-    state = replace(activity.end_trial(state), runs=run.id, run=run)
+    state = replace(activity.end_trial(state), runs=run.id, run=run, reopen_for="")
     return update_live(state, reports={}, fetched={}, drain_since=None)
 
 

@@ -113,7 +113,7 @@ def _check_start(state: State, obs: Observation, trial: Trial) -> Finding | None
             f"See `systemctl status {state.unit}`, then run `jetspec retry`.",
         )
     health = state.live.health
-    if trial.invocation and health.stuck and health.misses >= MOST_MISSES:
+    if trial.invocation and health.condition == "hung" and health.misses >= MOST_MISSES:
         return Finding(Reason.HUNG, "vLLM answered /health but produced no token", RETRY_HINT)
     limit = obs.config.service.start_timeout
     if obs.now - trial.started_at > limit:

@@ -10,7 +10,7 @@ from jetspec.core.facts import Failure, ModelReport, ServerFacts
 from jetspec.core.ledger.conditions import Change, Conditions
 from jetspec.core.ledger.entries import Candidate, Ledger, Verdict
 from jetspec.core.usage import Usage
-from jetspec.reasons import Finding
+from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
 NEVER = float("-inf")
@@ -157,10 +157,25 @@ Activity = Resting | Trial | Away | Returning | Down
 
 
 @dataclass(frozen=True)
+class Blame:
+    """Kept commands have failed, and their fallback has yet to show that it does better."""
+
+    reason: Reason
+    entries: tuple[int, ...]
+    shared: bool = False
+    """A fallback has failed in the same way."""
+
+
+@dataclass(frozen=True)
 class Running:
     invocation: str
     tuning: Tuning | None
     """None: one of ours that we no longer have a record of."""
+
+
+Condition = Literal[
+    "stopped", "starting", "serving", "busy", "refusing", "asleep", "foreign", "hung", "dead"
+]
 
 
 @dataclass(frozen=True)
@@ -170,14 +185,21 @@ class Health:
     invocation: str = ""
     ready_at: float | None = None
     answered_at: float | None = None
-    answering: bool = False
+    condition: Condition = "starting"
     facts: ServerFacts | None = None
     probed_at: float = NEVER
     generated_at: float = NEVER
     misses: int = 0
-    """Failed probes in a row; those at a port not yet open do not count toward a hang."""
+    """Failed probes in a row."""
 
-    stuck: bool = False
+    moved_at: float = NEVER
+    """When its count of tokens was last seen to have changed."""
+
+    detail: str = ""
+
+    @property
+    def answering(self) -> bool:
+        return self.condition in ("serving", "busy", "refusing")
 
 
 @dataclass(frozen=True)
@@ -251,6 +273,10 @@ class State:
     restarts_total: int = 0
     outage_seconds_total: float = 0.0
     tally: Tally | None = None
+    blame: Blame | None = None
+    reopen_for: str = ""
+    """Why a run is owed though no condition has changed."""
+
     live: Live = field(default_factory=Live)
 
     @property

@@ -76,7 +76,19 @@ class UnitView:
     """The kept drop-in could not be changed just now."""
 
     orphaned: bool = False
-    """systemd has a drop-in of ours loaded that no longer says which command it overrides."""
+    """A drop-in of ours is damaged, or no longer says which command it overrides."""
+
+    unusable: str = ""
+    """Why systemd will not start a unit that does exist, such as "masked"."""
+
+    lingers: bool = False
+    """A process of such a unit still runs."""
+
+    leftovers: tuple[str, ...] = ()
+    """Processes that outlived its stop, and keep it from starting."""
+
+    kills: bool = True
+    """systemd kills a process of its that does not stop."""
 
     @property
     def runs_unproven(self) -> bool:
@@ -130,6 +142,12 @@ class Observation:
     unmanageable: Finding | None = None
     blocker: Finding | None = None
     """Why no trial may run now: the state or a drop-in cannot be written."""
+
+    reinstalled: bool = False
+    """Our drop-ins went with the package, since the agent last ran."""
+
+    other_units: tuple[str, ...] = ()
+    """Those that still have a kept drop-in from when the file named them."""
 
     retry: str = ""
     abort: str = ""

@@ -24,7 +24,7 @@ def record_entry(state: State, obs: Observation, candidate: Candidate, **facts: 
     entry = Entry(number, state.runs, candidate, {}, obs.now_unix, obs.device.power_mode, **facts)
     present, reason = read_conditions(obs, state.identity), entry.problem and entry.problem.reason
     conditions = pick(present, MEASUREMENT + (TIMEOUTS if reason in _TIMED_OUT else ()))
-    if reason is Reason.BENCHMARK_FAILED:
+    if reason in (Reason.BENCHMARK_FAILED, Reason.ASLEEP):
         conditions["run"] = state.runs  # It says nothing of the command, so it is not remembered.
     if entry.while_kept:
         # It may have failed on a new vLLM, which shows itself only when another command serves.

@@ -11,9 +11,12 @@ from jetspec.core.state.model import Kept, Outcome, State, update_live
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, gather_evidence, publish_verdicts
 from jetspec.core.unit import activity
+from jetspec.core.unit.blame import add_blame
 from jetspec.core.unit.position import find_kept, find_running, runs_kept
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
+
+DROP_IN_LOST = "drop_in"
 
 
 def build_kept(commands: Iterable[Tuning], own: Tuning) -> Kept | None:
@@ -50,6 +53,9 @@ def review_kept(state: State, obs: Observation) -> State:
         return set_kept(state, obs, None, restart=False)
     if kept.fallbacks and _has_just_failed(state, kept):
         return _fall_back(state, obs, kept)
+    if _was_passed_over(state, obs, kept) and (on_disk or not kept.written):
+        # Putting it back is an outage, which a run plans like any other.
+        return replace(set_kept(state, obs, None, restart=False), reopen_for=DROP_IN_LOST)
     if on_disk and not kept.written and not kept.is_own:
         return set_kept(state, obs, replace(kept, written=True))
     if file or not kept.written:
@@ -60,6 +66,22 @@ def review_kept(state: State, obs: Observation) -> State:
         "Run `jetspec retry` to put it back, or `jetspec release` to leave the unit alone.",
     )
     return close_run(_let_go(activity.end_trial(state), obs), obs, Outcome(finding, False))
+
+
+def restore_kept(state: State, obs: Observation) -> State:
+    """Its drop-in was damaged, or went with the package. Nobody meant that, so it is written again."""
+    if state.kept is None:
+        return state
+    if state.run and state.run.conditions.get("unit_files", obs.unit.files) != obs.unit.files:
+        return set_kept(state, obs, None, restart=False)
+    return replace(state, kept=replace(state.kept, written=False))
+
+
+def _was_passed_over(state: State, obs: Observation, kept: Kept) -> bool:
+    """vLLM was started while the drop-in was missing or damaged."""
+    unit = obs.unit
+    untouched = unit.state == "up" and unit.stamp is None and not (unit.edited or obs.blocker)
+    return state.is_resting and untouched and find_running(state, unit) != kept.tuning
 
 
 def _let_go(state: State, obs: Observation) -> State:
@@ -86,6 +108,7 @@ def _fall_back(state: State, obs: Observation, kept: Kept) -> State:
         f"{cause.message.rstrip('.')}."
     )
     state = set_kept(state, obs, build_kept(kept.fallbacks, obs.deployment.own))
+    state = add_blame(state, state.ledger[-1])
     if find_running(state, obs.unit) != find_kept(state, obs):
         state = activity.forget_restart(state)
     outcome = Outcome(replace(cause, message=message), False, verdict)

@@ -23,7 +23,7 @@ def find_probe_timeout(verify: Verify) -> float:
 
 def find_probe_interval(state: State, obs: Observation) -> float:
     health, interval = state.live.health, obs.config.verify.watch_interval
-    if health.ready_at is None:
+    if health.ready_at is None and health.condition not in ("asleep", "foreign"):
         eager = _is_moving(state) or obs.unit.uptime < 60
         return EAGER_SECONDS if eager else min(interval, IMPATIENT_SECONDS)
     if state.live.drain_since is not None:
@@ -47,8 +47,12 @@ def request_probe(state: State, obs: Observation, measuring: bool) -> SendProbe 
     )
     # Looked for while draining too: a hung server never finishes its requests either.
     due = obs.now - health.generated_at >= obs.config.verify.watch_interval
-    generate = health.ready_at is None or not health.answering or (guarded and due)
-    counters = state.live.traffic.counters if health.answering else None
+    # Any server is asked once its requests have stood still for an interval.
+    waited = obs.now - health.moved_at >= obs.config.verify.watch_interval
+    stalled = bool(health.facts and health.facts.in_flight) and waited and not obs.config.paused
+    sound = health.condition in ("serving", "busy")
+    generate = not sound or ((guarded or stalled) and due)
+    counters = state.live.traffic.counters if sound else None
     timeout = find_probe_timeout(obs.config.verify)
     return SendProbe(obs.unit.invocation, generate, timeout, counters and counters.decoded)
 

@@ -17,9 +17,12 @@ from jetspec.core.state.model import (
 )
 from jetspec.core.state.observation import Observation, read_conditions
 from jetspec.core.unit import activity
+from jetspec.core.unit.blame import note_failure, settle_blame
+from jetspec.core.unit.condition import add_probe
 from jetspec.core.unit.kept import set_kept
 from jetspec.core.unit.metering import save_tally, track_traffic
 from jetspec.core.unit.position import find_kept, find_running, is_serving, runs_kept
+from jetspec.core.unit.probing import find_probe_timeout
 from jetspec.tuning import Tuning, digest
 
 CRASH_MEMORY_SECONDS = 3600.0
@@ -68,7 +71,7 @@ def track_arrival(state: State, obs: Observation) -> State:
         return state  # A kill now would make `recover` undo it.
     if intent and intent.invocation is None and intent.tuning == find_kept(state, obs):
         return state  # This is still the process that is about to be replaced.
-    return _complete_conditions(activity.come_to_rest(state), obs)
+    return _complete_conditions(settle_blame(activity.come_to_rest(state)), obs)
 
 
 def _complete_conditions(state: State, obs: Observation) -> State:
@@ -148,6 +151,7 @@ def _track_death(state: State, obs: Observation) -> State:
     deaths = [at for at in state.live.deaths if obs.now - at < CRASH_MEMORY_SECONDS]
     if ran == find_kept(state, obs):
         deaths.append(obs.now)
+        state = note_failure(state, ending.failure.finding.reason)
     return update_live(
         state,
         last_dead_invocation=ending.invocation,
@@ -185,7 +189,9 @@ def _track_running(state: State, obs: Observation) -> State:
 def _name_running(state: State, obs: Observation) -> Tuning | None:
     stamp, last, intent = obs.unit.stamp, state.running, state.activity.intent
     if stamp is None:
-        same = last and last.invocation == obs.unit.invocation and obs.unit.edited
+        # Removing the package takes the stamp away, and leaves the process as it was.
+        trusted = obs.unit.edited or (last and state.kept and last.tuning == state.kept.tuning)
+        same = last and last.invocation == obs.unit.invocation and trusted
         return last.tuning if last and same else obs.deployment.own
     known = (
         obs.deployment.own,
@@ -209,23 +215,10 @@ def _track_format_1(state: State, obs: Observation) -> State:
 def _track_probe(state: State, obs: Observation) -> State:
     if not obs.probed or obs.probed.invocation != obs.unit.invocation or obs.unit.state != "up":
         return state
-    probe, health = obs.probed.probe, state.live.health
-    health = replace(health, probed_at=obs.now, facts=probe.facts or health.facts)
-    if probe.state != "healthy":
-        health = replace(health, generated_at=obs.now)
-    if probe.state in ("down", "stuck"):
-        stuck = probe.state == "stuck"
-        starting_over = health.ready_at is None and stuck != health.stuck
-        misses = 1 if starting_over else health.misses + 1
-        return update_live(
-            state, health=replace(health, answering=False, misses=misses, stuck=stuck)
-        )
-    if probe.state == "healthy" and (health.ready_at is None or health.stuck):
+    patience = max(obs.config.verify.watch_interval, find_probe_timeout(obs.config.verify))
+    health = add_probe(state.live.health, obs.probed.probe, obs.now, patience)
+    if not health.answering:
         return update_live(state, health=health)
-    ready_at = obs.now if health.ready_at is None else health.ready_at
-    health = replace(
-        health, ready_at=ready_at, answered_at=obs.now, answering=True, misses=0, stuck=False
-    )
     state = _note_serving(update_live(state, health=health, last_failure=None), obs.now)
     # With a lost state, this is the first that is known of the server.
     return _track_format_1(state, obs)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from jetspec.core.facts import Failure
 from jetspec.core.ledger.entries import Candidate
 from jetspec.core.state.model import Down, Health, Kept, State
-from jetspec.core.state.observation import Observation
+from jetspec.core.state.observation import Observation, UnitView
 from jetspec.core.state.recording import record_entry
 from jetspec.core.unit import activity
 from jetspec.core.unit.converger import has_given_up, was_undone
@@ -29,6 +29,8 @@ def watch_kept(state: State, obs: Observation) -> State:
         return activity.forget_restart(state) if _is_retry_due(state, obs) else state
     returning = is_returning(state, obs) or (not state.is_resting and runs_kept(state, obs))
     failure = _diagnose_return(state, obs) if returning else None
+    if failure and obs.unit.leftovers:
+        return activity.give_up(state, _explain_leftovers(obs.unit))
     kept = state.kept
     guarded = kept and kept.fallbacks and not obs.config.paused
     if kept and guarded and (cause := failure or _diagnose_kept(state, obs)):
@@ -41,6 +43,16 @@ def watch_kept(state: State, obs: Observation) -> State:
         )
         return activity.give_up(state, finding)
     return state
+
+
+def _explain_leftovers(unit: UnitView) -> Finding:
+    return Finding(
+        Reason.REVERT_FAILED,
+        f"{unit.name} cannot start, as a process of its last start did not stop: "
+        f"{', '.join(unit.leftovers)}.",
+        f"Run `systemctl kill --signal=KILL {unit.name}` and start it; and take SendSIGKILL=no "
+        "out of the unit.",
+    )
 
 
 def _note_survival(state: State, obs: Observation) -> State:
@@ -87,7 +99,7 @@ def _diagnose_silence(health: Health, obs: Observation) -> Failure | None:
     limit = obs.config.service.start_timeout
     if obs.unit.state not in ("up", "launching"):
         return None
-    if health.stuck:
+    if health.condition == "hung":
         # With no counters to read, a long queue looks like a hang: wait much longer.
         blind = health.facts is not None and health.facts.tokens is None
         if health.misses < MOST_MISSES * (5 if blind else 1):

@@ -124,6 +124,9 @@ class Measurement:
     cache_hit: bool | None = None
     """Whether a repeated prompt was found in the prefix cache. None: it could not be seen."""
 
+    admitted: int | None = None
+    """The most requests that the server took at once, if it turned any away."""
+
     has_fields: bool = False
     """The prompts were sent with request fields of their own, such as tools."""
 

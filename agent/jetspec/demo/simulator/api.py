@@ -3,8 +3,9 @@
 import json
 import select
 import socket
+import time
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
@@ -32,6 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: Server
+    _streaming, _kept_alive = False, 0.0
 
     def handle(self) -> None:
         with suppress(ConnectionError):
@@ -47,8 +49,13 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, "", "text/plain")
         elif route == "/version":
             self._send_json(200, {"version": engine.profiles.current.version})
+        elif route == "/is_paused" and engine.find_fault("paused"):
+            self._send_json(200, {"is_paused": True})
+        elif route == "/metrics" and engine.find_fault("metrics_error"):
+            self._send(500, "Internal Server Error", "text/plain")
         elif route == "/metrics":
-            metrics = render_metrics(engine.counters, engine.launch)
+            asleep = engine.find_fault("asleep") is not None
+            metrics = render_metrics(engine.counters, engine.launch, asleep)
             self._send(200, metrics, "text/plain; version=0.0.4; charset=utf-8")
         elif route == "/v1/models":
             self._send_json(200, replies.list_models(engine.launch.flags))
@@ -58,10 +65,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         payload = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         route = self._admit()
-        if route in ("/v1/chat/completions", "/v1/completions"):
-            self._complete(payload, chat="chat" in route)
-        elif route is not None:
-            self._send_json(404, {"detail": "Not Found"})
+        admissions = self.server.engine.admissions
+        if route not in ("/v1/chat/completions", "/v1/completions"):
+            if route is not None:
+                self._send_json(404, {"detail": "Not Found"})
+        elif admissions.acquire(blocking=False):
+            with ExitStack() as self._admission:
+                self._admission.callback(admissions.release)
+                self._complete(payload, chat="chat" in route)
+        else:
+            self._send_json(503, replies.describe_error("The request queue is full.", 503))
 
     def _admit(self) -> str | None:
         """The route, or None once a wrong key has been answered."""
@@ -102,12 +115,17 @@ class _Handler(BaseHTTPRequestHandler):
         finally:
             # Counted before the reply ends, so that a client never sees stale counters.
             engine.count_finished(reason)
+            self._admission.close()
         if body.get("stream"):
             self.wfile.write(_frame("[DONE]") + b"0\r\n\r\n")
         else:
             self._send_json(200, replies.build_reply(completion))
 
     def _is_gone(self) -> bool:
+        interval = self.server.engine.launch.flags.keep_alive_seconds
+        if interval and self._streaming and time.monotonic() - self._kept_alive > interval:
+            self._kept_alive = time.monotonic()
+            self.wfile.write(b"e\r\n: keep-alive\n\n\r\n")
         readable, _, _ = select.select([self.connection], [], [], 0)
         return bool(readable) and not self.connection.recv(1, socket.MSG_PEEK)
 
@@ -116,6 +134,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream; charset=utf-8")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
+        self._streaming = True
         for chunk in chunks:
             self.wfile.write(_frame(json.dumps(chunk, separators=(",", ":"))))
 

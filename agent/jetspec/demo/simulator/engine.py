@@ -35,6 +35,7 @@ class Engine:
         self._ready_at = time.monotonic()
         self._lock = threading.Lock()
         self._seats = threading.Semaphore(launch.flags.max_num_seqs)
+        self.admissions = threading.Semaphore(launch.flags.max_queued or 1 << 30)
         self._cached: set[int] = set()
         self.tool_requests = itertools.count()
 
@@ -88,7 +89,7 @@ class Engine:
         phase = zlib.crc32("".join(prompt).encode(errors="replace")) / 2**32
         done = step = 0
         while done < len(answer):
-            while self.find_fault("hang", tokens=len(prompt) + done):
+            while self.find_fault("hang", "asleep", "paused", tokens=len(prompt) + done):
                 if is_gone():
                     raise ConnectionAbortedError
                 time.sleep(_POLL_SECONDS)

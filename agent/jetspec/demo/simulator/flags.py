@@ -52,6 +52,8 @@ class Flags:
     log_stats: bool
     prefix_caching: bool
     spec_metrics: bool
+    max_queued: int | None
+    keep_alive_seconds: float | None
     sampling: dict[str, Any]
 
 
@@ -89,6 +91,8 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str], version: Sequen
         log_stats="--disable-log-stats" not in given,
         prefix_caching="--no-enable-prefix-caching" not in given,
         spec_metrics=bool(_value(given, _SPEC_METRICS, _is_metrics_on)),
+        max_queued=_value(given, "--max-num-queued-reqs", int),
+        keep_alive_seconds=_value(given, "--sse-keep-alive-interval", float),
         sampling=_value(given, "--override-generation-config", json.loads) or {},
     )
 

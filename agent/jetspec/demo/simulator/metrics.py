@@ -26,7 +26,7 @@ class Counters:
     finished: dict[str, int] = field(default_factory=lambda: {"stop": 0, "length": 0, "abort": 0})
 
 
-def render_metrics(counters: Counters, launch: Launch) -> str:
+def render_metrics(counters: Counters, launch: Launch, asleep: bool = False) -> str:
     lines: list[str] = []
     own = {"engine": "0", "model_name": launch.flags.names[0]}
 
@@ -51,6 +51,7 @@ def render_metrics(counters: Counters, launch: Launch) -> str:
             "vllm:spec_decode_num_accepted_tokens_per_pos_total",
             *(({**own, "position": str(at)}, n) for at, n in enumerate(counters.accepted)),
         )
+    add("vllm:engine_sleep_state", ({**own, "sleep_state": "awake"}, not asleep))
     add("vllm:num_requests_running", (own, counters.running))
     add("vllm:num_requests_waiting", (own, counters.waiting))
     add("vllm:prefix_cache_queries_total", (own, counters.prompt_tokens))

@@ -45,6 +45,9 @@ OTHER_FAULTS = (
     "leaked_tools",
     "error",
     "no_cache_hits",
+    "metrics_error",
+    "asleep",
+    "paused",
 )
 FEATURES = ("cache_hit", "response_format", "adapter", "image")
 _SHAPES: dict[str, type] = {"drafts": dict, "faults": list, "starts": list, "version": str}
