@@ -11,9 +11,10 @@ import jsonschema
 
 from jetspec.cli.schema import build_status_schema
 from tests.harness.box import wait_until
+from tests.harness.image import SUITE
 from tests.harness.tiers import REPO, build_once
 
-BOX_PYTHON = "3.11"
+BOX_PYTHON = {"bookworm": "3.11", "trixie": "3.13"}[SUITE]
 CONFIG = "/etc/jetspec/jetspec.toml"
 STATUS = "/run/jetspec/status.json"
 # The package's layout, so that the shipped launcher and units run unchanged.
@@ -25,7 +26,7 @@ SHIPPED = {
     "/usr/lib/systemd/user-generators/jetspec-generator": "systemd/jetspec-generator",
     CONFIG: "etc/jetspec.toml",
 }
-# The sandbox mounts a fresh /proc, which has the host's boot id and not the container's.
+# Up to systemd 252 the sandbox's fresh /proc has the host's boot id, and not the container's.
 OWN_BOOT_ID = {
     "boot-id.service": "[Service]\nType=oneshot\nRemainAfterExit=yes\n"
     "ExecStart=cp /proc/sys/kernel/random/boot_id /run/boot-id\n",
@@ -49,7 +50,7 @@ def ensure_libraries():
         (folder / "jetspec").mkdir()
 
     # pip compiles bytecode for the Python that runs it, so that is part of the recipe.
-    return build_once("libraries", f"{sys.version_info[:2]}{pins.read_text()}", install)
+    return build_once("libraries", f"{sys.version_info[:2]}{BOX_PYTHON}{pins.read_text()}", install)
 
 
 @functools.cache
@@ -71,7 +72,7 @@ def install_source(box):
     for target, source in SHIPPED.items():
         content = (REPO / source).read_bytes()
         box.write(target, content, mode=0o755 if content.startswith(b"#!") else 0o644)
-    for name, text in OWN_BOOT_ID.items():
+    for name, text in OWN_BOOT_ID.items() if SUITE == "bookworm" else ():
         box.write(f"/usr/lib/systemd/system/{name}", text)
     # Before each start jetspec flushes the disks, which here would be all of the host's.
     box.write("/usr/local/bin/sync", "#!/bin/sh\n", mode=0o755)

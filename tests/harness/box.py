@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tests.harness.engine import ensure_engine_image
 from tests.harness.image import ensure_image
 from tests.harness.tiers import TierUnavailable, find_cache
 
@@ -58,15 +59,18 @@ def _remove_abandoned_boxes(parent):
 class Box:
     """Files may be written before `boot`. Use it as a context manager, or call `close`."""
 
-    def __init__(self):
-        image = ensure_image()
+    def __init__(self, engine=False):
+        """`engine`: with a real Docker engine, whose images `load_images` then makes."""
+        image = ensure_engine_image() if engine else ensure_image()
         parent = _find_boxes_folder()
         _remove_abandoned_boxes(parent)
         self.folder = Path(tempfile.mkdtemp(prefix=f"jetspec-box-{os.getpid()}-", dir=parent))
         self.root = self.folder / "root"
         self.init_pid = None
         self._keeper = None
-        self._binds = []
+        # runc needs a session keyring and its device filter. JetPack has cgroup v2.
+        self._options = ["--system-call-filter=add_key keyctl bpf"] if engine else []
+        self._variables = {"SYSTEMD_NSPAWN_UNIFIED_HIERARCHY": "1"} if engine else {}
         try:
             subprocess.run(["cp", "-a", "--reflink=auto", image, self.root], check=True)
         except BaseException:
@@ -86,7 +90,7 @@ class Box:
 
     def bind(self, source, target=None):
         """Shows a host path inside, read-only, from the next boot on."""
-        self._binds.append(f"--bind-ro={source}:{target or source}")
+        self._options.append(f"--bind-ro={source}:{target or source}")
 
     def boot(self):
         assert self._keeper is None, "the box is already running"
@@ -96,7 +100,8 @@ class Box:
         command = ["unshare", "--mount", "--propagation=private", sys.executable, "-I", keeper]
         with log.open("w") as errors:
             self._keeper = subprocess.Popen(
-                [*command, name, self.root, *self._binds],
+                [*command, name, self.root, *self._options],
+                env=os.environ | self._variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness.agent import install_simulator, install_source
 from tests.harness.box import Box
+from tests.harness.engine import load_images
 from tests.harness.tiers import skip_if_unavailable
 
 
@@ -14,6 +15,7 @@ def _supply_boxes():
     """A function that makes any number of boxes, which are removed when the block ends.
 
     `source` and `simulator` put the working tree's jetspec and its simulated `vllm` inside.
+    `engine` adds a real Docker engine, with images that run the simulator.
     Each journal is printed at the end, which pytest shows only for a failure.
     """
 
@@ -23,15 +25,19 @@ def _supply_boxes():
 
     with ExitStack() as stack:
 
-        def make(*, source=True, simulator=True, boot=True):
+        def make(*, source=True, simulator=True, engine=False, boot=True):
             with skip_if_unavailable():
-                box = stack.enter_context(Box())
+                box = stack.enter_context(Box(engine))
                 stack.callback(print_journal, box)
                 if source:
                     install_source(box)
                 if simulator:
                     install_simulator(box)
-                return box.boot() if boot else box
+                if boot:
+                    box.boot()
+                if boot and engine:
+                    load_images(box)
+                return box
 
         yield make
 

@@ -1,12 +1,13 @@
 """The Debian root folder that every box starts as a copy of."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
 from tests.harness.tiers import build_once, require_program, require_root
 
-SUITE = "bookworm"
+SUITE = os.environ.get("JETSPEC_BOX_SUITE", "bookworm")
 PACKAGES = (
     "systemd systemd-sysv systemd-container dbus dbus-user-session libpam-systemd"
     " python3 python3-apt procps curl libnuma1 libgomp1"
@@ -29,6 +30,25 @@ EMPTIED = ("usr/share/doc", "usr/share/info", "usr/share/man", "usr/lib/systemd/
 def ensure_image() -> Path:
     require_root()
     return build_once("image", repr((SUITE, PACKAGES, MASKED, EMPTIED)), _bootstrap) / "root"
+
+
+def add_packages(root: Path, packages: str) -> None:
+    """Installs into a root that is not running, with the host's network and apt settings."""
+    script = f"""
+        mount --rbind /dev "$0/dev"
+        mount -t proc proc "$0/proc"
+        for file in /etc/resolv.conf /etc/hosts; do
+            touch "$0$file"
+            mount --bind "$file" "$0$file"
+        done
+        printf '#!/bin/sh\\nexit 101\\n' >"$0/usr/sbin/policy-rc.d"
+        chmod +x "$0/usr/sbin/policy-rc.d"
+        chroot "$0" apt-get update -qq
+        chroot "$0" apt-get install -qq --no-install-recommends {packages} >/dev/null
+        rm -r "$0/usr/sbin/policy-rc.d" "$0"/var/lib/apt/lists/* "$0"/var/cache/apt/*
+    """
+    environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C"}
+    subprocess.run(["unshare", "--mount", "sh", "-ec", script, root], check=True, env=environment)
 
 
 def _bootstrap(folder: Path) -> None:
