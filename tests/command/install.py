@@ -2,11 +2,9 @@
 
 import json
 import re
-from pathlib import Path
 
 from jetspec.command.unit import ExecLine, UnitCommand
 
-DOCKER_STANDIN = Path(__file__).parents[1] / "standins" / "docker"
 _SIMULATOR = "/usr/local/bin/vllm"
 _RUNNER = f"""#!/bin/sh
 until [ "$1 $2" = "vllm serve" ]; do shift || exit 2; done
@@ -26,14 +24,8 @@ exec {_SIMULATOR} serve "$@"
 }
 
 
-def install_docker(box):
-    for path in ("/usr/bin/docker", "/usr/bin/podman"):
-        box.write(path, DOCKER_STANDIN.read_text(), mode=0o755)
-
-
 def install_shape(box, shape):
     """Write the files. Reloading and starting are up to the caller."""
-    install_docker(box)
     for path, text in PROGRAMS.items():
         box.write(path, text, mode=0o755)
     for path, text in shape.files.items():

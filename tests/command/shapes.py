@@ -62,8 +62,8 @@ exec vllm serve {MODEL} \\
 _COMPOSE = f"""Type=oneshot
 RemainAfterExit=yes
 WorkingDirectory=/srv/llm
-ExecStart={DOCKER} compose up -d
-ExecStop={DOCKER} compose down"""
+ExecStart={DOCKER}-compose up -d
+ExecStop={DOCKER}-compose down"""
 
 MANAGED = [
     Shape("direct", f"ExecStart={VLLM} serve {MODEL} --gpu-memory-utilization 0.8", share=0.8),
@@ -153,7 +153,7 @@ MANAGED = [
     ),
     Shape(
         "docker",
-        f"ExecStartPre={DOCKER} pull {UPSTREAM}\n"
+        f"ExecStartPre=-{DOCKER} pull {UPSTREAM}\n"
         f"ExecStart={DOCKER} run --rm --name vllm --runtime nvidia --ipc=host "
         "-p 127.0.0.1:9100:8000 --env-file /etc/vllm.env -v /srv/hf:/root/.cache/huggingface "
         f"{UPSTREAM} --model {MODEL} --gpu-memory-utilization 0.8",

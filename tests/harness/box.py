@@ -10,7 +10,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tests.harness.engine import ensure_engine_image
 from tests.harness.image import ensure_image
 from tests.harness.tiers import TierUnavailable, find_cache
 
@@ -59,9 +58,9 @@ def _remove_abandoned_boxes(parent):
 class Box:
     """Files may be written before `boot`. Use it as a context manager, or call `close`."""
 
-    def __init__(self, engine=False):
-        """`engine`: with a real Docker engine, whose images `load_images` then makes."""
-        image = ensure_engine_image() if engine else ensure_image()
+    def __init__(self, image=None):
+        image = image or ensure_image()
+        engine = (image / "etc/docker").exists()
         parent = _find_boxes_folder()
         _remove_abandoned_boxes(parent)
         self.folder = Path(tempfile.mkdtemp(prefix=f"jetspec-box-{os.getpid()}-", dir=parent))

@@ -8,6 +8,7 @@ import json
 import subprocess
 from pathlib import Path
 
+from tests.harness.box import Box
 from tests.harness.image import SUITE, add_packages, ensure_image
 from tests.harness.tiers import build_once
 
@@ -19,10 +20,12 @@ PACKAGES = {
 }[SUITE]
 FILES = "/var/lib/image.tar"
 SHARED = ("/opt/simulator", "/srv/sim")
+# As with the real ones, only the upstream image starts vLLM itself.
 SETTINGS = {
     UPSTREAM: ['ENTRYPOINT ["vllm", "serve"]'],
     ORIN: ["ENV HUGGINGFACE_HUB_CACHE=/data/models/huggingface"],
 }
+_STORES = ("/var/lib/docker", "/var/lib/containers")
 _COMMON = ["ENV PATH=/usr/local/bin:/usr/bin", "ENV JETSPEC_SIM_PROFILE=/srv/sim/profile.json"]
 _MOUNTS = "".join(
     json.dumps({"source": path, "destination": path, "type": "bind", "options": ["rbind"]}) + ","
@@ -67,7 +70,7 @@ _PACK = f"""
         cp -L --parents "/usr$needed" .
     done
     tar -cf {FILES} .
-    rm -r /image
+    rm -rf /image /usr/bin/ctr /usr/bin/dnet /usr/sbin/ovrouter
 """
 
 
@@ -85,16 +88,21 @@ def ensure_engine_image() -> Path:
         for path in SHARED:
             (root / path.lstrip("/")).mkdir(parents=True)
         subprocess.run(["chroot", root, "sh", "-ec", _PACK], check=True)
+        with Box(root) as box:
+            box.boot()
+            for name, settings in SETTINGS.items():
+                import_image(box, name, settings)
+            if "podman" in PACKAGES:
+                import_image(box, f"docker.io/{UPSTREAM}", SETTINGS[UPSTREAM], engine="podman")
+            box.power_off()
+            stores = [path for name in _STORES if (path := box.path(name)).exists()]
+            subprocess.run(["cp", "-a", *stores, root / "var/lib"], check=True)
+        (root / FILES.lstrip("/")).unlink()
 
-    return build_once("engine", repr((base, PACKAGES, _WRITTEN, _PACK)), build) / "root"
+    recipe = repr((base, PACKAGES, SETTINGS, _COMMON, _WRITTEN, _PACK))
+    return build_once("engine", recipe, build) / "root"
 
 
-def import_image(box, name, settings, files=FILES, engine="docker"):
+def import_image(box, name, settings, engine="docker"):
     changes = [f"--change={setting}" for setting in (*_COMMON, *settings)]
-    box.run(engine, "import", *changes, files, name, timeout=900)
-
-
-def load_images(box):
-    """Call after the first boot. Like the real ones, only the upstream image starts vLLM itself."""
-    for name, settings in SETTINGS.items():
-        import_image(box, name, settings)
+    box.run(engine, "import", *changes, FILES, name, timeout=900)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.agent import install_simulator, install_source
 from tests.harness.box import Box
-from tests.harness.engine import load_images
+from tests.harness.engine import ensure_engine_image
 from tests.harness.tiers import skip_if_unavailable
 
 
@@ -27,17 +27,13 @@ def _supply_boxes():
 
         def make(*, source=True, simulator=True, engine=False, boot=True):
             with skip_if_unavailable():
-                box = stack.enter_context(Box(engine))
+                box = stack.enter_context(Box(ensure_engine_image() if engine else None))
                 stack.callback(print_journal, box)
                 if source:
                     install_source(box)
                 if simulator:
                     install_simulator(box)
-                if boot:
-                    box.boot()
-                if boot and engine:
-                    load_images(box)
-                return box
+                return box.boot() if boot else box
 
         yield make
 

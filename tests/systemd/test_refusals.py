@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from tests.command.install import install_docker
-from tests.command.shapes import DOCKER, ORIN
 from tests.harness.boards import make_sysroot
 from tests.harness.box import SYSROOT
 from tests.standins.hub import write_model
@@ -52,18 +50,3 @@ def test_a_refusal_costs_no_restart_and_a_late_draft_is_picked_up(box):
     directives = [line.partition("=")[0] for line in box.read(KEPT).splitlines() if line[0] != "#"]
     assert directives == ["[Service]", "ExecStartPre", "ExecStart", "ExecStart"]
     assert not box.exists("/run/hit")
-
-
-def test_the_wrong_image_is_refused_and_a_stray_container_is_removed_on_the_way_back(box):
-    rig = Rig(box, "thor", available_gib=120)
-    install_docker(box)
-    run = f"{DOCKER} run --rm --name llm --network host {ORIN} {COMMAND.rpartition('bin/')[2]}"
-    rig.start(render_unit(run, "TimeoutStopSec=3"))
-    check_refused(rig, "WrongRuntime", speculation=NGRAM)
-
-    # It will not end when asked, so systemd kills the client, and the container lives on.
-    kinds = ("ignore_sigterm", "garble")
-    rig.set_profile(faults=[{"kind": kind, "when": "speculating"} for kind in kinds])
-    status = rig.apply(speculation={**NGRAM, "force": True})
-    assert (status["reason"], status["serving"], rig.count_restarts()) == ("BadOutput", 1, 2)
-    assert rig.read_running() == (None, 0.8) and "SIGKILL" in box.journal("vllm", lines=2000)

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from jetspec.command.launch import guess_endpoint, inspect_command
-from tests.command.install import install_docker, install_shape, read_command
-from tests.command.shapes import DOCKER, KEY, MANAGED, MODEL, REFUSED, TOKEN, UPSTREAM
+from tests.command.install import install_shape, read_command
+from tests.command.shapes import DOCKER, KEY, MANAGED, MODEL, REFUSED, TOKEN
 from tests.command.units import parse_shape
 from tests.harness.box import wait_until
+from tests.harness.engine import PACKAGES
 from tests.systemd.rig import NGRAM, PROFILE, STARTS, Rig
 
 pytestmark = pytest.mark.systemd
@@ -18,12 +19,15 @@ FOLDER = "/etc/systemd/system"
 HOSTILE = "org/a b\n'\"%n $(id) ${HOME} `id`; *\\"
 # The board's runtime rule would refuse one of the two images; it has tests of its own.
 SPECULATION = {**NGRAM, "force": True, "extra": {"revision": HOSTILE}}
+# Not here: those that test_engine.py takes much further, and Podman where the box has none.
+ELSEWHERE = ("docker-detached", "compose", *(() if "podman" in PACKAGES else ("podman",)))
+RUNNABLE = [shape for shape in MANAGED if shape.name not in ELSEWHERE]
 
 
 @pytest.fixture(scope="module")
 def shared_rig(make_shared_box):
     """One box and one agent for all shapes: each has a unit name of its own."""
-    rig = Rig(make_shared_box())
+    rig = Rig(make_shared_box(engine=True))
     rig.box.write(
         f"{FOLDER}/llm-.service.d/a.conf",
         f"[Service]\nEnvironment=JETSPEC_SIM_PROFILE={PROFILE}\n",
@@ -37,7 +41,7 @@ def rig(shared_rig):
     yield shared_rig
     box = shared_rig.box
     print(box.journal(lines=80))
-    box.sh(f"systemctl stop 'llm-*'; {DOCKER} rm -f vllm llm systemd-vllm || :")
+    box.sh(f"systemctl stop 'llm-*'; {DOCKER} rm -f vllm llm || :")
     # Each kept drop-in that stays adds to the generator's work at every reload.
     box.sh(f"rm -rf {STARTS} {FOLDER}/llm-[a-z]* /etc/vllm.env /srv/llm")
 
@@ -90,7 +94,7 @@ def check_no_secret_shows(rig, status):
     assert not [text for text in shown if KEY in text or TOKEN in text]
 
 
-@pytest.mark.parametrize("shape", MANAGED, ids=lambda shape: shape.name)
+@pytest.mark.parametrize("shape", RUNNABLE, ids=lambda shape: shape.name)
 def test_only_the_tuning_changes_and_no_secret_shows(rig, shape):
     shape = start(rig, shape)
     unit = read_command(rig.box, shape.unit)
@@ -129,18 +133,3 @@ def test_a_refusal_says_what_to_add_and_costs_no_restart(rig, shape):
     status = ask(rig, shape, speculation=SPECULATION)
     assert (status["reason"], rig.count_restarts()) == ("UnitNotManageable", 0)
     assert shape.hint in status["hint"] and not find_kept(rig, shape).exists()
-
-
-def test_the_stand_in_container_outlives_its_unit(rig):
-    box, unit, url = rig.box, "llm-stray.service", "http://127.0.0.1:9100/v1/models"
-    install_docker(box)
-    run = f"{DOCKER} run --rm --name vllm -p 9100:8000 {UPSTREAM} {MODEL}"
-    box.write(f"{FOLDER}/{unit}", f"[Service]\nExecStart={run}\n")
-    rig.systemctl("start", unit)
-    wait_until(lambda: box.fetch(url))
-    rig.systemctl("kill", "--signal=KILL", unit)
-    wait_until(lambda: box.show(unit, "ActiveState") == "failed")
-    assert box.fetch(url)
-    assert box.run(*run.split(), check=False).returncode == 125
-    box.run(DOCKER, "rm", "-f", "vllm")
-    assert not box.fetch(url)

@@ -2,75 +2,105 @@
 
 import argparse
 import os
-import shutil
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import tomli_w
-
+from jetspec.cli.init_config import build_tables, fill_config, format_config
+from jetspec.cli.init_start import attempt, say, start_unit
+from jetspec.cli.init_unit import NewUnit, plan_unit
 from jetspec.command.launch import inspect_command
-from jetspec.command.recipe import Recipe, format_unit
-from jetspec.command.unit import ReadFile, UnitCommand
-from jetspec.host.board import read_device
-from jetspec.host.files import read_text
+from jetspec.command.unit import Inject, ReadFile, UnitCommand
+from jetspec.host.files import read_text, write_file
+from jetspec.host.systemd.containers import suggest_adoption
 from jetspec.host.systemd.manager import Systemd, SystemdError
 from jetspec.reasons import Reason, Refusal
 
 DEFAULT_UNIT = "vllm.service"
-_HEADING = "# Written by `jetspec init`. `jetspec plan` says what this file would do.\n"
-_SWITCH = """
-# Uncomment to try speculative decoding, and keep it if it is proven faster. This restarts vLLM.
-# [speculation]
-# enabled = true
-"""
 
 
 @dataclass(frozen=True)
 class Choice:
     unit: str
-    inject: str = "auto"
+    inject: Inject = "auto"
     note: str = ""
+    exists: bool = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--unit", help="the unit that runs vLLM (default: look for it)")
     parser.add_argument("--enable", action="store_true", help="turn speculation on in the file")
-    parser.add_argument("--dry-run", action="store_true", help="print the files; write nothing")
-    group = parser.add_argument_group("writing a vLLM unit from NVIDIA's recipe")
-    group.add_argument("--model", help="the repo id or folder of the model to serve")
-    group.add_argument("--image", help="the image (default: the one for this board)")
-    group.add_argument("--host", default="127.0.0.1", help="listen here (default: %(default)s)")
-    group.add_argument("--port", type=int, default=8000, help="(default: %(default)s)")
+    when = parser.add_mutually_exclusive_group()
+    when.add_argument("--dry-run", action="store_true", help="print the files; write nothing")
+    when.add_argument(
+        "--now",
+        action="store_true",
+        help="enable and start the unit in place of a running container; wait until it serves",
+    )
+    group = parser.add_argument_group("writing a vLLM unit")
+    group.add_argument(
+        "words",
+        nargs="*",
+        metavar="WORD",
+        help="after --: a whole `docker run` command or, with --model, more flags for vLLM",
+    )
+    group.add_argument("--from-container", metavar="NAME", help="do what this container does")
+    group.add_argument("--model", help="serve this repo id or folder by NVIDIA's recipe")
+    group.add_argument("--image", help="with --model: the image (default: the board's)")
+    group.add_argument("--host", help="with --model: listen here (default: 127.0.0.1)")
+    group.add_argument("--port", type=int, help="with --model: on this port (default: 8000)")
     group.add_argument("--cache", type=Path, metavar="DIR", help="holds huggingface/ (~/.cache)")
     group.add_argument("--unit-dir", type=Path, metavar="DIR", help="write the unit here")
 
 
 def run(args: argparse.Namespace) -> int:
-    files: dict[Path, str] = {}
+    _check_sources(args)
+    user, new = args.locations.user, None
     name = args.unit and args.unit.removesuffix(".service") + ".service"
-    if args.model is None:
-        choice = choose_unit(_read_units(args.locations.user, name), name, read_text)
+    if args.model is None and not (args.words or args.from_container):
+        choice = choose_unit(_read_units(user, name), name, read_text)
+        if not choice.exists:
+            hint = suggest_adoption(user) or "`jetspec init --model MODEL` writes one."
+            if args.now:
+                raise Refusal(Reason.UNIT_NOT_FOUND, choice.note, hint)
+            choice = Choice(choice.unit, note=f"{choice.note} {hint}")
     else:
-        choice, path, text = _plan_unit(args, name or DEFAULT_UNIT)
-        files[path] = text
+        name = name or DEFAULT_UNIT
+        new = plan_unit(args, name)
+        scope = " --user" if user else ""
+        choice = Choice(name, note=f"Start vLLM with: jetspec init{scope} --unit {name} --now")
     config: Path = args.locations.config
-    settings = format_config(choice, args.enable)
+    tables = build_tables(choice.unit, choice.inject, args.enable)
+    settings = format_config(tables)
     if args.dry_run:
-        for path, text in {**files, config: settings}.items():
+        for path, text in {**({new.path: new.text} if new else {}), config: settings}.items():
             print(f"# {path}\n{text}")
-        print(choice.note, file=sys.stderr)
+        print(*(new.notes if new else ()), choice.note, sep="\n", file=sys.stderr)
         return 0
 
-    if not os.path.lexists(config):
-        files[config] = settings
-    _create_files(files)
-    for path in files:
-        print(f"Wrote {path}.")
-    if config not in files:
-        print(f"{config} exists and is left as it is. A new one would hold:\n\n{settings}")
-    print(choice.note)
-    return 0 if files else 1
+    with ExitStack() as undo:
+        if new:
+            _check_absent(args, new)
+            _write_unit(new, undo, reload=Systemd(user) if args.now else None)
+        if args.now:
+            start_unit(args.locations, choice.unit, choice.inject, new.source if new else None)
+            undo.pop_all()
+        # Last, since the agent acts on it at once.
+        if os.path.lexists(config):
+            before = read_text(config)
+            after = None if before is None else fill_config(before, tables)
+            if after and after != before:
+                _write(config.resolve(), after, config.stat().st_mode & 0o777)
+        else:
+            after = settings
+            _create_file(config, settings, 0o644, undo)
+        undo.pop_all()
+    if after is None:
+        print(f"{config} has settings and is left as it is. A new one would hold:\n\n{settings}")
+    if not args.now:
+        print(choice.note)
+    return 0 if after or new or args.now else 1
 
 
 def choose_unit(units: dict[str, UnitCommand], asked: str | None, read: ReadFile) -> Choice:
@@ -93,14 +123,7 @@ def choose_unit(units: dict[str, UnitCommand], asked: str | None, read: ReadFile
             f"Several units may run vLLM: {', '.join(choice.unit for choice in found)}.",
             "Name one with --unit.",
         )
-    note = "No unit runs vLLM. `jetspec init --model MODEL` writes one."
-    return found[0] if found else Choice(DEFAULT_UNIT, note=note)
-
-
-def format_config(choice: Choice, enable: bool) -> str:
-    service = {"unit": choice.unit} | ({} if choice.inject == "auto" else {"inject": choice.inject})
-    tables = {"service": service, **({"speculation": {"enabled": True}} if enable else {})}
-    return f"{_HEADING}\n{tomli_w.dumps(tables)}{'' if enable else _SWITCH}"
+    return found[0] if found else Choice(DEFAULT_UNIT, note="No unit runs vLLM.", exists=False)
 
 
 def _judge_unit(name: str, command: UnitCommand, read: ReadFile) -> tuple[Choice, bool]:
@@ -135,59 +158,61 @@ def _read_units(user: bool, asked: str | None) -> dict[str, UnitCommand]:
     return {name: command for name, command in commands.items() if command is not None}
 
 
-def _plan_unit(args: argparse.Namespace, name: str) -> tuple[Choice, Path, str]:
-    user = args.locations.user
-    device = read_device(args.locations.sysroot)
-    model: str = args.model
-    if model.startswith(("/", ".")):
-        model = os.path.normpath(Path(model).absolute())
-        if not os.path.lexists(model):
-            hint = "Give the model's folder, or a repo id such as Qwen/Qwen3-8B."
-            raise Refusal(Reason.INVALID_CONFIG, f"There is no model at {model!r}.", hint)
-    # Under sudo, the models that were already downloaded are in the caller's home.
-    home = os.path.expanduser(f"~{os.environ.get('SUDO_USER', '')}")  # noqa: PTH111
-    recipe = Recipe(
-        model=model,
-        cache=str((args.cache or Path(home, ".cache")).absolute()),
-        name=name.removesuffix(".service"),
-        image=args.image,
-        host=args.host,
-        port=args.port,
-        docker=shutil.which("docker") or "/usr/bin/docker",
-        user_unit=user,
-    )
-    text = format_unit(device, recipe)
-    path: Path = (args.unit_dir or args.locations.unit_dir) / name
+def _check_sources(args: argparse.Namespace) -> None:
+    """An option that would have no effect is refused, not dropped."""
+    if args.from_container is not None and (args.model is not None or args.words):
+        message = "--from-container goes with neither --model nor a command."
+        raise Refusal(Reason.INVALID_CONFIG, message, "Edit the unit afterwards to change it.")
+    given = [f"--{key}" for key in ("image", "host", "port") if vars(args)[key] is not None]
+    if given and (args.from_container or args.words) and args.model is None:
+        message = f"{given[0]} goes only with --model."
+        raise Refusal(Reason.INVALID_CONFIG, message, "Edit the unit afterwards to change it.")
+
+
+def _check_absent(args: argparse.Namespace, new: NewUnit) -> None:
+    name = new.path.name
     # A new file would also hide a unit of the same name in any other folder.
-    if not args.dry_run and (
-        os.path.lexists(path) or (args.unit_dir is None and _read_units(user, name))
-    ):
+    if os.path.lexists(new.path) or (not args.unit_dir and _read_units(args.locations.user, name)):
         raise Refusal(
             Reason.INVALID_CONFIG,
             f"The unit {name} exists, and init overwrites nothing.",
-            "Leave out --model to adopt it, or choose another name with --unit.",
+            f"`jetspec init --unit {name} --now` starts it; --unit NAME gives a new one its name.",
         )
-    systemctl = "systemctl --user" if user else "systemctl"
-    note = f"Start vLLM with: {systemctl} daemon-reload && {systemctl} enable --now {name}"
-    if device.board == "unknown":
-        note = f"This is not a Jetson, so check the unit's image and memory share.\n{note}"
-    return Choice(name, note=note), path, text
+    if new.secrets and os.path.lexists(new.secrets_path):
+        raise Refusal(
+            Reason.INVALID_CONFIG,
+            f"The unit's secrets belong in {new.secrets_path}, and init overwrites nothing.",
+            "Move that file away, or choose another name with --unit.",
+        )
 
 
-def _create_files(files: dict[Path, str]) -> None:
-    """Write all of them or none."""
-    made: list[Path] = []
-    for path, text in files.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("x", encoding="utf-8") as file:
-                made.append(path)
-                file.write(text)
-        except OSError as error:
-            for ours in made:
-                ours.unlink()
-            raise Refusal(
-                Reason.STORAGE_FAILED,
-                f"Cannot write {path}: {error.strerror}.",
-                "Run it with sudo, or add --user for a user unit.",
-            ) from None
+def _write_unit(new: NewUnit, undo: ExitStack, reload: Systemd | None) -> None:
+    if reload:
+        undo.callback(attempt, reload.reload)
+    for note in new.notes:
+        print(note)
+    if new.secrets:
+        _create_file(new.secrets_path, new.secrets, 0o600, undo)
+    _create_file(new.path, new.text, 0o644, undo)
+
+
+def _create_file(path: Path, text: str, mode: int, undo: ExitStack) -> None:
+    _write(path, text, mode)
+    undo.callback(_remove, path)
+
+
+def _write(path: Path, text: str, mode: int) -> None:
+    try:
+        write_file(path, text.encode(errors="surrogateescape"), mode)
+    except OSError as error:
+        raise Refusal(
+            Reason.STORAGE_FAILED,
+            f"Cannot write {path}: {error.strerror}.",
+            "Run it with sudo, or add --user for a user unit.",
+        ) from None
+    say(f"Wrote {path}.")
+
+
+def _remove(path: Path) -> None:
+    path.unlink()
+    say(f"Removed {path} again.")

@@ -5,7 +5,7 @@ import json
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jetspec.command.options import Grammar, Options, find_value, list_values, split_options
 from jetspec.command.redact import is_secret
@@ -13,6 +13,8 @@ from jetspec.command.unit import ReadFile, Unmanageable
 from jetspec.command.words import UNKNOWN, Word, list_texts, make_word
 
 ENGINES = frozenset({"docker", "podman", "nvidia-docker"})
+COMPOSE_LABEL = "com.docker.compose."
+FETCH_CONTAINER = "jetspec-fetch"
 
 _GLOBAL = Grammar(
     valued="""--config -c|--context -H|--host -l|--log-level --tlscacert --tlscert --tlskey
@@ -78,21 +80,53 @@ class Container:
     def shares_network(self) -> bool:
         return "host" in list_values(self.options, "--network")
 
+    @property
+    def detached(self) -> bool:
+        return self.has_switch("--detach")
+
+    @property
+    def restarts(self) -> bool:
+        """The engine starts it again by itself: after a crash, and perhaps at boot."""
+        return find_value(self.options, "--restart") not in (None, "", "no")
+
+    @property
+    def compose_labels(self) -> list[str]:
+        labels = list_values(self.options, "--label")
+        return [label for label in labels if label.startswith(COMPOSE_LABEL)]
+
+    @property
+    def is_composed(self) -> bool:
+        return bool(self.compose_labels)
+
+    def has_switch(self, name: str) -> bool:
+        return find_value(self.options, name) in ("", "1", "true")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A `docker run` command that depends on no shell, folder or variable."""
+
+    client: tuple[str, ...]
+    options: Options
+    image: str
+    arguments: tuple[str, ...]
+
+    def spell(self, verb: str = "run") -> list[str]:
+        options = [word for option in self.options for word in spell_option(*option)]
+        return [*self.client, verb, *options, self.image, *self.arguments]
+
+    def add(self, *options: tuple[str, str]) -> "Run":
+        return replace(self, options=[*self.options, *options])
+
 
 def read_container(
     words: Sequence[Word], environment: Mapping[str, str], directory: str, read: ReadFile
 ) -> tuple[Container, Sequence[Word]] | None:
     """The container and the words after its image; None if this is not `run`."""
-    program = posixpath.basename(words[0].text)
-    _, rest = split_options(program, words[1:], _GLOBAL)
-    client = tuple(list_texts(words[: len(words) - len(rest)]))
-    if list_texts(rest[:1]) == ["container"]:
-        rest = rest[1:]
-    if list_texts(rest[:1]) != ["run"]:
+    parts = split_run(words)
+    if parts is None:
         return None
-    options, rest = split_options(f"{program} run", rest[1:], _RUN)
-    if not rest or UNKNOWN in rest[0].text:
-        raise Unmanageable(f"jetspec cannot tell which image `{program} run` starts.")
+    client, options, rest = parts
     container = Container(
         client=client,
         image=rest[0].text,
@@ -103,6 +137,29 @@ def read_container(
         client_directory=directory,
     )
     return container, rest[1:]
+
+
+def split_run(words: Sequence[Word]) -> tuple[tuple[str, ...], Options, Sequence[Word]] | None:
+    """The client, the options of `run`, and the words from the image on."""
+    program = posixpath.basename(words[0].text)
+    _, rest = split_options(program, words[1:], _GLOBAL)
+    client = tuple(list_texts(words[: len(words) - len(rest)]))
+    if list_texts(rest[:1]) == ["container"]:
+        rest = rest[1:]
+    if list_texts(rest[:1]) != ["run"]:
+        return None
+    options, rest = split_options(f"{program} run", rest[1:], _RUN)
+    if not rest or UNKNOWN in rest[0].text:
+        raise Unmanageable(f"jetspec cannot tell which image `{program} run` starts.")
+    return client, options, rest
+
+
+def spell_option(name: str, value: str) -> list[str]:
+    """An option of `run` as words. Only with `=` is the value of a switch, or of an option that
+    the grammar lacks, read as its value."""
+    if name in _RUN.valued.replace("|", " ").split():
+        return [name, value]
+    return [f"{name}={value}" if value else name]
 
 
 def read_entrypoint(container: Container) -> list[Word] | None:
@@ -131,7 +188,7 @@ def find_published(mappings: Sequence[str], port: int) -> tuple[str, int] | None
 
 def build_python(container: Container) -> tuple[tuple[str, ...], dict[str, str]] | None:
     """A command for the image's Python with the service's files, and its environment."""
-    argv = [*container.client, "run", "--rm", "--pull", "never"]
+    argv = [*container.client, "run", "--rm", "--name", FETCH_CONTAINER, "--pull", "never"]
     environment = dict(container.client_environment)
     for name, value in container.options:
         variable, _, text = value.partition("=")

@@ -1,11 +1,19 @@
 """Write commands and variables in the syntax of a unit file."""
 
 import re
+from collections.abc import Mapping
 
 from jetspec.command.unit import VARIABLES, ExecLine, UnitCommand, Unmanageable
 from jetspec.command.words import escape_literal
 
-__all__ = ["escape_literal", "format_directives", "format_exec_line", "quote_word"]
+__all__ = [
+    "escape_literal",
+    "format_directives",
+    "format_environment_file",
+    "format_exec_line",
+    "format_optional",
+    "quote_word",
+]
 
 _PREFIXES = {
     "ignore-failure": "-",
@@ -46,6 +54,17 @@ def format_exec_line(line: ExecLine) -> str:
     if words[:1] != (line.path,):
         prefix, words = "@" + prefix, (line.path, *words)
     return prefix + " ".join(quote_word(word) for word in words)
+
+
+def format_optional(*argv: str) -> str:
+    """A command of literal words, whose failure is ignored."""
+    line = ExecLine(argv[0], tuple(map(escape_literal, argv)), ("ignore-failure",))
+    return format_exec_line(line)
+
+
+def format_environment_file(variables: Mapping[str, str]) -> str:
+    escaped = {name: re.sub(r'["\\`$]', r"\\\g<0>", value) for name, value in variables.items()}
+    return "".join(f'{name}="{value}"\n' for name, value in escaped.items())
 
 
 def quote_word(word: str) -> str:

@@ -41,6 +41,19 @@ def trace_line(line: ExecLine, environment: Mapping[str, str]) -> Layer:
     return Layer(tuple(words), len(line.argv))
 
 
+def check_words(unit: UnitCommand) -> None:
+    """systemd takes all of `$HOME/x` for the name of a variable, finds none, and drops the word."""
+    for word in (word for line in unit.lines if line.expands for word in line.argv):
+        name = NAME.match(word, 1) if word.startswith("$") else None
+        if name and (rest := word[name.end() :]):
+            value = "the path itself" if name[0] == "HOME" else f"${{{name[0]}}}"
+            raise Unmanageable(
+                f"systemd drops the word ${name[0]}{rest[:60]} from ExecStart=, because it "
+                "expands $NAME only as a whole word.",
+                f"Write {value} in place of ${name[0]}.",
+            )
+
+
 def resolve_environment(unit: UnitCommand, read: ReadFile) -> dict[str, str]:
     """The variables that the unit sets. Files beat Environment=, and later files earlier ones."""
     environment = dict(unit.environment)

@@ -3,9 +3,10 @@
 None of this is needed to change such a service, so whatever cannot be followed is left unknown.
 """
 
+import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -14,6 +15,7 @@ from typing import Any
 import yaml
 
 from jetspec.command.arguments import read_port, read_share, read_speculation
+from jetspec.command.container import COMPOSE_LABEL
 from jetspec.command.context import Context
 from jetspec.command.expand import parse_environment_file
 from jetspec.command.locate import Other, Site, walk_script, walk_unit
@@ -104,24 +106,50 @@ def _walk_wrapper(wrapper: Other, read: ReadFile) -> list[Site | Other]:
 
 def _walk_compose(compose: Other, read: ReadFile) -> list[Site | Other]:
     argv, context = compose.argv, compose.context
-    named = [b for a, b in pairwise(argv) if a in ("-f", "--file")]
+    named = _list_option(argv, "-f", "--file")
     texts = {path: context.read(path, read) for path in named or _COMPOSE_FILES}
     readable = [(path, text) for path, text in texts.items() if text]
     if len(named) > 1 or not readable:
         return []
     path, text = readable[0]
-    context = context.enter(f"{path}/..")
+    context = context.enter([f"{path}/..", *_list_option(argv, "--project-directory")][-1])
     defaults = parse_environment_file(context.read(".env", read) or "")
     context = replace(context, environment={**defaults, **context.environment})
     try:
-        services = yaml.safe_load(text)["services"].values()
-        lines = [_translate_service(item, context) for item in services if "image" in item]
+        document = yaml.safe_load(text)
+        start = _translate_up(argv, document, context)
+        lines = [
+            _translate_service([*start, f"--label={COMPOSE_LABEL}service={name}"], item, context)
+            for name, item in document["services"].items()
+            if "image" in item
+        ]
     except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError):
         return []
     return [item for line in lines for item in _collect(walk_unit(line, context, read))]
 
 
-def _translate_service(service: dict[str, Any], context: Context) -> UnitCommand:
+def _list_option(argv: Sequence[str], *names: str) -> list[str]:
+    words = [part for word in argv for part in word.split("=", word.startswith("--"))]
+    return [value for name, value in pairwise(words) if name in names]
+
+
+def _translate_up(argv: Sequence[str], document: dict[str, Any], context: Context) -> list[str]:
+    """The start of a `docker run` line, with what `compose up` gives to all its services."""
+    names = (
+        posixpath.basename(context.directory),
+        interpolate(str(document.get("name") or ""), context.environment),
+        context.environment.get("COMPOSE_PROJECT_NAME"),
+        *_list_option(argv, "-p", "--project-name"),
+    )
+    project = re.sub(r"[^a-z0-9_-]", "", next(filter(None, names[::-1]), "").lower())
+    program = posixpath.basename(argv[0])
+    engine = program.removesuffix("-compose") if program.endswith("-compose") else argv[0]
+    words = [engine, "run", f"--label={COMPOSE_LABEL}project={project}"]
+    words += ["--detach"] if {"-d", "--detach", "--wait"} & set(argv) else []
+    return words + [f"--pull={policy}" for policy in _list_option(argv, "--pull")]
+
+
+def _translate_service(start: list[str], service: dict[str, Any], context: Context) -> UnitCommand:
     """The `docker run` line that does what a compose service does."""
 
     def expand(value: object) -> str:
@@ -138,8 +166,11 @@ def _translate_service(service: dict[str, Any], context: Context) -> UnitCommand
         "env_file": "--env-file",
         "environment": "--env",
         "working_dir": "--workdir",
+        "user": "--user",
+        "restart": "--restart",
+        "pull_policy": "--pull",
     }
-    argv = ["docker", "run"]
+    argv = list(start)
     for key, option in options.items():
         value = service.get(key) or []
         if isinstance(value, dict):
@@ -151,4 +182,4 @@ def _translate_service(service: dict[str, Any], context: Context) -> UnitCommand
     entrypoint = split(service.get("entrypoint") or [])
     argv += ["--entrypoint", entrypoint[0]] if entrypoint else []
     argv += [expand(service["image"]), *entrypoint[1:], *split(service.get("command") or [])]
-    return UnitCommand((ExecLine("docker", tuple(argv), ("no-env-expand",)),))
+    return UnitCommand((ExecLine(argv[0], tuple(argv), ("no-env-expand",)),))

@@ -1,5 +1,6 @@
 """How a unit launches vLLM: what the rest of jetspec needs to know of its command."""
 
+import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,14 +14,15 @@ from jetspec.command.arguments import (
     read_share,
     read_speculation,
 )
-from jetspec.command.container import build_python
+from jetspec.command.container import Container, build_python
 from jetspec.command.context import Context, find_host_path, find_mount
 from jetspec.command.directives import format_directives
 from jetspec.command.endpoint import Endpoint, read_endpoint, search_endpoint
-from jetspec.command.expand import expand_line, resolve_environment
+from jetspec.command.expand import check_words, expand_line, resolve_environment
 from jetspec.command.hidden import survey_hidden
 from jetspec.command.interpreter import find_python
 from jetspec.command.locate import make_context
+from jetspec.command.options import find_value
 from jetspec.command.redact import redact
 from jetspec.command.rewrite import retune_command
 from jetspec.command.survey import Reader, Survey, list_secrets, redact_refusals, survey_unit
@@ -46,6 +48,7 @@ class Launch:
 
     secrets: tuple[str, ...] = field(default=(), repr=False)
     engine: str | None = None
+    container: Container | None = field(default=None, repr=False)
     mounts: tuple[tuple[str, str], ...] = ()
     """A host path or a volume's name, and the path in the container."""
 
@@ -65,6 +68,7 @@ class Launch:
     """The unit's directives for its groups and umask, which `python` should run with too."""
 
     download_dir: str | None = None
+    compiles: bool = True
     python: tuple[str, ...] | None = field(default=None, repr=False)
     """Runs the service's own interpreter; `-c CODE` can follow."""
 
@@ -79,12 +83,18 @@ class Launch:
             return find_host_path(path, self.working_directory, None)
         return find_host_path(path, self.container_directory, self.mounts)
 
+    def is_mounted(self, path: str) -> bool:
+        """What is written outside every mount ends with the container."""
+        path = posixpath.normpath(posixpath.join(self.container_directory, path))
+        return find_mount(path, self.mounts) is not None
+
 
 def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch:
     """Understand a unit's command, or refuse it as UnitNotManageable."""
     reader = Reader(read)
     with redact_refusals(unit, reader):
         context = make_context(unit, resolve_environment(unit, reader))
+        check_words(unit)
         hidden = inject == "environment"
         survey = survey_hidden(unit, context, reader) if hidden else survey_unit(unit, reader)
         lines = [(line.path, line.argv, sorted(line.flags)) for line in unit.lines]
@@ -94,6 +104,7 @@ def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch
             format_directives(unit, retune_command(unit, inject, reader, tuning))
         endpoint = _find_endpoint(unit, context, survey, reader)
         launch = _describe(survey, context, read)
+        _check_container(launch.container)
     secrets = list_secrets(unit, reader, survey)
     if endpoint.api_key and endpoint.api_key not in secrets:
         secrets += (endpoint.api_key,)
@@ -158,6 +169,7 @@ def _describe(survey: Survey | None, outside: Context, read: ReadFile) -> Launch
         working_directory=container.client_directory if container else context.directory,
         home=context.environment.get("HOME", context.home),
         download_dir=find_flag(flags, "--download-dir"),
+        compiles=not has_flag(flags, "--enforce-eager"),
     )
     if UNKNOWN in launch.working_directory:
         launch = replace(launch, working_directory="")
@@ -170,24 +182,33 @@ def _describe(survey: Survey | None, outside: Context, read: ReadFile) -> Launch
             python_environment={"HOME": context.home, **launch.environment},
         )
     python, environment = build_python(container) or (None, {})
-    # A download outside every mount would vanish with the container that made it.
-    lasts = find_mount(context.resolve(_find_cache(launch)), container.mounts) is not None
-    deployment = replace(
-        _read_deployment(flags),
-        runtime="container",
-        image=container.image,
-        container_name=container.name,
-        can_fetch=python is not None and lasts,
-    )
-    return replace(
+    launch = replace(
         launch,
-        deployment=deployment,
         engine=container.client[0],
+        container=container,
         mounts=container.mounts,
         container_directory="" if UNKNOWN in context.directory else context.directory,
         python=python,
         python_environment={"HOME": outside.home, **_drop_unknown(environment)},
     )
+    deployment = replace(
+        _read_deployment(flags),
+        runtime="container",
+        image=container.image,
+        container_name=container.name,
+        can_fetch=python is not None and launch.is_mounted(find_model_cache(launch)),
+    )
+    return replace(launch, deployment=deployment)
+
+
+def _check_container(container: Container | None) -> None:
+    if container is None or container.is_composed or find_value(container.options, "--name"):
+        return
+    if container.detached or container.restarts:
+        raise Unmanageable(
+            "The container has no name and outlives the unit, so each start would add another.",
+            "Add `--name vllm` to the run command, and `docker rm -f vllm` before it.",
+        )
 
 
 def _read_deployment(flags: Sequence[Flag]) -> Deployment:
@@ -200,7 +221,7 @@ def _read_deployment(flags: Sequence[Flag]) -> Deployment:
     )
 
 
-def _find_cache(launch: Launch) -> str:
+def find_model_cache(launch: Launch) -> str:
     variables = launch.environment
     cache = variables.get("XDG_CACHE_HOME") or f"{launch.home}/.cache"
     hub = (variables.get("HF_HOME") or f"{cache}/huggingface") + "/hub"

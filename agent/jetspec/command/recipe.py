@@ -1,10 +1,11 @@
-"""A vLLM unit from NVIDIA's serving recipe for a board."""
+"""NVIDIA's serving recipe for a board, as a `docker run` command."""
 
 import re
 from dataclasses import dataclass
 
-from jetspec.command.directives import escape_literal, format_exec_line
-from jetspec.command.unit import ExecLine
+from jetspec.command.arguments import SHARE, has_flag, parse_flags
+from jetspec.command.container import Run
+from jetspec.command.words import make_word
 from jetspec.core.facts import Device
 from jetspec.core.rules.runtimes import (
     ORIN_IMAGE,
@@ -16,6 +17,7 @@ from jetspec.core.rules.runtimes import (
 from jetspec.reasons import Reason, Refusal
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w+)?", re.A)
+_HF_HOME = "/root/.cache/huggingface"
 _IMAGE = re.compile(r"[a-z0-9][\w.:/@-]*", re.A)
 
 
@@ -27,12 +29,12 @@ class Recipe:
     cache: str
     """The host folder that holds huggingface/ and vllm/."""
 
-    name: str = "vllm"
+    arguments: tuple[str, ...] = ()
+    """More for vLLM; each replaces the recipe's own flag of that name."""
+
     image: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
-    docker: str = "/usr/bin/docker"
-    user_unit: bool = False
 
 
 def choose_image(device: Device) -> str:
@@ -46,59 +48,36 @@ def choose_image(device: Device) -> str:
     return ORIN_IMAGE if upstream is False else UPSTREAM_IMAGE
 
 
-def build_command(device: Device, recipe: Recipe) -> list[str]:
+def build_command(device: Device, recipe: Recipe) -> Run:
     _check_recipe(recipe)
     image = recipe.image or choose_image(device)
     small = device.board in SMALL_BOARDS
-    model_mount = ["-v", f"{recipe.model}:{recipe.model}:ro"] * recipe.model.startswith("/")
-    return [
-        *(recipe.docker, "run", "--rm", "--name", recipe.name, "--runtime", "nvidia"),
-        *("--network", "host", "--ipc", "host"),
-        *("-e", "HF_TOKEN", "-e", "HF_HOME=/root/.cache/huggingface"),
-        *("-v", f"{recipe.cache}/huggingface:/root/.cache/huggingface"),
+    options = [
+        ("--runtime", "nvidia"),
+        ("--network", "host"),
+        ("--ipc", "host"),
+        ("--env", f"HF_HOME={_HF_HOME}"),
+        # It beats HUGGINGFACE_HUB_CACHE, by which NVIDIA's images put the models elsewhere.
+        ("--env", f"HF_HUB_CACHE={_HF_HOME}/hub"),
+        ("--volume", f"{recipe.cache}/huggingface:{_HF_HOME}"),
         # Without this one, every start compiles the model again.
-        *("-v", f"{recipe.cache}/vllm:/root/.cache/vllm"),
-        *model_mount,
-        image,
+        ("--volume", f"{recipe.cache}/vllm:/root/.cache/vllm"),
+        *[("--volume", f"{recipe.model}:{recipe.model}:ro")] * recipe.model.startswith("/"),
+    ]
+    defaults = {
+        "--host": recipe.host,
+        "--port": str(recipe.port),
+        "--max-model-len": "4096" if small else "8192",
+        SHARE: "0.75" if small else "0.8",
+    }
+    given = parse_flags([make_word(text) for text in recipe.arguments])
+    arguments = (
         *(() if "vllm-openai" in image else ("vllm", "serve")),
-        *(recipe.model, "--host", recipe.host, "--port", str(recipe.port)),
-        *("--max-model-len", "4096" if small else "8192"),
-        *("--gpu-memory-utilization", "0.75" if small else "0.8"),
-    ]
-
-
-def format_unit(device: Device, recipe: Recipe) -> str:
-    def format_line(*argv: str, flags: tuple[str, ...] = ()) -> str:
-        return format_exec_line(ExecLine(argv[0], tuple(map(escape_literal, argv)), flags))
-
-    # No word can hold " -", since spaces in paths are refused.
-    start = format_line(*build_command(device, recipe))
-    image = re.escape(recipe.image or choose_image(device))
-    start = re.sub(rf" (?=-|{image} )", " \\\\\n    ", start)
-    remove = format_line(recipe.docker, "rm", "-f", recipe.name, flags=("ignore-failure",))
-    stop = format_line(recipe.docker, "stop", "-t", "30", recipe.name, flags=("ignore-failure",))
-    ordering = ["Wants=network-online.target docker.service"]
-    ordering += ["After=network-online.target docker.service"]
-    lines = [
-        "# Written by `jetspec init`. It is yours to edit; jetspec only adds drop-ins.",
-        "[Unit]",
-        "Description=vLLM server",
-        *(() if recipe.user_unit else ordering),
-        "",
-        "[Service]",
-        "# For a gated model, put HF_TOKEN=... in this file, with mode 600.",
-        f"EnvironmentFile=-{'%E' if recipe.user_unit else '/etc/default'}/{recipe.name}.env",
-        "# A container outlives a killed client, and would keep its name, port and memory.",
-        f"ExecStartPre={remove}",
-        f"ExecStart={start}",
-        f"ExecStop={stop}",
-        "Restart=on-failure",
-        "RestartSec=10",
-        "",
-        "[Install]",
-        f"WantedBy={'default' if recipe.user_unit else 'multi-user'}.target",
-    ]
-    return "\n".join(lines) + "\n"
+        recipe.model,
+        *(word for pair in defaults.items() if not has_flag(given, pair[0]) for word in pair),
+        *recipe.arguments,
+    )
+    return Run(("docker",), options, image, arguments)
 
 
 def _check_recipe(recipe: Recipe) -> None:
@@ -107,22 +86,17 @@ def _check_recipe(recipe: Recipe) -> None:
         (
             _is_mountable(recipe.model) if is_path else _REPOSITORY.fullmatch(recipe.model),
             f"The model {recipe.model!r} is neither a repo id nor a path that can be mounted.",
-            "Write it like Qwen/Qwen3-8B, or give a folder with no colon or space in its path.",
+            "Write it like Qwen/Qwen3-8B, or give a folder with no colon in its path.",
         ),
         (
-            _is_mountable(recipe.cache),
-            f"The cache folder {recipe.cache!r} cannot be mounted.",
-            "Name one with no colon or space in its path with --cache.",
+            all(word.startswith("-") for word in recipe.arguments[:1]),
+            "With --model, what follows `--` must be flags for vLLM.",
+            "Leave out --model to give a whole `docker run` command.",
         ),
         (
             recipe.image is None or _IMAGE.fullmatch(recipe.image),
             f"{recipe.image!r} is not the name of an image.",
             f"Write it like {UPSTREAM_IMAGE}.",
-        ),
-        (
-            re.fullmatch(r"[A-Za-z0-9][\w.-]+", recipe.name, re.A),
-            f"{recipe.name!r} cannot name both a unit and a container.",
-            "Use two or more letters, digits, dots, dashes and underscores.",
         ),
         (
             re.fullmatch(r"[\w:][\w.:-]*", recipe.host, re.A) and 0 < recipe.port < 65536,
@@ -136,4 +110,4 @@ def _check_recipe(recipe: Recipe) -> None:
 
 
 def _is_mountable(path: str) -> bool:
-    return path.isprintable() and re.fullmatch(r"/[^: ]+", path) is not None
+    return path.isprintable() and re.fullmatch(r"/[^:]+", path) is not None

@@ -3,11 +3,12 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from jetspec.command.unit import VARIABLES, UnitCommand
 
 MASK = "[redacted]"
+SECRET_FLAGS = ("--api-key", "--hf-token")
 
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:API_?KEYS?|KEY|TOKEN|SECRET|PASSWORD|PASSWD)(?:_\d+|_ID)?$", re.I
@@ -66,6 +67,17 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(lambda match: match[1] + MASK, text)
     return text
+
+
+def replace_secrets(text: str, secret: Callable[[str], str], other: Callable[[str], str]) -> str:
+    """Rewrite the secrets that their form gives away, and the text between them."""
+    spans = sorted(match.span(2) for pattern in _PATTERNS for match in pattern.finditer(text))
+    parts, done = [], 0
+    for start, end in spans:
+        if start >= done:
+            parts += [other(text[done:start]), secret(text[start:end])]
+            done = end
+    return "".join([*parts, other(text[done:])])
 
 
 def describe_command(unit: UnitCommand, secrets: Iterable[str]) -> list[str]:

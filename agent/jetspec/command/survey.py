@@ -9,7 +9,7 @@ from itertools import pairwise
 from jetspec.command.arguments import Flag, find_flag, has_flag, parse_config_file, parse_flags
 from jetspec.command.expand import resolve_environment
 from jetspec.command.locate import Other, Site, make_context, walk_unit
-from jetspec.command.redact import find_secrets, redact
+from jetspec.command.redact import SECRET_FLAGS, find_secrets, redact
 from jetspec.command.unit import (
     SHARE_VARIABLE,
     SPECULATIVE_VARIABLE,
@@ -19,7 +19,6 @@ from jetspec.command.unit import (
 )
 from jetspec.command.words import UNKNOWN
 
-_SECRET_FLAGS = ("--api-key", "--hf-token")
 COMPOSE_HINT = (
     f"Add `- --speculative-config=${{{SPECULATIVE_VARIABLE}:-null}}` and "
     f"`- --gpu-memory-utilization=${{{SHARE_VARIABLE}:-0.8}}` (with your own share) to the "
@@ -64,7 +63,7 @@ def survey_unit(unit: UnitCommand, read: ReadFile) -> Survey:
 def survey_site(site: Site, read: ReadFile) -> Survey:
     flags = parse_flags(site.arguments)
     # A quoted key is one word whatever it holds, and the operator can give it as api_key_file.
-    keys = [word for flag in flags if flag.name in _SECRET_FLAGS for word in flag.words]
+    keys = [word for flag in flags if flag.name in SECRET_FLAGS for word in flag.words]
     for word in site.arguments:
         for piece in word.pieces:
             if UNKNOWN in piece.text and not (piece.reference and word in keys):
@@ -98,7 +97,7 @@ def list_secrets(unit: UnitCommand, reader: Reader, survey: Survey | None) -> tu
         if context.container:
             environments += [context.container.environment, context.container.client_environment]
         for flag in survey.flags:
-            found += flag.values if flag.name in _SECRET_FLAGS else ()
+            found += flag.values if flag.name in SECRET_FLAGS else ()
     found += find_secrets({}, texts)
     found += [secret for variables in environments for secret in find_secrets(variables)]
     return tuple(dict.fromkeys(text for text in found if text and UNKNOWN not in text))
@@ -136,7 +135,7 @@ def _explain_hidden(others: list[Other]) -> Unmanageable:
             return Unmanageable(
                 "The unit uses a container that was made elsewhere, so it does not set its flags.",
                 f"Use `{program} run --rm --name NAME ...` in ExecStart=; "
-                "`jetspec init --model MODEL` writes such a unit.",
+                "`jetspec init --from-container NAME --dry-run` prints such a unit.",
             )
     last = others[-1]
     if container := last.context.container:

@@ -41,11 +41,11 @@ def summarize_decision(decision: Decision, obs: Observation) -> Summary:
     return summary
 
 
-def describe_missing(unit: str) -> Finding:
+def describe_missing(unit: str, hint: str | None = None) -> Finding:
     return Finding(
         Reason.UNIT_NOT_FOUND,
         f"systemd has no usable unit named {unit}.",
-        "Set service.unit, or have `jetspec init --model MODEL` write one.",
+        hint or "Set service.unit, or have `jetspec init --model MODEL` write one.",
     )
 
 
@@ -79,6 +79,9 @@ def list_warnings(state: State, obs: Observation) -> list[Finding]:
     manageable = not obs.unmanageable and obs.unit.state != "missing"
     if obs.config.speculation.enabled and manageable and state.run:
         warnings += _warn_of_speculation(describe_situation(state, obs), verdict is not None)
+    warnings += obs.unit_warnings
+    if obs.unmanageable and obs.unit.state == "dead":
+        warnings.append(obs.unmanageable)  # It may be why the unit does not start.
     if obs.blocker:
         warnings.append(obs.blocker)
     return list(dict.fromkeys(warnings))
@@ -125,20 +128,23 @@ def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
     state, unit = decision.state, obs.unit
     phase: Phase = "paused" if obs.config.paused else "settled"
     if unit.state == "missing":
-        return Summary(phase, 1, obs.config_error or describe_missing(unit.name))
+        return Summary(phase, 1, obs.config_error or describe_missing(unit.name, unit.hint))
     if is_serving(state, obs.unit) or decision.hold:
         return None
     if isinstance(state.activity, Down):
         return Summary(phase, 2, state.activity.finding)
     if unit.state == "stopped":
         message = f"{unit.name} is stopped, and jetspec leaves it so."
-        hint = f"Run `systemctl start {unit.name}`."
+        hint = f"Run `systemctl restart {unit.name}`."
         return Summary(phase, 2, Finding(Reason.UNIT_STOPPED, message, hint))
     health, failure = state.live.health, state.live.last_failure
     if unit.state == "up" and health.probed_at == NEVER and failure is None:
         return Summary("measuring", 0, Finding(Reason.PREPARING, "Looking at the server."))
     young = health.ready_at is None and unit.uptime <= obs.config.service.start_timeout
     starting = unit.state == "stopping" or (unit.state != "dead" and young)
+    # Its address is only a guess, so a unit that has never answered there may never do so.
+    if obs.unmanageable and unit.state == "up" and failure is None and state.identity is None:
+        return Summary(phase, 1 if young else 2, obs.unmanageable)
     if starting and failure is None:
         return Summary("waiting", 1, Finding(Reason.STARTING, f"{unit.name} is starting."))
     cause = failure.finding.message.rstrip(".") if failure else "it does not answer"

@@ -49,6 +49,7 @@ class Observer:
             device=read_device(self._sysroot),
             deployment=launch.deployment,
             unmanageable=reading.unmanageable,
+            unit_warnings=reading.warnings,
             retry=self._requests.read_retry(),
             abort=self._requests.read_abort(),
             release=self._requests.read_release(),

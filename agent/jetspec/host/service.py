@@ -24,6 +24,7 @@ class UnitReading:
 
     launch: Launch = field(default_factory=Launch)
     unmanageable: Finding | None = None
+    warnings: tuple[Finding, ...] = ()
 
 
 class Service(Protocol):

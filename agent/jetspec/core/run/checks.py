@@ -28,9 +28,12 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
 
 
 def check_service(situation: Situation) -> list[guards.Check]:
-    return guards.check_service(
+    checks = guards.check_service(
         situation.config, situation.device, situation.deployment, situation.server
     )
+    return checks + [
+        guards.Check("restarts", "warn", w, w.message) for w in situation.unit_warnings
+    ]
 
 
 def check_baseline(situation: Situation) -> list[guards.Check]:

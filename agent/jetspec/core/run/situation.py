@@ -56,6 +56,7 @@ class Situation:
     run: Run
     running: Tuning | None
     kept: Kept | None
+    unit_warnings: tuple[Finding, ...] = ()
 
     @property
     def own(self) -> Tuning:
@@ -105,4 +106,5 @@ def describe_situation(state: State, obs: Observation) -> Situation:
         state.run,
         find_running(state, obs.unit),
         state.kept,
+        obs.unit_warnings,
     )

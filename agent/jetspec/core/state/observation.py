@@ -35,6 +35,9 @@ class Ending:
     clean: bool = False
     """It exited as after a polite signal, such as `docker stop` sends."""
 
+    count: int = 1
+    """How many deaths it stands for: an engine can restart a container often between two looks."""
+
 
 @dataclass(frozen=True)
 class KeptFile:
@@ -77,6 +80,9 @@ class UnitView:
 
     orphaned: bool = False
     """systemd has a drop-in of ours loaded that no longer says which command it overrides."""
+
+    hint: str | None = None
+    """For a missing unit: how to make one of what runs on this device."""
 
     @property
     def runs_unproven(self) -> bool:
@@ -124,6 +130,7 @@ class Observation:
     device: Device = field(default_factory=Device)
     deployment: Deployment = field(default_factory=Deployment)
     unmanageable: Finding | None = None
+    unit_warnings: tuple[Finding, ...] = ()
     blocker: Finding | None = None
     """Why no trial may run now: the state or a drop-in cannot be written."""
 

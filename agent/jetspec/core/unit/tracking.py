@@ -145,7 +145,7 @@ def _track_death(state: State, obs: Observation) -> State:
         ran = _name_running(state, obs) if ending.invocation == obs.unit.invocation else None
     deaths = [at for at in state.live.deaths if obs.now - at < CRASH_MEMORY_SECONDS]
     if ran == find_kept(state, obs):
-        deaths.append(obs.now)
+        deaths += [obs.now] * ending.count
     return update_live(
         state,
         last_dead_invocation=ending.invocation,

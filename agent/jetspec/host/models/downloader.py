@@ -15,12 +15,26 @@ import threading
 import time
 from pathlib import Path
 
+_folders: "list[Path]" = []
+
+
+def remove_partial_files() -> None:
+    """The hub's library names each anew, so it would never finish those of an earlier try."""
+    for path in (path for folder in _folders for path in folder.glob("blobs/*.incomplete")):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def give_up() -> None:
+    remove_partial_files()
+    os._exit(1)
+
 
 def tell(word: str, detail: object = "") -> None:
     try:
         os.write(1, f"\njetspec {word} {detail}\n".encode())
-    except OSError:  # Nobody listens any more, and a container would outlive its client.
-        os._exit(1)
+    except OSError:  # Nobody listens any more.
+        give_up()
 
 
 def count_bytes(folder: Path) -> int:
@@ -45,6 +59,8 @@ def download(repo: str, files: "list[str]", download_dir: "str | None") -> None:
     except (ImportError, AttributeError):
         return tell("unable", "its Python has no huggingface_hub")
     folder = Path(download_dir or default) / f"models--{repo.replace('/', '--')}"
+    _folders.append(folder)
+    remove_partial_files()
     threading.Thread(target=watch, args=(folder,), daemon=True).start()
     try:
         # vLLM reads the config from the default cache, and the weights from --download-dir.
@@ -55,6 +71,7 @@ def download(repo: str, files: "list[str]", download_dir: "str | None") -> None:
         # Only the kind of error: its text can hold signed addresses.
         status = getattr(getattr(error, "response", None), "status_code", None)
         reason = f"HTTP {status}" if status else getattr(error, "strerror", None)
+        remove_partial_files()
         return tell("failed", reason or type(error).__name__)
     # With the hub out of reach, the library returns what it has, however little.
     if not all((Path(snapshot) / name).exists() for name in files):
@@ -64,5 +81,5 @@ def download(repo: str, files: "list[str]", download_dir: "str | None") -> None:
 
 if __name__ == "__main__":
     # As the first process of a container it would otherwise ignore the signal.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
+    signal.signal(signal.SIGTERM, lambda *_: give_up())
     download(**json.loads(sys.argv[1]))

@@ -133,7 +133,7 @@ def _read_lines(process: "subprocess.Popen[bytes]") -> Iterator[str]:
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
-    # Without its pipe the downloader ends itself, wherever it runs.
+    # Without its pipe the downloader ends itself; in a container, only the client does.
     if process.stdout:
         process.stdout.close()
     for stop in (process.poll, process.terminate, process.kill):

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from jetspec.command.directives import escape_literal, format_exec_line
+from jetspec.command.container import Container
+from jetspec.command.directives import escape_literal, format_exec_line, format_optional
 from jetspec.command.unit import ExecLine, Inject
 from jetspec.core.state.format1 import migrate_kept
 from jetspec.core.state.model import Kept
@@ -20,12 +21,15 @@ from jetspec.host.systemd.unitfiles import OUR_PREFIX
 from jetspec.tuning import Tuning
 
 PREPARE = f"{OUR_PREFIX}0-prepare.conf"
+BOOT = f"{OUR_PREFIX}0-boot.conf"
 KEPT = f"{OUR_PREFIX}1-kept.conf"
 TRIAL = f"{OUR_PREFIX}2-trial.conf"
 
 _NOTICE = "# Written by jetspec. Change jetspec.toml instead, or run `jetspec release`."
 _RECORD = "# record: "
 _STAMP_PREFIX = "started-"
+_IN_BACKGROUND = '"$0" "$@" &'
+_WITH_LINK_TARGET = 'target=$(readlink "$0") && exec "$@" "$target"'
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Dropins:
         self.kept = locations.unit_dir / f"{unit}.d" / KEPT
         self.trial = locations.runtime_unit_dir / f"{unit}.d" / TRIAL
         self.prepare = self.trial.with_name(PREPARE)
+        self.boot = self.kept.with_name(BOOT)
+        self.container_id = locations.runtime_dir / f"container-{unit}"
         self.stamp = locations.runtime_dir / f"{_STAMP_PREFIX}{unit}"
 
     def read_started(self) -> Started | None:
@@ -81,10 +87,13 @@ class Dropins:
         self._restamp(f"{invocation} kept ", f"{invocation} trial ")
 
     def _restamp(self, old: str, new: str) -> None:
-        unfinished = self.stamp.with_name("stamp.tmp")
-        unfinished.unlink(missing_ok=True)
-        unfinished.symlink_to(str(self.stamp.readlink()).replace(old, new))
-        unfinished.replace(self.stamp)
+        _point(self.stamp, str(self.stamp.readlink()).replace(old, new))
+
+    def note_container(self, container_id: str) -> None:
+        """For a container with no name, this is how the preparation knows which to remove."""
+        link = self.container_id
+        if not link.is_symlink() or str(link.readlink()) != container_id:
+            _point(link, container_id)
 
     def render(
         self, record: Record, watched: list[str], directives: list[str], logs: list[str]
@@ -109,16 +118,30 @@ class Dropins:
 
 
 def render_prepare(
-    sysroot: Path, drop_caches: bool, need_kib: int, tries: int, removal: tuple[str, ...] | None
+    sysroot: Path, drop_caches: bool, need_kib: int, tries: int, for_container: list[str]
 ) -> str:
-    lines = [_NOTICE, "[Service]"]
-    if removal:
-        # A container outlives a killed client, and keeps its name, port and memory.
-        line = ExecLine(removal[0], tuple(map(escape_literal, removal)), ("ignore-failure",))
-        lines.append(f"ExecStartPre={format_exec_line(line)}")
+    lines = [_NOTICE, "[Service]", *for_container]
     drop = str(sysroot / "proc/sys/vm/drop_caches") if drop_caches else ""
     words = (str(sysroot / "proc/meminfo"), drop, str(need_kib), str(tries))
     return "\n".join([*lines, _format_script(scripts.PREPARE, words, optional=True)]) + "\n"
+
+
+def list_container_directives(container: Container, id_file: Path, lasts: bool) -> list[str]:
+    """For the preparation. `lasts`: the unit stays active for as long as its container runs."""
+    removal = _format_removal(container, id_file)
+    # A container outlives its client, and keeps its name, port and memory.
+    lines = [f"ExecStartPre={removal}", *([f"ExecStopPost={removal}"] if lasts else [])]
+    if container.name and container.detached and container.has_switch("--rm"):
+        # Its log is deleted as it ends, so the journal gets a copy.
+        follow = (*container.client, "logs", "--follow", container.name)
+        lines.append(f"ExecStartPost={format_optional('/bin/sh', '-c', _IN_BACKGROUND, *follow)}")
+    return lines
+
+
+def render_boot(container: Container, id_file: Path) -> str:
+    """The engine would start a trial's container again after a power cut. While this drop-in is
+    there, the generator has the boot start the unit, which replaces that container."""
+    return f"{_NOTICE}\n[Service]\nExecStartPre={_format_removal(container, id_file)}\n"
 
 
 def parse_record(text: str) -> Record | None:
@@ -165,9 +188,23 @@ def list_touched_units(locations: Locations) -> list[str]:
     return sorted(units)
 
 
+def _point(link: Path, target: str) -> None:
+    unfinished = link.with_name("link.tmp")
+    unfinished.unlink(missing_ok=True)
+    unfinished.symlink_to(target)
+    unfinished.replace(link)
+
+
 def _dump_kept(kept: Kept) -> dict[str, object]:
     fallbacks = [asdict(each) for each in kept.fallbacks]
     return {"tuning": asdict(kept.tuning), "fallbacks": fallbacks, "conditions": kept.conditions}
+
+
+def _format_removal(container: Container, id_file: Path) -> str:
+    remove = (*container.client, "rm", "-f")
+    if container.name:
+        return format_optional(*remove, container.name)
+    return format_optional("/bin/sh", "-c", _WITH_LINK_TARGET, str(id_file), *remove)
 
 
 def _format_script(script: str, words: tuple[str, ...], optional: bool) -> str:

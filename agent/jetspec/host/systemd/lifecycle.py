@@ -41,6 +41,10 @@ def explain_exit(invocation: str, exit: Exit, log: str, secrets: Sequence[str]) 
     return Ending(invocation, False, failure, clean=polite and failure.line is None)
 
 
+def explain_stop(invocation: str) -> Ending:
+    return Ending(invocation, True, _ASKED)
+
+
 class Lifecycle:
     """Follows one unit, and reads the journal only when something has ended."""
 
@@ -106,7 +110,7 @@ class Lifecycle:
     def expect_end(self, invocation: str) -> None:
         """We have asked for this one to end, so its log need not be read."""
         if not (self._ending and self._ending.invocation == invocation):
-            self._ending = Ending(invocation, True, _ASKED)
+            self._ending = explain_stop(invocation)
 
     def _note_stamp(self, started: Started | None, invocation: str) -> None:
         if started and started.invocation == invocation:
@@ -146,7 +150,7 @@ class Lifecycle:
         # With no journal, systemd's own count of restarts is all that there is to go by.
         exit = exit or Exit(asked=life.state != "dead" and not properties["NRestarts"])
         if exit.asked and not (life.state == "dead" and invocation == life.invocation):
-            return Ending(invocation, True, _ASKED)
+            return explain_stop(invocation)
         log = f"{self._journal.read_output(invocation)}\n{from_files}"
         return explain_exit(invocation, exit, log, secrets)
 

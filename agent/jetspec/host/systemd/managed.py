@@ -23,7 +23,12 @@ from jetspec.core.state.model import Kept
 from jetspec.host.files import check_room, read_text, write_file
 from jetspec.host.locations import Locations
 from jetspec.host.service import UnitReading
-from jetspec.host.systemd.dropins import remove_dropin, render_prepare
+from jetspec.host.systemd.dropins import (
+    list_container_directives,
+    remove_dropin,
+    render_boot,
+    render_prepare,
+)
 from jetspec.host.systemd.recovery import recover_units
 from jetspec.host.systemd.survey import Survey
 from jetspec.host.systemd.transient import spawn_transient
@@ -52,7 +57,11 @@ class ManagedUnit:
         return replace(reading, view=replace(view, reload_needed=self._dirty, kept_locked=locked))
 
     def save_notes(self) -> None:
-        self._survey.edits.save()
+        survey = self._survey
+        survey.edits.save()
+        if container := survey.containers.current:
+            with suppress(OSError):
+                survey.dropins.note_container(container.id)
 
     def apply(self, effect: Effect, config: Config, device: Device) -> None:
         survey = self._survey
@@ -66,6 +75,8 @@ class ManagedUnit:
                     raise
             case SetOverride(tuning, kind):
                 text = survey.render(kind, Kept(tuning)) if tuning else None
+                if kind == "trial" and text:
+                    self._guard_boot()
                 self._set_dropin(survey.dropins.trial, text)
             case Restamp("kept"):
                 survey.dropins.mark_proven()
@@ -73,6 +84,7 @@ class ManagedUnit:
                 survey.dropins.mark_unproven(bytes(survey.properties["InvocationID"]).hex())
             case RemovePreparation():
                 self._set_dropin(survey.dropins.prepare, None)
+                self._set_dropin(survey.dropins.boot, None)
             case Reload():
                 self._reload()
             case Restart():
@@ -104,10 +116,18 @@ class ManagedUnit:
             write_file(path, text.encode(errors="surrogateescape"), mode)
         self._dirty = True
 
+    def _guard_boot(self) -> None:
+        survey = self._survey
+        container = survey.source.launch.container if survey.source else None
+        if container and container.restarts:
+            text = render_boot(container, survey.dropins.container_id)
+            self._set_dropin(survey.dropins.boot, text)
+
     def _is_loaded_wrong(self, reading: UnitReading, first: bool) -> bool:
         """An earlier agent, or someone's rm, may have left systemd behind the disk."""
         survey = self._survey
-        ours = (survey.dropins.kept, survey.dropins.trial, survey.dropins.prepare)
+        dropins = survey.dropins
+        ours = (dropins.kept, dropins.trial, dropins.prepare, dropins.boot)
         on_disk, loaded = {path.name for path in ours if path.exists()}, survey.list_loaded()
         changed = on_disk != loaded or (on_disk and survey.properties["NeedDaemonReload"])
         return bool(loaded - on_disk or (first and changed))
@@ -133,13 +153,18 @@ class ManagedUnit:
                 self._set_dropin(survey.dropins.prepare, text)
         if self._dirty:
             self._reload()
-        survey.systemd.restart(survey.unit, effect.revive)
+        # A container can serve while systemd has its unit down as inactive or failed.
+        unaware = survey.properties["ActiveState"] in ("inactive", "failed")
+        survey.systemd.restart(survey.unit, effect.revive or unaware)
         survey.lifecycle.expect_end(bytes(survey.properties["InvocationID"]).hex())
 
     def _render_prepare(self, share: float | None, config: Config, device: Device) -> str:
-        assert self._survey.source is not None
-        launch, setting = self._survey.source.launch, config.memory.drop_caches
-        name = launch.deployment.container_name
+        survey, setting = self._survey, config.memory.drop_caches
+        assert survey.source is not None
+        for_container = []
+        if container := survey.source.launch.container:
+            lasts = survey.properties["RemainAfterExit"] or not container.detached
+            for_container = list_container_directives(container, survey.dropins.container_id, lasts)
         return render_prepare(
             self._locations.sysroot,
             drop_caches=device.board != "unknown" or bool(device.l4t)
@@ -147,8 +172,6 @@ class ManagedUnit:
             else setting,
             need_kib=int((share or 0) * (device.memory_total_gib or 0) * (1 << 20)),
             # A try takes half a second, and the unit's own start timeout applies to them all.
-            tries=max(
-                1, min(MOST_MEMORY_TRIES, self._survey.properties["TimeoutStartUSec"] // 10**6)
-            ),
-            removal=(launch.engine, "rm", "-f", name) if launch.engine and name else None,
+            tries=max(1, min(MOST_MEMORY_TRIES, survey.properties["TimeoutStartUSec"] // 10**6)),
+            for_container=for_container,
         )

@@ -58,7 +58,7 @@ def _release_unit(locations: Locations, unit: str, restart: bool) -> bool:
         raise
     restarted = _recover_unit(locations, unit, proven, removed, restart)
     # A queued restart still has use for the drop-in that frees its memory and its container.
-    spare = [dropins.trial] if restarted else [dropins.trial, dropins.prepare]
+    spare = [dropins.trial, dropins.boot, *([] if restarted else [dropins.prepare])]
     if [path for path in spare if remove_dropin(path)]:
         Systemd(locations.user).reload()
     return restarted

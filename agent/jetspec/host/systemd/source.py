@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jetspec.command.directives import format_directives
 from jetspec.command.launch import Launch
+from jetspec.command.restarts import check_pulls
 from jetspec.command.rewrite import retune_command
 from jetspec.command.unit import VARIABLES, Inject, UnitCommand
 from jetspec.host.files import is_public, read_text
@@ -33,6 +34,7 @@ class Source:
     launch: Launch
     unmanageable: Finding | None
     logs: list[LogFile]
+    warnings: list[Finding]
 
     @property
     def basis(self) -> str:
@@ -89,7 +91,10 @@ def read_source(
         launch = replace(launch, deployment=replace(launch.deployment, can_fetch=False))
     logs = find_logs(properties["Id"], files.values(), command, launch)
     unmanageable = unmanageable or _check_unit(properties, files)
-    return Source(command, files, asked, inject, texts, launch, unmanageable, logs)
+    commands = (*properties["ExecStartPreEx"], *properties["ExecStartEx"])
+    needed = [argv for _, argv, flags, *_ in commands if "ignore-failure" not in flags]
+    warnings = check_pulls(launch, needed)
+    return Source(command, files, asked, inject, texts, launch, unmanageable, logs, warnings)
 
 
 def _list_rights(properties: Properties) -> tuple[str, ...]:

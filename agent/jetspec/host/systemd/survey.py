@@ -1,16 +1,18 @@
 """One look at a systemd unit, its files and our drop-ins. It changes nothing."""
 
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal
 
+from jetspec.command.inspected import find_server
 from jetspec.command.unit import VARIABLES, Inject
 from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import KeptFile, Stamp, UnitView
 from jetspec.host.files import is_public, read_text
 from jetspec.host.locations import Locations
 from jetspec.host.service import UnitReading
+from jetspec.host.systemd.containers import Containers, suggest_adoption
 from jetspec.host.systemd.dropins import KEPT, TRIAL, Dropins, Record, parse_record
 from jetspec.host.systemd.edits import UNIT_FILES, Edits, changed_within
 from jetspec.host.systemd.journal import Journal
@@ -30,6 +32,7 @@ class Survey:
         self.systemd = Systemd(locations.user)
         self.dropins = Dropins(locations, unit)
         self.lifecycle = Lifecycle(Journal(locations.user))
+        self.containers = Containers(locations, Journal(locations.user))
         self.properties: Properties = {}
         self.source: Source | None = None
         self.edits = Edits(locations.runtime_dir / f"files-{unit}")
@@ -54,14 +57,14 @@ class Survey:
             life.retrying,
             files=files_hash,
             override=None if trial_text is None else trial.stamp if trial else _UNREADABLE,
-            prepared=self.dropins.prepare.exists(),
+            prepared=self.dropins.prepare.exists() or self.dropins.boot.exists(),
         )
         if kept_text is not None:
             # One that has lost its record cannot be vouched for, and is removed like a stale one.
             stale = kept is None or kept.files != files_hash
             view = replace(view, kept=KeptFile(kept.kept if kept else Kept(Tuning()), stale))
         if life.state == "missing":
-            return UnitReading(view)
+            return UnitReading(replace(view, hint=suggest_adoption(self.systemd.user)))
         if self._is_overridden() and not (trial or kept or self.source):
             return UnitReading(replace(view, orphaned=True))
         source, edited = self._read_source(life, files, files_hash, inject, trial or kept)
@@ -70,11 +73,18 @@ class Survey:
             properties, life, started, source.logs, source.launch.secrets
         )
         stamp = started.stamp if started and started.invocation == life.invocation else None
-        view = replace(view, stamp=stamp, ending=ending, edited=edited)
+        view = replace(view, stamp=stamp, edited=edited)
         view = self._unmask(view, source, kept)
         if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
             view = replace(view, kept=replace(view.kept, outdated=True))
-        return UnitReading(view, source.command, source.launch, source.unmanageable)
+        life, ending = self.containers.follow(properties, life, ending, source.launch)
+        launch, warnings = self.containers.complete(source.launch, life)
+        view = replace(view, **asdict(life), ending=ending)
+        if life.state == "up" and not any(properties["InvocationID"]):
+            view = replace(view, stamp=view.stamp or self._recognize(view.kept))
+        return UnitReading(
+            view, source.command, launch, source.unmanageable, (*warnings, *source.warnings)
+        )
 
     def render(self, kind: Literal["trial", "kept"], kept: Kept) -> str:
         source = self.source
@@ -90,6 +100,16 @@ class Survey:
         """Our drop-ins that systemd has in force, and not the generator's stand-ins for them."""
         paths = map(Path, self.properties.get("DropInPaths", ()))
         return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
+
+    def _recognize(self, file: KeptFile | None) -> Stamp | None:
+        """A container that its engine started at boot has no stamp, but shows its arguments."""
+        container = self.containers.current
+        server = find_server(container, read_text) if container else None
+        if server is None or file is None or file.stale:
+            return None
+        runs, kept = server.deployment.own, file.kept.tuning
+        same = runs.speculative == kept.speculative and kept.share in (None, runs.share)
+        return Stamp("kept", kept.token) if same else None
 
     def _is_overridden(self) -> bool:
         return bool(self.list_loaded() & {KEPT, TRIAL})

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from jetspec.command.directives import escape_literal
+from jetspec.command.container import FETCH_CONTAINER
+from jetspec.command.directives import escape_literal, format_environment_file, format_optional
 from jetspec.command.launch import Launch
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
@@ -37,12 +38,17 @@ def spawn_transient(
     stop_transient(systemd)
     # In a file, since anyone can read a command line or a unit's Environment=.
     variables = locations.runtime_dir / "fetch.env"
-    text = "".join(f'{name}="{_escape(value)}"\n' for name, value in environment.items())
+    text = format_environment_file(environment)
     write_file(variables, text.encode(errors="surrogateescape"), durable=False)
     properties = [f"EnvironmentFile={variables}", "Nice=10", "TimeoutStopSec=10"]
     properties.append(f"WorkingDirectory=-{launch.working_directory or '/'}")
     properties += [f"User={launch.user}"] if launch.user else []
     properties += launch.rights
+    if launch.container:
+        # The container is the engine's child in turn. A stop lets it remove its partial files.
+        stop = format_optional(*launch.container.client, "stop", "-t", "3", FETCH_CONTAINER)
+        remove = format_optional(*launch.container.client, "rm", "-f", FETCH_CONTAINER)
+        properties += [f"ExecStartPre={remove}", f"ExecStopPost={stop}", f"ExecStopPost={remove}"]
     command = ["systemd-run", systemd.scope, "--quiet", "--pipe", "--wait", "--collect"]
     command += [f"--unit={UNIT}", "--description=Download a draft model for jetspec"]
     command += [f"--property={each}" for each in properties]
@@ -59,7 +65,3 @@ def spawn_transient(
 def stop_transient(systemd: Systemd) -> None:
     with suppress(SystemdError):
         systemd.control("stop", UNIT)
-
-
-def _escape(value: str) -> str:
-    return "".join(f"\\{letter}" if letter in '"\\`$' else letter for letter in value)

@@ -1,0 +1,134 @@
+"""A container that exists, as its engine describes it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from jetspec.command.launch import Launch, inspect_command
+from jetspec.command.unit import ExecLine, ReadFile, UnitCommand
+from jetspec.reasons import Refusal
+
+Document = Mapping[str, Any]
+
+_TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d)")
+
+
+@dataclass(frozen=True)
+class Inspected:
+    id: str
+    name: str
+    running: bool
+    restarting: bool
+    """It has ended, and its restart policy will start it again."""
+
+    created: float
+    started: float
+    finished: float
+    """Unix times; 0 for what has not happened."""
+
+    exit_code: int = 0
+    out_of_memory: bool = False
+    document: Document = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def policy(self) -> str:
+        """As `--restart` spells it."""
+        policy = self.document["HostConfig"].get("RestartPolicy") or {}
+        name, most = policy.get("Name") or "no", policy.get("MaximumRetryCount")
+        return f"{name}:{most}" if most else name
+
+    @property
+    def is_removed_at_stop(self) -> bool:
+        return bool(self.document["HostConfig"].get("AutoRemove"))
+
+
+@dataclass(frozen=True)
+class End:
+    """One end of a container's process."""
+
+    asked: bool
+    status: int | None
+    began: float
+    at: float
+
+
+def parse_inspected(document: Document) -> Inspected:
+    state = document["State"]
+    return Inspected(
+        id=document["Id"],
+        name=document["Name"].lstrip("/"),
+        running=bool(state["Running"] and not state.get("Restarting")),
+        restarting=bool(state.get("Restarting")),
+        created=_parse_time(document["Created"]),
+        started=_parse_time(state["StartedAt"]),
+        finished=_parse_time(state["FinishedAt"]),
+        exit_code=state["ExitCode"],
+        out_of_memory=bool(state.get("OOMKilled")),
+        document=document,
+    )
+
+
+def list_ends(events: Sequence[Document], since: float) -> list[End]:
+    """From Docker's or Podman's events for one container, oldest first."""
+    ends, began, asked = [], since, False
+    for event in events:
+        action = event.get("Action") or event.get("Status")
+        at = event.get("timeNano", 0) / 1e9 or _parse_time(event.get("Time", ""))
+        if action == "start":
+            began, asked = at, False
+        elif action in ("kill", "stop"):
+            asked = True
+        elif action in ("die", "died"):
+            attributes = event.get("Actor", {}).get("Attributes", {})
+            status = attributes.get("exitCode", event.get("ContainerExitCode", 0))
+            ends.append(End(asked, int(status), began, at))
+    return ends
+
+
+def find_server(container: Inspected, read: ReadFile) -> Launch | None:
+    """How a container runs vLLM; None if it is not seen to."""
+    document = container.document
+    config, host = document["Config"], document["HostConfig"]
+    options = ["--network", host.get("NetworkMode") or "default"]
+    options += [f"--publish={mapping}" for mapping in list_published(host.get("PortBindings"))]
+    options += [f"--env={entry}" for entry in config.get("Env") or ()]
+    options += [f"--volume={m['Source']}:{m['Destination']}" for m in document["Mounts"]]
+    options += ["--workdir", config.get("WorkingDir") or "/"]
+    argv = [document["Path"], *document["Args"]]
+    # NVIDIA's images pass their arguments through a script that prints a banner.
+    program, *arguments = argv[1:] if argv[0].endswith(".sh") and argv[1:] else argv
+    words = ("docker", "run", *options, "--entrypoint", program, config["Image"], *arguments)
+    with suppress(Refusal):
+        return inspect_command(make_literal_unit(words), "auto", read)
+    return None
+
+
+def list_published(bindings: Document | None) -> list[str]:
+    """`PortBindings` as `--publish` spells them."""
+    mappings = []
+    for port, targets in (bindings or {}).items():
+        for target in targets or ():
+            address, outer = target.get("HostIp", ""), target.get("HostPort", "")
+            address = f"[{address}]" if ":" in address else address
+            mappings.append(f"{address}:{outer}:{port.removesuffix('/tcp')}".lstrip(":"))
+    return mappings
+
+
+def read_variables(config: Document) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+
+
+def make_literal_unit(words: Sequence[str]) -> UnitCommand:
+    return UnitCommand((ExecLine(words[0], tuple(words), ("no-env-expand",)),))
+
+
+def _parse_time(text: str) -> float:
+    match = _TIME.fullmatch(text)
+    if match is None or text < "1970":
+        return 0.0
+    # Python 3.10 reads neither nanoseconds nor a Z.
+    moment = datetime.fromisoformat(match[1] + match[3].replace("Z", "+00:00"))
+    return moment.timestamp() + float(match[2] or 0)

@@ -1,0 +1,104 @@
+"""Docker or Podman, through its own client."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jetspec.command.inspected import (
+    Document,
+    End,
+    Inspected,
+    find_server,
+    list_ends,
+    parse_inspected,
+)
+from jetspec.command.launch import Launch
+from jetspec.host.files import read_text
+
+_QUESTION_SECONDS = 10.0
+_MOST_LINES = 3000
+_ABSENT = ("no such", "image not known")
+
+
+class EngineError(OSError):
+    """The engine could not be asked, or said no."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    client: tuple[str, ...] = ("docker",)
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def inspect(self, *names: str) -> list[Inspected]:
+        """Those of the containers that exist."""
+        return [parse_inspected(each) for each in self._inspect("container", names)]
+
+    def inspect_image(self, image: str) -> Document | None:
+        return next(iter(self._inspect("image", [image])), None)
+
+    def list_containers(self, *filters: str) -> list[Inspected]:
+        options = [f"--filter={each}" for each in filters]
+        return self.inspect(*self.ask("ps", "--all", "--quiet", *options).split())
+
+    def list_servers(self) -> list[tuple[Inspected, Launch]]:
+        """The running containers that are seen to run vLLM."""
+        found = ((c, find_server(c, read_text)) for c in self.list_containers("status=running"))
+        return [(container, launch) for container, launch in found if launch]
+
+    def read_ends(self, name: str, since: float) -> list[End]:
+        """The engine remembers only its latest events, and Docker none from before its start."""
+        span = (f"--since={since:.6f}", f"--until={time.time():.6f}")
+        text = self.ask("events", *span, f"--filter=container={name}", "--format={{json .}}")
+        return list_ends([json.loads(line) for line in text.splitlines() if line[:1] == "{"], since)
+
+    def read_log(self, name: str, end: End) -> str:
+        """Empty once the container is gone."""
+        # Not --tail, which is applied first, and would count the lines of later starts.
+        span = (f"--since={end.began:.6f}", f"--until={end.at:.6f}")
+        long = end.at - end.began > 3600
+        tail = [f"--tail={2 * _MOST_LINES}"] if long else []
+        done = self._run(["logs", *span, *tail, name], _QUESTION_SECONDS, subprocess.STDOUT)
+        return "" if done.returncode else "\n".join(done.stdout.splitlines()[-_MOST_LINES:])
+
+    def ask(self, *arguments: str, timeout: float | None = _QUESTION_SECONDS) -> str:
+        done = self._run(arguments, timeout)
+        if done.returncode:
+            raise EngineError(f"`{self.client[-1]} {arguments[0]}` failed: {done.stderr.strip()}")
+        return done.stdout
+
+    def _inspect(self, kind: str, names: Sequence[str]) -> list[Document]:
+        if not names:
+            return []
+        done = self._run([kind, "inspect", "--", *names], _QUESTION_SECONDS)
+        # A socket that is not there is "no such file".
+        said = done.stderr.lower().replace("no such file", "")
+        if done.returncode and not any(text in said for text in _ABSENT):
+            raise EngineError(f"`{self.client[-1]} inspect` failed: {done.stderr.strip()}")
+        try:
+            return list(json.loads(done.stdout or "[]"))
+        except ValueError:
+            raise EngineError(f"`{self.client[-1]} inspect` printed no JSON.") from None
+
+    def _run(
+        self, arguments: Sequence[str], timeout: float | None, errors: int = subprocess.PIPE
+    ) -> "subprocess.CompletedProcess[str]":
+        environment = {**os.environ, **self.variables}
+        environment.pop("NOTIFY_SOCKET", None)
+        try:
+            return subprocess.run(
+                [*self.client, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                timeout=timeout,
+                env=environment,
+                encoding="utf-8",
+                errors="replace",
+            )
+        except subprocess.TimeoutExpired:
+            raise EngineError(f"`{self.client[-1]} {arguments[0]}` did not answer.") from None
+        except OSError as error:
+            raise EngineError(f"{self.client[0]} could not be run: {error.strerror}.") from None
