@@ -1,32 +1,54 @@
 import argparse
+import shlex
 
 import pytest
 
 from jetspec.cli import init
-from jetspec.command.launch import inspect_command
+from jetspec.command.launch import find_model_cache, inspect_command
+from jetspec.command.restarts import add_image_variables, check_caches, check_pulls
 from jetspec.config.file import read_config
 from jetspec.core.rules.runtimes import ORIN_IMAGE, UPSTREAM_IMAGE
+from jetspec.host.files import read_text
 from jetspec.host.locations import Locations
 from jetspec.reasons import Reason, Refusal
-from tests.command.shapes import SHAPES, Shape
+from tests.command.shapes import KEY, SHAPES, TOKEN, Shape
 from tests.command.units import make_unit, parse_shape
 from tests.harness.boards import make_sysroot
+from tests.harness.tiers import REPO
+
+ORIN_VARIABLES = {"HUGGINGFACE_HUB_CACHE": "/data/models/huggingface"}
+RUN = "sudo docker run -it --rm --pull always --runtime=nvidia --network host"
 
 
-def run_init(folder, *options, board="thor", l4t="38.2.0"):
-    """With --model and --unit-dir, so that no systemd is asked."""
+@pytest.fixture(autouse=True)
+def no_engine(monkeypatch, tmp_path):
+    """This machine may have a Docker of its own."""
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
+    monkeypatch.delenv("SUDO_USER", raising=False)
+    monkeypatch.setenv("HOME", "/home/me")
+
+
+def run_init(folder, *options, board="thor", l4t="38.2.0", model="Qwen/Qwen3-8B"):
+    """With --unit-dir, so that no systemd is asked."""
     parser = argparse.ArgumentParser()
     init.add_arguments(parser)
-    fixed = ["--model=Qwen/Qwen3-8B", f"--unit-dir={folder}/units", "--cache=/srv/100%$HOME"]
+    fixed = [f"--unit-dir={folder}/units", "--cache=/srv/100%$HOME"]
+    fixed += [f"--model={model}"] if model else []
     args = parser.parse_args([*fixed, *options])
     make_sysroot(folder / "board", board, l4t=l4t)
-    args.locations = Locations(folder / "etc/jetspec.toml", folder, folder, folder / "board")
+    paths = (folder / "etc/jetspec.toml", folder, folder, folder / "board")
+    args.locations = Locations(*paths, unit_dir=folder / "etc/systemd/system")
     return init.run(args)
 
 
 def inspect_written(folder):
     shape = Shape("written", (folder / "units/vllm.service").read_text())
-    return inspect_command(parse_shape(shape), "auto", {}.get)
+    return inspect_command(parse_shape(shape), "auto", read_text)
+
+
+def paste(folder, command):
+    assert run_init(folder, "--", *shlex.split(command), model=None) == 0
+    return inspect_written(folder)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +69,8 @@ def test_the_unit_suits_the_board_and_can_be_managed(tmp_path, board, l4t, image
     assert (found.container_name, found.can_fetch, launch.url_known) == ("vllm", True, True)
     assert launch.host_path("/root/.cache/vllm") == "/srv/100%$HOME/vllm"
     text = (tmp_path / "units/vllm.service").read_text()
-    assert (" vllm serve " in text) == (image == ORIN_IMAGE)
+    assert (" vllm serve " in text) == (image == ORIN_IMAGE) and "\nRestart=always\n" in text
+    assert check_caches(add_image_variables(launch, ORIN_VARIABLES)) == []
 
 
 @pytest.mark.parametrize(("options", "enabled"), [((), None), (("--enable",), True)])
@@ -55,6 +78,108 @@ def test_the_file_changes_nothing_unless_asked(tmp_path, options, enabled):
     run_init(tmp_path, "--unit=llm", *options)
     config = read_config(tmp_path / "etc/jetspec.toml")
     assert (config.service.unit, config.speculation.enabled) == ("llm.service", enabled)
+
+
+@pytest.mark.parametrize("first", [(), ("--enable",)])
+@pytest.mark.parametrize("shipped", [True, False])
+def test_a_file_with_no_settings_of_its_owners_is_filled_in(tmp_path, shipped, first):
+    config, text = tmp_path / "etc/jetspec.toml", (REPO / "etc/jetspec.toml").read_text()
+    config.parent.mkdir()
+    if shipped:
+        config.write_text(text + "# A remark.\n")
+    for options in (first, ("--enable",)):
+        run_init(tmp_path, "--unit=llm", *options)
+        (tmp_path / "units/llm.service").unlink()
+    read = read_config(config)
+    assert (read.service.unit, read.speculation.enabled) == ("llm.service", True)
+    if shipped:
+        assert len(set(text.splitlines()) - set(config.read_text().splitlines())) == 2
+        assert config.read_text().endswith("# A remark.\n")
+
+
+def test_further_flags_replace_the_recipes(tmp_path):
+    run_init(tmp_path, "--", "--max_model_len=2048", "--port", "81", "--enable-auto-tool-choice")
+    launch = inspect_written(tmp_path)
+    found = launch.deployment
+    assert (found.max_model_len, found.tools, found.own.share) == (2048, True, 0.8)
+    assert launch.url.endswith(":81") and "8192" not in read_text(tmp_path / "units/vllm.service")
+
+
+@pytest.mark.parametrize(
+    ("rest", "models"),
+    [
+        (f"{ORIN_IMAGE} vllm serve a/b", "/srv/100%$HOME/huggingface/hub"),
+        (f"-v /hf:/root/.cache/huggingface {ORIN_IMAGE} vllm serve a/b", "/hf/hub"),
+        (f"-v ~/hf:/data/models/huggingface {ORIN_IMAGE} vllm serve a/b", "/home/me/hf"),
+        (f"-v /hf:/root/.cache/huggingface {UPSTREAM_IMAGE} a/b", "/hf/hub"),
+        (f"-d --restart always {UPSTREAM_IMAGE} vllm serve a/b", "/srv/100%$HOME/huggingface/hub"),
+        (
+            f"--entrypoint bash {UPSTREAM_IMAGE} -c \"pip install 'vllm[audio]' && vllm serve a/b\"",
+            "/srv/100%$HOME/huggingface/hub",
+        ),
+    ],
+)
+def test_a_pasted_command_becomes_one_that_a_service_can_run(tmp_path, capsys, rest, models):
+    launch = paste(tmp_path, f"{RUN} {rest}")
+    launch = add_image_variables(launch, ORIN_VARIABLES if ORIN_IMAGE in rest else {})
+    container = launch.container
+    assert (launch.deployment.model, container.name, container.shares_network) == ("a/b", "vllm", 1)
+    assert not (container.detached or container.restarts or container.has_switch("--tty"))
+    assert ("--runtime", "nvidia") in container.options
+    assert check_caches(launch) + check_pulls(launch, []) == []
+    assert launch.host_path(find_model_cache(launch)) == models
+    assert launch.host_path("/root/.cache/vllm") == "/srv/100%$HOME/vllm"
+    assert "--pull always" in capsys.readouterr().out
+    doubled = f"{UPSTREAM_IMAGE} vllm serve"
+    assert doubled not in read_text(tmp_path / "units/vllm.service")
+
+
+def test_a_command_in_quotes_is_read_as_a_shell_would(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LEVEL", "debug")
+    text = f"A=1 {RUN} \\\r\n -e A -e LEVEL -v $HOME/m:/m -v ./c:/c {UPSTREAM_IMAGE} /m\n"
+    launch = paste(tmp_path, shlex.quote(text))
+    assert (launch.host_path("/m"), launch.host_path("/c")) == ("/home/me/m", f"{tmp_path}/c")
+    assert launch.environment == {"A": "1", "LEVEL": "debug"}
+
+
+@pytest.mark.parametrize(
+    "server",
+    [
+        f"{UPSTREAM_IMAGE} a/b --api-key {KEY}",
+        f"{UPSTREAM_IMAGE} a/b --api_key={KEY}",
+        f"-e VLLM_API_KEY={KEY} {UPSTREAM_IMAGE} a/b",
+        f"{ORIN_IMAGE} bash -c 'cd $HOME; vllm serve a/b --api-key \"{KEY}\" --seed 1'",
+    ],
+)
+def test_secrets_go_to_a_private_file(tmp_path, capsys, server):
+    token = f'{TOKEN}$a"\\'
+    launch = paste(tmp_path, f"{RUN} -e HF_TOKEN={shlex.quote(token)} {server}")
+    assert (launch.api_key, launch.environment["HF_TOKEN"]) == (KEY, token)
+    assert (tmp_path / "etc/default/vllm.env").stat().st_mode & 0o777 == 0o600
+    shown = read_text(tmp_path / "units/vllm.service") + "".join(capsys.readouterr())
+    assert KEY not in shown and TOKEN not in shown
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve a/b",
+        "docker start vllm",
+        "sudo",
+        f"{RUN} -v :/models {ORIN_IMAGE} vllm serve /models",
+        f"{RUN} ' ' {ORIN_IMAGE} vllm serve a/b",
+        f"{RUN} {ORIN_IMAGE} bash",
+        f"{RUN} ghcr.io/nvidia-ai-iot/llama_cpp llama-server -hf a/b",
+        f"{RUN} --name 'a b' {UPSTREAM_IMAGE} a/b",
+        f"'{RUN} -v $UNSET_HERE:/m {UPSTREAM_IMAGE} /m'",
+        f"'mkdir x; {RUN} {UPSTREAM_IMAGE} a/b'",
+    ],
+)
+def test_a_command_that_makes_no_service_writes_nothing(tmp_path, command):
+    with pytest.raises(Refusal):
+        paste(tmp_path, command)
+    assert [path.name for path in tmp_path.iterdir()] == ["board"]
 
 
 def test_a_local_model_is_mounted(tmp_path):
@@ -100,6 +225,8 @@ def test_a_dry_run_only_prints(tmp_path, capsys):
         "--port=0",
         "--host=a b",
         "--cache=/a:b",
+        "--from-container=vllm",
+        "docker",
     ],
 )
 def test_bad_input_writes_nothing(tmp_path, option):

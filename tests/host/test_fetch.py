@@ -108,6 +108,15 @@ def test_cancelling_ends_the_process_and_leaves_nothing_that_looks_whole(hub, la
     assert check_model(REPO, launch).state == "remote"
 
 
+def test_what_an_earlier_try_left_is_removed_and_not_counted(tmp_path, launch):
+    blobs = tmp_path / "hf/hub/models--org--head/blobs"
+    blobs.mkdir(parents=True)
+    (blobs / "0123.abcd.incomplete").write_bytes(bytes(4000))
+    fetch = Fetch(launch)
+    assert fetch.finding is None and fetch.progress[0][0] < 4000
+    assert not list(blobs.glob("*.incomplete"))
+
+
 def test_a_stalled_download_is_given_up(launch):
     stuck = ("/bin/sh", "-c", "while echo jetspec bytes 7; do /bin/sleep 0.05; done")
     fetch = Fetch(replace(launch, python=stuck), stall_seconds=2)

@@ -2,21 +2,17 @@
 
 import json
 import sysconfig
-from pathlib import Path
 
 import pytest
 
 from tests.harness.box import wait_until
-from tests.standins import hub
 from tests.systemd.rig import KEPT, NGRAM, TRIAL, Rig, read_tuning
+from tests.systemd.slow_hub import HEAD, SIZE, TARGET, TOKEN, is_downloading, start_hub
 
 pytestmark = pytest.mark.systemd
 
-TARGET = "meta-llama/Llama-3.1-8B-Instruct"
-HEAD = "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3"
 CACHE = f"/home/llm/.cache/huggingface/hub/models--{HEAD.replace('/', '--')}"
-KEY, TOKEN = "local-key-4f1d", 'hub-"token"-$HOME-77c0'
-SIZE = 24 << 20
+KEY = "local-key-4f1d"
 # Deeper is far faster, so the search goes up whatever the machine's noise.
 DEEP = {"acceptance": 0.99, "cost": 0.0, "drafting": 1.0}
 UNIT = f"""[Service]
@@ -29,16 +25,6 @@ ExecStart=/opt/venv/bin/vllm serve {TARGET} --gpu-memory-utilization 0.8 --api-k
 [Install]
 WantedBy=multi-user.target
 """
-HUB = f"""
-import os, time, hub
-with hub.run_hub(8080) as fake:
-    fake.add({TARGET!r}, hub.TARGET)
-    fake.add({HEAD!r}, files={{"model.safetensors": bytes({SIZE})}}, token={TOKEN!r})
-    while True:
-        fake.stall = None if os.path.exists("/run/flow") else ".safetensors"
-        open("/run/hub-is-up", "w").close()
-        time.sleep(0.2)
-"""
 LIBRARY = "/opt/venv/lib"
 
 
@@ -50,20 +36,12 @@ def install_service(box):
     python = f'#!/bin/sh\nPYTHONPATH={LIBRARY} exec /usr/bin/python3 "$@"\n'
     box.write("/opt/venv/bin/python", python, mode=0o755)
     box.write("/etc/vllm.env", f"HF_TOKEN='{TOKEN}'\nHF_HUB_DISABLE_XET=1\n", mode=0o600)
-    box.write("/srv/hub/hub.py", Path(hub.__file__).read_text())
-    box.write("/srv/hub/serve.py", HUB)
-    box.run("systemd-run", "--unit=hub", "python3", "/srv/hub/serve.py")
-    wait_until(lambda: box.exists("/run/hub-is-up"))
+    start_hub(box)
 
 
 def list_tried(rig):
     """The speculation of each start after the first."""
     return [read_tuning(argv)[0] for argv in rig.list_starts()[1:]]
-
-
-def is_downloading(status):
-    progress = status["progress"]
-    return progress and HEAD in progress["step"] and 0 < progress["done"] < progress["total"]
 
 
 def test_a_head_is_found_downloaded_ahead_and_searched_with_no_secret_shown(make_box):

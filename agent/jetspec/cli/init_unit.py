@@ -45,7 +45,8 @@ def plan_unit(args: argparse.Namespace, unit: str) -> NewUnit:
     # Under sudo, the models that were already downloaded are in the caller's home.
     home = os.path.expanduser(f"~{os.environ.get('SUDO_USER', '')}")  # noqa: PTH111
     cache = str((args.cache or Path(home, ".cache")).absolute())
-    _check_names(stem, cache)
+    _check_name(stem)
+    _check_cache(cache)
     source, notes = None, list[str]()
     if args.from_container:
         source = _find_container(args.from_container)
@@ -61,6 +62,7 @@ def plan_unit(args: argparse.Namespace, unit: str) -> NewUnit:
     run = replace(run, client=(program, *run.client[1:]))
     path: Path = (args.unit_dir or args.locations.unit_dir) / unit
     name, image = find_value(run.options, "--name") or stem, None
+    _check_name(name)
     engine = Engine(run.client)
     try:
         name, image = _choose_name(engine, name), engine.inspect_image(run.image)
@@ -123,13 +125,16 @@ def _choose_name(engine: Engine, wanted: str) -> str:
     return wanted if wanted not in taken else next(name for name in others if name not in taken)
 
 
-def _check_names(stem: str, cache: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]+", stem, re.A):
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]+", name, re.A):
         raise Refusal(
             Reason.INVALID_CONFIG,
-            f"{stem!r} cannot name both a unit and a container.",
+            f"{name!r} cannot name a unit or its container.",
             "Use two or more letters, digits, dots, dashes and underscores.",
         )
+
+
+def _check_cache(cache: str) -> None:
     if not cache.isprintable() or ":" in cache:
         raise Refusal(
             Reason.INVALID_CONFIG,

@@ -80,8 +80,8 @@ class Survey:
         life, ending = self.containers.follow(properties, life, ending, source.launch)
         launch, warnings = self.containers.complete(source.launch, life)
         view = replace(view, **asdict(life), ending=ending)
-        if life.state == "up" and not any(properties["InvocationID"]):
-            view = replace(view, stamp=view.stamp or self._recognize(view.kept))
+        if life.state == "up" and not (stamp or any(properties["InvocationID"])):
+            view = replace(view, stamp=self._recognize(view.kept, launch.deployment.own))
         return UnitReading(
             view, source.command, launch, source.unmanageable, (*warnings, *source.warnings)
         )
@@ -101,15 +101,15 @@ class Survey:
         paths = map(Path, self.properties.get("DropInPaths", ()))
         return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
 
-    def _recognize(self, file: KeptFile | None) -> Stamp | None:
+    def _recognize(self, file: KeptFile | None, own: Tuning) -> Stamp | None:
         """A container that its engine started at boot has no stamp, but shows its arguments."""
         container = self.containers.current
         server = find_server(container, read_text) if container else None
-        if server is None or file is None or file.stale:
+        if server is None or (runs := server.deployment.own) == own:
             return None
-        runs, kept = server.deployment.own, file.kept.tuning
+        kept = file.kept.tuning if file else runs
         same = runs.speculative == kept.speculative and kept.share in (None, runs.share)
-        return Stamp("kept", kept.token) if same else None
+        return Stamp("kept", (kept if same else runs).token)
 
     def _is_overridden(self) -> bool:
         return bool(self.list_loaded() & {KEPT, TRIAL})

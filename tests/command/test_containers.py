@@ -1,0 +1,179 @@
+"""What a command shows of its container, and what the engine says of one."""
+
+import json
+
+import pytest
+
+from jetspec.command.inspected import End, find_server, list_ends, parse_inspected
+from jetspec.command.recreate import recreate_container
+from jetspec.command.restarts import add_image_variables, check_caches, check_pulls
+from jetspec.reasons import Reason, Refusal
+from tests.command.shapes import ORIN, UPSTREAM
+from tests.command.units import inspect
+
+IMAGE = {"Config": {"Env": ["PATH=/bin"], "Entrypoint": ["vllm", "serve"]}}
+NVIDIA = {"HUGGINGFACE_HUB_CACHE": "/data/models/huggingface"}
+
+
+def make_container(host=(), config=(), **document):
+    config = {
+        "Image": UPSTREAM,
+        "Hostname": "0123456789ab",
+        "Cmd": ["a/b"],
+        **IMAGE["Config"],
+    } | dict(config)
+    program, *arguments = [*(config["Entrypoint"] or ()), *config["Cmd"]]
+    times = {"StartedAt": "2026-01-01T00:00:01.5Z", "FinishedAt": "0001-01-01T00:00:00Z"}
+    return parse_inspected(
+        {
+            "Id": "0123456789abcdef",
+            "Name": "/llm",
+            "Created": "2026-01-01T01:00:00.000000001+01:00",
+            "State": {"Running": True, "ExitCode": 0, **times},
+            "Path": program,
+            "Args": arguments,
+            "Config": config,
+            "HostConfig": {"NetworkMode": "default", "UTSMode": "", **dict(host)},
+            "Mounts": [],
+            "NetworkSettings": {},
+            **document,
+        }
+    )
+
+
+def recreate(*arguments, **document):
+    run = recreate_container(make_container(*arguments, **document), IMAGE, UPSTREAM)
+    return " ".join(run.spell()[2:])
+
+
+def inspect_compose(line="docker compose up -d", top=(), **service):
+    services = {"llm": {"image": UPSTREAM, "command": ["a/b"], **service}}
+    files = {"/srv/My.LLM/compose.yaml": json.dumps({"services": services, **dict(top)})}
+    return inspect(line, files, "environment", working_directory="/srv/My.LLM")
+
+
+def test_times_are_read_in_any_zone():
+    container = make_container()
+    assert (container.started - container.created, container.finished) == (1.5, 0)
+
+
+@pytest.mark.parametrize(
+    ("request_", "option"),
+    [
+        ({"Count": -1, "Capabilities": [["gpu"]]}, "--gpus all"),
+        ({"Count": 1, "Driver": "nvidia", "Capabilities": [["gpu"]]}, "--gpus 1,driver=nvidia"),
+        ({"DeviceIDs": ["0", "1"], "Capabilities": [["gpu"]]}, '--gpus "device=0,1"'),
+        ({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]}, "--device nvidia.com/gpu=all"),
+    ],
+)
+def test_the_gpu_is_carried_over(request_, option):
+    assert recreate({"DeviceRequests": [request_]}) == f"{option} {UPSTREAM} a/b"
+
+
+def test_another_entrypoint_is_written_out():
+    config = {"Entrypoint": ["python3", "-m", "vllm"], "Cmd": ["serve", "a/b"]}
+    assert recreate({}, config) == f"--entrypoint python3 {UPSTREAM} -m vllm serve a/b"
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("Links", ["/db:/llm/db"]),
+        ("VolumesFrom", ["data"]),
+        ("NewInSomeRelease", 1),
+        ("Mounts", [{"Type": "volume", "Target": "/a", "VolumeOptions": {"Subpath": "b"}}]),
+    ],
+)
+def test_what_cannot_be_carried_over_is_named(key, value):
+    with pytest.raises(Refusal, match=key):
+        recreate({key: value})
+
+
+def test_a_server_is_known_by_what_it_runs_and_not_by_its_image():
+    def find(entrypoint, *command):
+        ports = {"PortBindings": {"8000/tcp": [{"HostIp": "::1", "HostPort": "9100"}]}}
+        container = make_container(ports, {"Entrypoint": entrypoint, "Cmd": list(command)})
+        server = find_server(container, {}.get)
+        return server and (server.deployment.model, server.url)
+
+    assert find(["vllm", "serve"], "a/b") == ("a/b", "http://[::1]:9100")
+    assert find(["/opt/nvidia/nvidia_entrypoint.sh"], "vllm", "serve", "a/b")
+    assert find(["python3"], "-c", "download()") is find(None, "bash") is None
+
+
+def test_an_end_that_someone_asked_for_is_no_death():
+    actions = ["die", "start", "kill", "die", "stop", "start", "exec_die", "die"]
+    events = [
+        {"Action": action, "timeNano": n * 10**9, "Actor": {"Attributes": {"exitCode": str(n)}}}
+        for n, action in enumerate(actions, 1)
+    ]
+    assert list_ends(events, 0) == [End(False, 1, 0, 1), End(True, 4, 2, 4), End(False, 8, 6, 8)]
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "lost"),
+    [
+        ("", "a/b", ["/data/models/huggingface", "/root/.cache/vllm"]),
+        ("-v /c:/root/.cache -e HF_HOME=/root/.cache/hf", "a/b", ["/data/models/huggingface"]),
+        ("-v /c:/root/.cache -e HF_HUB_CACHE=/root/.cache/hub", "a/b", []),
+        ("-v models:/data", "a/b", ["/root/.cache/vllm"]),
+        ("-v /m:/m", "/m --enforce-eager", []),
+        ("-e HF_HUB_OFFLINE=1 -e VLLM_CACHE_ROOT=/c", "a/b", ["/c"]),
+        ("-v /d:/data --user 1000", "a/b", []),
+    ],
+)
+def test_a_cache_is_looked_for_where_the_image_puts_it(options, flags, lost):
+    launch = inspect(f"docker run {options} {ORIN} vllm serve {flags}")
+    hints = "".join(each.hint for each in check_caches(add_image_variables(launch, NVIDIA)))
+    assert [word.strip("`.").partition(":")[2] for word in hints.split() if ":" in word] == lost
+
+
+def test_the_images_variables_decide_whether_a_draft_would_last():
+    def can_fetch(target):
+        launch = inspect(f"docker run -v /hf:{target} {ORIN} vllm serve a/b")
+        return add_image_variables(launch, NVIDIA).deployment.can_fetch
+
+    assert can_fetch("/data/models/huggingface") and not can_fetch("/root/.cache/huggingface")
+
+
+def test_each_way_to_pull_at_a_start_is_seen():
+    plain = inspect(f"docker run --pull missing {UPSTREAM} a/b")
+    assert check_pulls(plain, [["/bin/git", "pull"], ["docker", "rm", "-f", "vllm"]]) == []
+    for launch, needed in [
+        (inspect(f"docker run --pull=always {UPSTREAM} a/b"), []),
+        (inspect_compose(pull_policy="always"), []),
+        (inspect_compose("docker compose up --pull always"), []),
+        (plain, [["/usr/bin/docker", "compose", "pull"]]),
+    ]:
+        assert [each.reason for each in check_pulls(launch, needed)] == [Reason.PULLS_AT_START]
+
+
+@pytest.mark.parametrize(
+    ("line", "top", "project"),
+    [
+        ("docker compose up", {}, "myllm"),
+        ("docker-compose up", {"name": "lab"}, "lab"),
+        ("docker compose --project-name=x up", {"name": "lab"}, "x"),
+        ("env COMPOSE_PROJECT_NAME=y docker compose up", {"name": "lab"}, "y"),
+    ],
+)
+def test_a_compose_service_is_known_by_its_labels(line, top, project):
+    container = inspect_compose(line, top, restart="on-failure").container
+    assert [label.partition("=")[2] for label in container.compose_labels] == [project, "llm"]
+    assert (container.client, container.restarts, container.detached) == (("docker",), True, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        (f"docker run -v $HOME/.cache:/root/.cache {UPSTREAM} a/b", "$HOME/.cache"),
+        ("vllm serve $MODELS/qwen", "$MODELS/qwen"),
+        (f"docker run -d {UPSTREAM} a/b", "no name"),
+        (f"docker run --restart=always {UPSTREAM} a/b", "no name"),
+    ],
+)
+@pytest.mark.parametrize("inject", ["auto", "environment"])
+def test_a_unit_that_does_not_do_what_it_seems_to_is_refused(line, named, inject):
+    with pytest.raises(Refusal) as refusal:
+        inspect(line, inject=inject)
+    assert named in refusal.value.finding.message
