@@ -114,7 +114,7 @@ def test_further_flags_replace_the_recipes(tmp_path):
         (f"-v /hf:/root/.cache/huggingface {UPSTREAM_IMAGE} a/b", "/hf/hub"),
         (f"-d --restart always {UPSTREAM_IMAGE} vllm serve a/b", "/srv/100%$HOME/huggingface/hub"),
         (
-            f"--entrypoint bash {UPSTREAM_IMAGE} -c \"pip install 'vllm[audio]' && vllm serve a/b\"",
+            f'--entrypoint bash {UPSTREAM_IMAGE} -c "pip install soundfile && vllm serve a/b"',
             "/srv/100%$HOME/huggingface/hub",
         ),
     ],
