@@ -44,7 +44,9 @@ def count_probes_until_fallback(driver, answer, most=60):
 
 @pytest.mark.parametrize(
     ("state", "counters", "probes"),
-    [("stuck", 5, 3), ("stuck", None, 15), ("down", 5, 3), ("busy", 5, None), ("refused", 5, None)],
+    [("stuck", 5, 3), ("stuck", None, 15), ("down", 5, 3), ("failed", 5, 4), ("full", 5, 4)]
+    + [(state, 5, None) for state in ("busy", "refused", "asleep", "foreign")]
+    + [("full", None, None)],
 )
 def test_how_many_probes_without_a_token_make_a_hang(state, counters, probes):
     driver = keep()

@@ -66,6 +66,10 @@ def test_install_keep_upgrade_reboot_remove_purge(make_device, build_deb):
     assert box.show("jetspec", "ActiveState") == "inactive"
     assert box.read(CONFIG) == SPECULATE
 
+    install_package(box, build_deb(version=NEXT_VERSION))
+    assert wait_until_settled(box)["verification"] == kept["verification"]
+    assert (box.show("vllm", "InvocationID"), list_dropins(box)) == (vllm, dropins)
+
     box.run("dpkg", "--purge", "jetspec")
     assert list_leftovers(box) == []
     assert box.read("/etc/systemd/system/vllm.service") == UNIT

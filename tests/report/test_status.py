@@ -101,7 +101,7 @@ def make_state(config=EAGLE, result=RESULT, model="org/model", version="0.32.0")
         tally=Tally(
             tuning.token, NOW - 3600, Usage(3600, 50, 0, 0, 5050, 4, 140, 0, 2000, 6000, 3000)
         ),
-        live=Live(Health("one", 10, 490, True, facts)),
+        live=Live(Health("one", 10, 490, "serving", facts)),
     )
 
 

@@ -47,7 +47,8 @@ class RealDevice:
         self.wait()
 
     def wait(self):
-        done = self.box.run("jetspec", "wait", "--json", f"--timeout={PATIENCE}", timeout=PATIENCE)
+        argv = ("jetspec", "wait", "--json", f"--timeout={PATIENCE}")
+        done = self.box.run(*argv, timeout=PATIENCE, check=False)
         return validate_status(json.loads(done.stdout))
 
     def hand_over(self):

@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 from pydantic import BaseModel
 
+from jetspec.command.redact import mask_urls
 from jetspec.config.file import read_config
 
 
@@ -18,6 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path = args.locations.config
     config = read_config(path)
+    models = tuple(mask_urls(model) for model in config.speculation.model)
+    if models != config.speculation.model:
+        speculation = config.speculation.model_copy(update={"model": models})
+        config = config.model_copy(update={"speculation": speculation})
     if args.json:
         print(config.model_dump_json(indent=2))
     else:

@@ -1,6 +1,7 @@
 """The `jetspec` command. Only the chosen command's module is imported, so each starts quickly."""
 
 import argparse
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -104,6 +105,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _explain(error: Exception) -> tuple[str, str | None] | None:
+    from jetspec.host.files import describe_error
     from jetspec.host.systemd.manager import SystemdError
     from jetspec.reasons import Refusal
 
@@ -113,4 +115,10 @@ def _explain(error: Exception) -> tuple[str, str | None] | None:
         return f"{error.filename} needs more rights.", "Run this as root, or with --user."
     if isinstance(error, SystemdError):
         return str(error), "This needs a running systemd; `jetspec demo` does not."
-    return (str(error), None) if isinstance(error, OSError) else None
+    if not isinstance(error, OSError):
+        return None
+    hints = {
+        errno.ENOSPC: "Free some space there, then run this again.",
+        errno.EROFS: "Make that file system writable, then run this again.",
+    }
+    return f"{describe_error(error).rstrip('.')}.", hints.get(error.errno or 0)

@@ -1,8 +1,10 @@
 """`jetspec release`: remove our drop-ins, and stay off the unit until `jetspec retry`."""
 
 import argparse
+import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from jetspec.cli.wait import await_status
@@ -12,6 +14,7 @@ from jetspec.host.systemd.dropins import Dropins, list_touched_units
 from jetspec.host.systemd.manager import Systemd
 from jetspec.host.systemd.recovery import release_units
 from jetspec.reasons import Reason, Refusal
+from jetspec.report.reader import StatusUnreadable, read_status
 
 PATIENCE_SECONDS = 90.0
 LOOK_SECONDS = 3.0
@@ -26,21 +29,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="with the daemon stopped: only remove the drop-ins, so that it may start afresh",
     )
+    parser.add_argument("--unit", help="only this unit, which the file named earlier")
 
 
 def run(args: argparse.Namespace) -> int:
     requests = Requests(args.locations)
-    if args.once:
+    if args.unit:
+        restarting = _release_other(args.locations, args.unit, args.restart)
+    elif args.once:
         with requests.take_lock(LOOK_SECONDS) as alone:
             if not alone:
                 hint = "Stop it, or leave out --once."
                 raise Refusal(Reason.BUSY, "The daemon is running.", hint)
             restarting = bool(release_units(args.locations, args.restart))
+            requests.mark_reinstalled(True)
     else:
         restarting = _release(args.locations, requests, args.restart)
     when = "is restarting on" if restarting else "was not restarted; its next start runs"
     print(f"jetspec's drop-ins are removed. vLLM {when} its own command.")
     return 0
+
+
+def _release_other(locations: Locations, name: str, restart: bool) -> bool:
+    unit = name if name.endswith(".service") else f"{name}.service"
+    if unit not in list_touched_units(locations):
+        raise Refusal(Reason.UNIT_NOT_FOUND, f"{unit} has no drop-in of jetspec's.")
+    with suppress(StatusUnreadable):
+        if read_status(locations.status)["service"]["unit"] == unit:
+            message = f"{unit} is the unit that the agent manages."
+            raise Refusal(Reason.BUSY, message, "Leave out --unit to release it.")
+    return bool(release_units(locations, restart, [unit]))
 
 
 def _release(locations: Locations, requests: Requests, restart: bool) -> bool:
@@ -57,10 +75,21 @@ def _release(locations: Locations, requests: Requests, restart: bool) -> bool:
         if not asked:
             _record(requests, restart)
             asked = True
+            _check_writable(locations)
         if (restarting := _follow_daemon(locations, restart)) is not None:
             return restarting
     hint = "Run `systemctl stop jetspec`, then this again."
     raise Refusal(Reason.BUSY, "The daemon has not removed its drop-ins.", hint)
+
+
+def _check_writable(locations: Locations) -> None:
+    """The daemon would try for ever, and the caller hear nothing."""
+    for unit in list_touched_units(locations):
+        kept = Dropins(locations, unit).kept
+        if kept.exists() and os.statvfs(kept).f_flag & os.ST_RDONLY:
+            message = f"{kept} cannot be removed, as its file system is read-only."
+            hint = "Make it writable; the release is recorded, and jetspec then removes the file."
+            raise Refusal(Reason.STORAGE_FAILED, message, hint)
 
 
 def _record(requests: Requests, restart: bool) -> None:

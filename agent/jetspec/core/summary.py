@@ -26,6 +26,7 @@ _ASLEEP = Finding(
     "vLLM is asleep or paused, so jetspec sends it nothing and begins no trial.",
     "Wake it with POST /wake_up or /resume; jetspec then goes on.",
 )
+_REPAIRING = Finding(Reason.PREPARING, "Repairing a damaged drop-in of jetspec's.")
 _SEE_LOG = "vLLM's log should say why."
 
 
@@ -38,7 +39,9 @@ class Summary:
 
 def summarize_decision(decision: Decision, obs: Observation) -> Summary:
     if obs.unit.orphaned:
-        return Summary("measuring", 0, _PREPARING)
+        down = obs.unit.state == "missing" and not obs.unit.lingers
+        health: Literal[0, 1, 2] = 2 if down else 1 if obs.blocker else 0
+        return Summary("waiting" if obs.blocker else "measuring", health, obs.blocker or _REPAIRING)
     summary = (
         _describe_motion(decision, obs)
         or _describe_outage(decision, obs)
@@ -53,11 +56,11 @@ def summarize_decision(decision: Decision, obs: Observation) -> Summary:
     return summary
 
 
-def describe_missing(unit: str) -> Finding:
+def describe_missing(unit: str, hint: str | None = None) -> Finding:
     return Finding(
         Reason.UNIT_NOT_FOUND,
         f"systemd has no usable unit named {unit}.",
-        "Set service.unit, or have `jetspec init --model MODEL` write one.",
+        hint or "Set service.unit, or have `jetspec init --model MODEL` write one.",
     )
 
 
@@ -93,18 +96,12 @@ def list_warnings(state: State, obs: Observation) -> list[Finding]:
         warnings += _warn_of_speculation(describe_situation(state, obs), verdict is not None)
     if slow := find_regression(state, obs):
         warnings.append(replace(slow, message=f"Speculation has stopped paying: {slow.message}."))
-    warnings += [_explain_other_unit(unit) for unit in obs.other_units]
+    warnings += obs.unit_warnings
+    if obs.unmanageable and obs.unit.state == "dead":
+        warnings.append(obs.unmanageable)  # It may be why the unit does not start.
     if obs.blocker:
         warnings.append(obs.blocker)
     return list(dict.fromkeys(warnings))
-
-
-def _explain_other_unit(unit: str) -> Finding:
-    return Finding(
-        Reason.OTHER_UNIT,
-        f"{unit} still has jetspec's drop-in from when the file named it, and is not watched.",
-        f"Run `jetspec release --unit {unit}` to remove it.",
-    )
 
 
 def _warn_of_speculation(situation: Situation, measured: bool) -> list[Finding]:
@@ -155,7 +152,7 @@ def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
     if unit.unusable:
         return Summary(phase, 1 if unit.lingers else 2, _explain_unusable(unit))
     if unit.state == "missing":
-        return Summary(phase, 1, obs.config_error or describe_missing(unit.name))
+        return Summary(phase, 1, obs.config_error or describe_missing(unit.name, unit.hint))
     if is_serving(state, obs.unit) or decision.hold:
         return None
     if condition == "asleep":
@@ -169,13 +166,16 @@ def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
         return Summary(phase, 2, state.activity.finding)
     if condition == "stopped":
         message = f"{unit.name} is stopped, and jetspec leaves it so."
-        hint = f"Run `systemctl start {unit.name}`."
+        hint = f"Run `systemctl restart {unit.name}`."
         return Summary(phase, 2, Finding(Reason.UNIT_STOPPED, message, hint))
     health, failure = state.live.health, state.live.last_failure
     if unit.state == "up" and health.probed_at == NEVER and failure is None:
         return Summary("measuring", 0, Finding(Reason.PREPARING, "Looking at the server."))
     young = health.ready_at is None and unit.uptime <= obs.config.service.start_timeout
     starting = unit.state == "stopping" or (unit.state != "dead" and young)
+    # Its address is only a guess, so a unit that has never answered there may never do so.
+    if obs.unmanageable and unit.state == "up" and failure is None and state.identity is None:
+        return Summary(phase, 1 if young else 2, obs.unmanageable)
     if starting and failure is None:
         return Summary("waiting", 1, Finding(Reason.STARTING, f"{unit.name} is starting."))
     cause = failure.finding.message.rstrip(".") if failure else "it does not answer"
@@ -206,6 +206,10 @@ def _find_contradiction(state: State, obs: Observation) -> Finding | None:
         message = "vLLM speculates, though the command that jetspec can see does not ask for that."
         hint = "Take --speculative-config out of the script or file that starts vLLM."
         return None if obs.config.paused else Finding(Reason.NOT_APPLIED, message, hint)
+    kept = state.kept.tuning if state.kept and runs_kept(state, obs) else None
+    if kept and kept.speculative and health.facts and health.facts.speculating is False:
+        message = f"{kept.describe()} is kept, but the server's metrics show no speculation."
+        return Finding(Reason.NOT_APPLIED, message, f"Run `systemctl restart {state.unit}`.")
     return None
 
 

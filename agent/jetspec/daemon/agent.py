@@ -47,6 +47,7 @@ class Agent:
             "",
         )
         self._state = self._state_file.load()
+        self._reinstalled = self._requests.is_reinstalled()
         self._last: tuple[Decision, Observation] | None = None
         self._blocker: Finding | None = None
         self._blocked_until = 0.0
@@ -68,6 +69,7 @@ class Agent:
             obs,
             now_unix=began,
             settling=reader.settling,
+            reinstalled=self._reinstalled,
             config_digest=reader.digest,
             config_error=reader.error,
             blocker=self._find_blocker(obs),
@@ -78,6 +80,9 @@ class Agent:
         decision, obs = self._decide_durably(obs)
         self._state, self._last = decision.state, (decision, obs)
         self._service.save_notes()
+        if self._reinstalled and not obs.blocker:
+            self._reinstalled = False
+            self._requests.mark_reinstalled(False)
         sysroot = str(self._locations.sysroot)
         self._worker.keep_doing(
             decision.work,

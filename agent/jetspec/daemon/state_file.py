@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jetspec.core.state.format1 import migrate_state
 from jetspec.core.state.model import Live, Run, State
-from jetspec.host.files import check_room
+from jetspec.host.files import check_room, describe_error
 from jetspec.host.history import find_last_run, save_record
 from jetspec.host.locations import Locations
 from jetspec.host.store import Corrupt, Store, TooNew
@@ -24,8 +24,8 @@ def open_store(locations: Locations) -> Store[State]:
 def explain_storage(error: OSError) -> Finding:
     return Finding(
         Reason.STORAGE_FAILED,
-        f"No trial can begin, because its outcome could not be saved: {error}.",
-        "Free some disk space, or make the file system writable; jetspec then goes on.",
+        f"jetspec cannot save or apply a change, so no trial can begin: {describe_error(error)}.",
+        "Free some space there, or make the file system writable; jetspec then goes on.",
     )
 
 

@@ -10,10 +10,13 @@ MOST_TEXT_BYTES = 1 << 20
 _ROOM_BYTES = 512 << 10
 
 
-def write_file(path: Path, data: bytes, mode: int = 0o600, durable: bool = True) -> None:
+def write_file(
+    path: Path, data: bytes, mode: int = 0o600, durable: bool = True, shared: bool = False
+) -> None:
+    """`shared`: several processes may write it at once."""
     make_folder(path.parent, durable)
     # systemd reads *.conf only, so it never loads the unfinished file.
-    unfinished = path.with_name(path.name + ".tmp")
+    unfinished = path.with_name(f"{path.name}.{os.getpid()}.tmp" if shared else f"{path.name}.tmp")
     unfinished.unlink(missing_ok=True)
     try:
         descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
@@ -24,7 +27,8 @@ def write_file(path: Path, data: bytes, mode: int = 0o600, durable: bool = True)
             if durable:
                 os.fsync(descriptor)
         unfinished.replace(path)
-    except OSError:
+    except OSError as error:
+        error.filename = str(path)
         with suppress(OSError):
             unfinished.unlink()
         raise
@@ -36,7 +40,7 @@ def remove_file(path: Path) -> bool:
     """Whether there was one to remove."""
     if not os.path.lexists(path):
         return False
-    path.unlink()
+    path.unlink(missing_ok=True)
     _sync_folder(path.parent)
     return True
 
@@ -54,9 +58,13 @@ def make_folder(folder: Path, durable: bool = False) -> None:
 def check_room(folder: Path) -> None:
     """Raises OSError unless a state file's worth of bytes could be written there now."""
     make_folder(folder)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        file.write(bytes(_ROOM_BYTES))
-        file.flush()
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_ROOM_BYTES))
+            file.flush()
+    except OSError as error:
+        error.filename = str(folder)
+        raise
 
 
 def read_text(path: str | Path) -> str | None:
@@ -74,6 +82,13 @@ def read_text(path: str | Path) -> str | None:
         return None
     finally:
         os.close(descriptor)
+
+
+def describe_error(error: OSError) -> str:
+    if error.strerror is None:
+        return str(error)
+    problem = error.strerror[0].lower() + error.strerror[1:]
+    return f"{error.filename}: {problem}" if error.filename else problem
 
 
 def is_public(path: Path) -> bool:

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jetspec.host.files import write_file
+from jetspec.report.document import RunRecord
 
 MOST_RECORDS = 50
-
-_KEYS = {"id", "unit", "started_at", "model", "restarts", "outcome", "attempts"}
 
 
 def save_record(folder: Path, run: int, record: bytes) -> None:
@@ -22,11 +21,10 @@ def read_records(folder: Path) -> list[dict[str, Any]]:
     records = []
     for path in _list_files(folder):
         try:
-            record = json.loads(path.read_bytes())
+            RunRecord.model_validate_json(data := path.read_bytes(), strict=True)
+            records.append(json.loads(data))
         except (ValueError, RecursionError, FileNotFoundError, IsADirectoryError):
             continue
-        if isinstance(record, dict) and record.keys() >= _KEYS:
-            records.append(record)
     return records
 
 

@@ -19,6 +19,7 @@ class Requests:
         self.folder = locations.runtime_dir / "requests"
         self._retry = locations.state_dir / "retry"
         self._released = locations.state_dir / "released"
+        self._reinstalled = locations.state_dir / "reinstalled"
         # Under /run, so that a full disk cannot stand in its way.
         self._abort = self.folder / "abort"
         self._released_for_now = self.folder / "released"
@@ -37,22 +38,30 @@ class Requests:
         for_now = read_text(self._released_for_now)
         return read_text(self._released) if for_now is None else for_now
 
+    def is_reinstalled(self) -> bool:
+        return self._reinstalled.exists()
+
+    def mark_reinstalled(self, pending: bool) -> None:
+        """The package's preinst makes the same file."""
+        with suppress(OSError):
+            self._reinstalled.touch() if pending else remove_file(self._reinstalled)
+
     def ask_retry(self) -> None:
-        write_file(self._retry, _make_nonce())
+        write_file(self._retry, _make_nonce(), shared=True)
         self.take_back_release()
         self.wake_daemon()
 
     def ask_abort(self) -> None:
-        write_file(self._abort, _make_nonce(), durable=False)
+        write_file(self._abort, _make_nonce(), durable=False, shared=True)
 
     def ask_release(self, restart: bool) -> OSError | None:
         """Returns why the release holds only until the next boot, if it does."""
         content, trouble = _make_nonce() if restart else b"", None
         try:
-            write_file(self._released, content)
+            write_file(self._released, content, shared=True)
             remove_file(self._released_for_now)
         except OSError as error:
-            write_file(self._released_for_now, content, durable=False)
+            write_file(self._released_for_now, content, durable=False, shared=True)
             trouble = error
         self.wake_daemon()
         return trouble

@@ -183,7 +183,7 @@ class MeasurementRecord(_Part):
     gpu_memory_utilization: float | None
     measured_at: str
     vllm_version: str | None
-    runs: list[RunSummary]
+    runs: list[RunSummary] = Field(min_length=1)
     tokens_per_step: float | None
 
 

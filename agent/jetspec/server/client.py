@@ -156,8 +156,7 @@ def fetch(client: httpx.Client, path: str, most_bytes: int = MOST_JSON_BYTES) ->
         client.stream("GET", path, extensions=extensions) as response,
     ):
         check_status(response)
-        body = b"".join(limit_bytes(response.iter_raw(), most_bytes))
-    return body
+        return b"".join(limit_bytes(response.iter_raw(), most_bytes))
 
 
 def fetch_model(client: httpx.Client) -> ServedModel:

@@ -35,6 +35,9 @@ class Ending:
     clean: bool = False
     """It exited as after a polite signal, such as `docker stop` sends."""
 
+    count: int = 1
+    """How many deaths it stands for: an engine can restart a container often between two looks."""
+
 
 @dataclass(frozen=True)
 class KeptFile:
@@ -87,8 +90,8 @@ class UnitView:
     leftovers: tuple[str, ...] = ()
     """Processes that outlived its stop, and keep it from starting."""
 
-    kills: bool = True
-    """systemd kills a process of its that does not stop."""
+    hint: str | None = None
+    """For a missing unit: how to make one of what runs on this device."""
 
     @property
     def runs_unproven(self) -> bool:
@@ -140,14 +143,12 @@ class Observation:
     device: Device = field(default_factory=Device)
     deployment: Deployment = field(default_factory=Deployment)
     unmanageable: Finding | None = None
+    unit_warnings: tuple[Finding, ...] = ()
     blocker: Finding | None = None
     """Why no trial may run now: the state or a drop-in cannot be written."""
 
     reinstalled: bool = False
     """Our drop-ins went with the package, since the agent last ran."""
-
-    other_units: tuple[str, ...] = ()
-    """Those that still have a kept drop-in from when the file named them."""
 
     retry: str = ""
     abort: str = ""

@@ -69,7 +69,7 @@ def review_kept(state: State, obs: Observation) -> State:
 
 
 def restore_kept(state: State, obs: Observation) -> State:
-    """Its drop-in was damaged, or went with the package. Nobody meant that, so it is written again."""
+    """Its drop-in was damaged, or went with the package. Nobody meant that: it is written again."""
     if state.kept is None:
         return state
     if state.run and state.run.conditions.get("unit_files", obs.unit.files) != obs.unit.files:

@@ -16,6 +16,7 @@ from jetspec.host.systemd.journal import (
     Journal,
     find_exit,
     find_last_invocation,
+    has_jobs,
     was_stopped,
 )
 from jetspec.host.systemd.logfiles import LogFile, cut_to_last_start, measure_logs, read_logs
@@ -39,6 +40,10 @@ def explain_exit(invocation: str, exit: Exit, log: str, secrets: Sequence[str]) 
     failure = read_failure(redact(log, secrets), exit.status, exit.signal, exit.out_of_memory)
     polite = exit.signal in _POLITE or exit.status in (0, *(128 + n for n in _POLITE))
     return Ending(invocation, False, failure, clean=polite and failure.line is None)
+
+
+def explain_stop(invocation: str) -> Ending:
+    return Ending(invocation, True, _ASKED)
 
 
 class Lifecycle:
@@ -106,7 +111,7 @@ class Lifecycle:
     def expect_end(self, invocation: str) -> None:
         """We have asked for this one to end, so its log need not be read."""
         if not (self._ending and self._ending.invocation == invocation):
-            self._ending = Ending(invocation, True, _ASKED)
+            self._ending = explain_stop(invocation)
 
     def _note_stamp(self, started: Started | None, invocation: str) -> None:
         if started and started.invocation == invocation:
@@ -114,11 +119,13 @@ class Lifecycle:
 
     def _read_down(self, properties: Properties) -> Life:
         events = self._read_events(properties)
-        stopped = was_stopped(events)
-        if stopped is None:
-            stopped = properties["ActiveState"] == "inactive"
         # A unit that nothing wants is unloaded when it ends, and forgets its invocation.
         invocation = bytes(properties["InvocationID"]).hex() or find_last_invocation(events)
+        if has_jobs(events, invocation):
+            stopped = bool(was_stopped(events))
+        else:
+            # When in doubt, it is not started.
+            stopped = properties["ActiveState"] == "inactive" or not _died_first(properties)
         return Life("stopped" if stopped else "dead", invocation)
 
     def _read_events(self, properties: Properties) -> list[Event]:
@@ -135,7 +142,10 @@ class Lifecycle:
         from_files: str,
         secrets: Sequence[str],
     ) -> Ending:
-        exit = find_exit(self._read_events(properties), invocation)
+        events = self._read_events(properties)
+        # Without its jobs, a restart that ends in a kill reads like a death.
+        known = has_jobs(events, invocation) or properties["NRestarts"] or life.state == "dead"
+        exit = find_exit(events, invocation) if known else None
         if invocation == life.invocation and properties["ExecMainExitTimestampMonotonic"]:
             status, exited = (
                 properties["ExecMainStatus"],
@@ -146,9 +156,19 @@ class Lifecycle:
         # With no journal, systemd's own count of restarts is all that there is to go by.
         exit = exit or Exit(asked=life.state != "dead" and not properties["NRestarts"])
         if exit.asked and not (life.state == "dead" and invocation == life.invocation):
-            return Ending(invocation, True, _ASKED)
+            return explain_stop(invocation)
         log = f"{self._journal.read_output(invocation)}\n{from_files}"
         return explain_exit(invocation, exit, log, secrets)
+
+
+def _died_first(properties: Properties) -> bool:
+    """A unit that is told to stop is no longer active by the time that its process ends."""
+    began, ended, left = (
+        properties[f"{moment}TimestampMonotonic"]
+        for moment in ("ExecMainStart", "ExecMainExit", "ActiveExit")
+    )
+    # One that never became active, such as a oneshot, failed in its start.
+    return bool(left < began or 0 < ended <= left)
 
 
 def _since(microseconds: int) -> float:

@@ -1,10 +1,13 @@
 """The service manager, through busctl and systemctl."""
 
+import errno
 import json
 import os
 import pwd
+import shutil
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from jetspec.command.unit import ExecLine, UnitCommand
@@ -14,6 +17,8 @@ Properties = dict[str, Any]
 _BUS = "org.freedesktop.systemd1"
 _ROOT = "/org/freedesktop/systemd1"
 _TIMEOUT = 60.0
+_RELOAD_MIB = 17
+"""systemd wants 16 MiB free under /run for a reload, and our own files take a little."""
 
 
 class SystemdError(Exception):
@@ -58,6 +63,11 @@ class Systemd:
     def read_manager(self, name: str) -> Any:
         return self._ask_bus("get-property", _ROOT, f"{_BUS}.Manager", name)
 
+    def list_processes(self, unit: str) -> list[str]:
+        """By number and program only, since arguments may hold a key."""
+        rows = self._ask_bus("call", _ROOT, f"{_BUS}.Manager", "GetUnitProcesses", "s", unit)[0]
+        return [f"PID {pid} ({line.partition(' ')[0].rpartition('/')[2]})" for _, pid, line in rows]
+
     def list_services(self) -> list[str]:
         flags = ("--type=service", "--no-legend", "--plain", "--full", "--all")
         text = self.control("list-unit-files", *flags) + self.control("list-units", *flags)
@@ -80,6 +90,13 @@ class Systemd:
     def _ask_bus(self, verb: str, *arguments: str) -> Any:
         text = run_program(["busctl", self.scope, "--json=short", verb, _BUS, *arguments])
         return json.loads(text)["data"]
+
+
+def check_reload_room(folder: Path) -> None:
+    free = shutil.disk_usage(folder).free >> 20 if folder.is_dir() else _RELOAD_MIB
+    if free < _RELOAD_MIB:
+        problem = f"systemd does not reload with only {free} MiB free"
+        raise OSError(errno.ENOSPC, problem, str(folder))
 
 
 def run_program(argv: Sequence[str], check: bool = True) -> str:
