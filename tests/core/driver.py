@@ -37,7 +37,7 @@ class Driver:
         self.disk_full = False
         self.kill_at = None
         """(the number of the effect, "unsaved" or "before" or "after")"""
-        self.reports, self.measured = {}, []
+        self.reports, self.configs, self.measured = {}, {}, []
         self.benchmark_problem = self.fetch_problem = None
         self.seen = {}
         """Fields of the observation that the world does not model."""
@@ -158,7 +158,10 @@ class Driver:
             return None
         (work, since), world = self.work, self.world
         if isinstance(work, CheckModels):
-            found = tuple(ModelReport(m, self.reports.get(m, "local")) for m in work.models)
+            found = tuple(
+                ModelReport(m, self.reports.get(m, "local"), self.configs.get(m))
+                for m in work.models
+            )
             done = Done(work, reports=found)
         elif isinstance(work, Fetch):
             done = Done(work, self.fetch_problem)

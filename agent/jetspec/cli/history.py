@@ -10,6 +10,7 @@ from rich.table import Table
 from jetspec.cli.views import Document, describe_changes, describe_tuning, format_gain, make_console
 from jetspec.host.history import read_records
 from jetspec.reasons import Reason, Refusal
+from jetspec.tuning import Tuning
 
 _BAR_WIDTH = 20
 
@@ -61,6 +62,8 @@ def _show_run(console: Console, record: Document) -> None:
         console.print(f"{outcome['reason']}: {outcome['message']}")
     if measurements := record.get("measurements"):
         console.print(_tabulate(measurements))
+    if len(record["attempts"]) > 1:
+        console.print(_tabulate_race(record["attempts"]))
     for number, attempt in enumerate(record["attempts"], 1):
         result = attempt["verification"] or {}
         source = " (remembered from an earlier run)" if attempt["recalled"] else ""
@@ -75,6 +78,26 @@ def _show_run(console: Console, record: Document) -> None:
         for position, rate in enumerate(result.get("acceptance_per_position", ()), 1):
             bar = (block * round(rate * _BAR_WIDTH)).ljust(_BAR_WIDTH)
             console.print(f"   token {position:>2} {bar} {rate:.2f}")
+
+
+def _tabulate_race(attempts: list[Document]) -> Table:
+    headings = ("tried", "method", "depth", "predicted", "measured", "reason", "")
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    gains = [(each["verification"] or {}).get("throughput_gain") for each in attempts]
+    passed = [g for g, each in zip(gains, attempts, strict=True) if each["reason"] == "Passed"]
+    best = max((gain for gain in passed if gain is not None), default=None)
+    for number, (attempt, gain) in enumerate(zip(attempts, gains, strict=True), 1):
+        tuning = Tuning(attempt["speculative_config"])
+        table.add_row(
+            str(number),
+            str(tuning.method or "-"),
+            str(tuning.depth or "-"),
+            format_gain(attempt["predicted_throughput_gain"]),
+            format_gain(gain),
+            attempt["reason"],
+            "fastest" if best is not None and gain == best else "",
+        )
+    return table
 
 
 def _tabulate(measurements: list[Document]) -> Table:

@@ -23,7 +23,7 @@ from jetspec.daemon.observer import Observer
 from jetspec.daemon.state_file import open_store
 from jetspec.host.files import read_text
 from jetspec.host.locations import Locations
-from jetspec.host.models.check import check_model
+from jetspec.host.models.check import check_models
 from jetspec.host.service import UnitReading
 from jetspec.host.store import Corrupt, TooNew
 from jetspec.host.systemd.survey import Survey
@@ -47,11 +47,13 @@ def run(args: argparse.Namespace) -> int:
     obs, reading = _look(args.locations)
     state = track_world(state, obs)
     forecast = forecast_run(state, obs)
-    if isinstance(forecast, CheckModels):
-        reports = tuple(check_model(model, reading.launch) for model in forecast.models)
+    # The served model's config and card can show drafts that its name did not.
+    while isinstance(forecast, CheckModels):
+        known = state.live.reports
+        found = check_models(forecast.models, reading.launch)
+        reports = tuple(known.get(report.model, report) for report in found)
         state = track_world(state, replace(obs, done=Done(forecast, reports=reports)))
         forecast = forecast_run(state, obs)
-    assert isinstance(forecast, Forecast)
     plan = _build_plan(state, obs, reading, forecast, warnings)
     if args.json:
         print(json.dumps(plan, indent=2))
@@ -143,6 +145,7 @@ def _build_plan(
                 "model": option.model,
                 "num_speculative_tokens": option.fixed_depth or "auto",
                 "starts_at": depth or option.fixed_depth,
+                "source": option.source,
                 "download": option.needs_fetch and obs.deployment.can_fetch,
                 "refusal": option.refusal and note(option.refusal),
                 "warnings": [*map(note, option.warnings)],
@@ -157,7 +160,7 @@ def _build_plan(
             "at_most": forecast.restarts_at_most,
         },
         "waits_for": [*map(note, _list_holds(state, obs, forecast))],
-        "warnings": [*map(note, warnings)],
+        "warnings": [*map(note, (*warnings, *obs.catalogue.problems))],
     }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from jetspec.config.file import InvalidFile, read_api_key, read_config
 from jetspec.config.model import Config
 from jetspec.config.prompts import PromptSet, read_prompts
+from jetspec.host.models.catalogue import read_catalogue
 from jetspec.reasons import Finding, Refusal
 from jetspec.tuning import loads_weights
 
@@ -39,6 +40,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         notes += _list_notes(config)
         prompts = _check_named_files(config, path, args.locations.config, errors, notes)
+    # A copy that is checked elsewhere, as Ansible makes, does not answer for the installed drafts.
+    if path.absolute().parent == args.locations.config.parent:
+        errors += read_catalogue(args.locations.catalogue_dir).problems
     if args.json:
         rows = [{"reason": e.reason.value, "message": e.message, "hint": e.hint} for e in errors]
         result = {"file": str(path), "valid": not errors, "errors": rows, "notes": notes}

@@ -35,6 +35,9 @@ class Deployment:
     fixed_kv_cache: bool = False
     """--kv-cache-memory-bytes is set, so the share does not size the cache."""
 
+    async_scheduling: bool = False
+    """--async-scheduling is given, so vLLM will not turn it off for a method that lacks it."""
+
     can_fetch: bool = True
     """A draft can be downloaded into the service's cache while it serves."""
 
@@ -86,6 +89,23 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Shape:
+    """What quantizing or fine-tuning a model leaves as it was."""
+
+    model_type: str
+    hidden_size: int
+    layers: int
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    base_model: str
+    is_quantized: bool
+    """It has the weights of `base_model` in another number format, and no further training."""
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """The parts of a config.json that tell whether a draft fits a target."""
 
@@ -96,8 +116,11 @@ class ModelConfig:
     hidden_size: int | None = None
     target_hidden_size: int | None = None
     window: int | None = None
-    fixed_depth: int | None = None
-    has_mtp: bool = False
+    block: int | None = None
+    """The most tokens that a draft yields, if it yields them all in one pass."""
+
+    mtp_layers: int = 0
+    shape: Shape | None = None
 
 
 @dataclass(frozen=True)
@@ -113,3 +136,4 @@ class ModelReport:
     config: ModelConfig | None = None
     size_bytes: int | None = None
     detail: str = ""
+    card: ModelCard | None = None

@@ -10,6 +10,7 @@ from jetspec.core.run.planner import plan_run
 from jetspec.core.run.runs import open_run
 from jetspec.core.run.search import open_option
 from jetspec.core.run.situation import Situation, Trials, describe_situation
+from jetspec.core.run.untried import hold_after_upgrade
 from jetspec.core.run.window import check_window, estimate_trial
 from jetspec.core.state.effects import CheckModels
 from jetspec.core.state.model import Outcome, Running, State
@@ -49,6 +50,8 @@ def forecast_run(state: State, obs: Observation) -> Forecast | CheckModels:
     if situation.run.is_over:
         return replace(forecast, outcome=situation.run.outcome)
     plan = plan_run(situation)
+    if isinstance(plan.step, Trials) and (held := hold_after_upgrade(situation.run, obs.catalogue)):
+        return replace(forecast, outcome=held)
     changes_kept, situation = plan.keep != situation.kept, replace(situation, kept=plan.keep)
     if not isinstance(plan.step, Trials):
         assert isinstance(plan.step, Outcome)
@@ -98,6 +101,8 @@ def _judge_rules(situation: Situation, forecast: Forecast) -> Forecast | CheckMo
     options = find_options(situation)
     if isinstance(options, CheckModels):
         return options
+    if config.speculation.is_open:
+        options.sort(key=lambda option: option.refusal is not None)
     return replace(
         forecast,
         checks=(*checks, *check_baseline(situation)),

@@ -18,11 +18,13 @@ leads back.
 from dataclasses import dataclass, replace
 
 from jetspec.core.ledger.entries import Candidate
+from jetspec.core.run.checks import find_options
 from jetspec.core.run.outcomes import end_early
 from jetspec.core.run.planner import find_interruption, plan_run
 from jetspec.core.run.runs import may_work, obey_operator
 from jetspec.core.run.situation import Plan, Trials, describe_situation
 from jetspec.core.run.trial import advance_trial, request_measurement, resume_trial
+from jetspec.core.run.untried import hold_after_upgrade
 from jetspec.core.run.window import check_window, estimate_start, estimate_trial
 from jetspec.core.state.effects import CheckModels, Effect, Measure, SendProbe, Work
 from jetspec.core.state.model import Outcome, State, update_run
@@ -76,8 +78,10 @@ def decide(state: State, obs: Observation) -> Decision:
 
 
 def _work_on_run(state: State, obs: Observation) -> Decision:
-    if state.trial or state.run is None or state.run.is_over or not may_work(state, obs):
+    if state.trial or state.run is None or not may_work(state, obs):
         return Decision(stop_drain(state))
+    if state.run.is_over:
+        return Decision(stop_drain(state), work=_look_for_drafts(state, obs))
     situation = describe_situation(state, obs)
     plan = plan_run(situation)
     if closed := _check_removal(state, obs, plan):
@@ -89,6 +93,8 @@ def _work_on_run(state: State, obs: Observation) -> Decision:
     assert state.run is not None
     if isinstance(step, Trials) and obs.blocker:
         step = end_early(state.run, state.kept, Outcome(obs.blocker, False, provisional=True))
+    if isinstance(step, Trials) and (held := hold_after_upgrade(state.run, obs.catalogue)):
+        return Decision(update_run(state, outcome=held))
     if isinstance(step, Outcome):
         return _end_run(state, obs, step)
     if isinstance(step, CheckModels):
@@ -97,6 +103,15 @@ def _work_on_run(state: State, obs: Observation) -> Decision:
     if step.fetch and first.tuning != find_running(state, obs.unit):
         return Decision(stop_drain(state), work=step.fetch)
     return _begin_when_allowed(state, obs, first)
+
+
+def _look_for_drafts(state: State, obs: Observation) -> CheckModels | None:
+    """After a run, only so that the status can say what is untried."""
+    speculation = obs.config.speculation
+    if not (speculation.enabled and speculation.is_open and state.is_resting) or obs.unmanageable:
+        return None
+    options = find_options(describe_situation(state, obs))
+    return options if isinstance(options, CheckModels) else None
 
 
 def _is_ready(state: State, obs: Observation) -> bool:
@@ -129,6 +144,8 @@ def _end_run(state: State, obs: Observation, outcome: Outcome) -> Decision:
     # A refusal that stands is not written again for each small change in its figures.
     if before is None or before.finding.reason is not outcome.finding.reason:
         state = close_run(state, obs, outcome)
+    if outcome.provisional and state.run and state.run.outcome:
+        state = update_run(state, outcome=replace(state.run.outcome, edition=obs.catalogue.edition))
     due = obs.now - state.live.checked_at >= RECHECK_INTERVALS * obs.config.verify.watch_interval
     if outcome.provisional and due and outcome.finding.reason in _MAY_APPEAR and state.live.reports:
         return Decision(state, work=CheckModels(tuple(state.live.reports)))

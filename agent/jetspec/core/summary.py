@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jetspec.core.drafts.options import Option, is_option
 from jetspec.core.ledger.conditions import holds
 from jetspec.core.ledger.entries import Verdict
 from jetspec.core.loop import Decision
 from jetspec.core.run.checks import check_baseline, check_service, find_options
 from jetspec.core.run.situation import Situation, describe_situation
+from jetspec.core.run.untried import warn_of_untried
 from jetspec.core.state.effects import Fetch, Measure
 from jetspec.core.state.model import NEVER, Down, State
 from jetspec.core.state.observation import Observation, read_conditions
@@ -90,11 +92,19 @@ def _warn_of_speculation(situation: Situation, measured: bool) -> list[Finding]:
     options = find_options(situation)
     if isinstance(options, list):
         usable = [option for option in options if option.refusal is None]
-        warnings += usable[0].warnings if usable else ()
+        warnings += _find_in_focus(situation, usable).warnings if usable else ()
+        warnings += filter(None, [warn_of_untried(situation, options)])
         if not any(option.model for option in usable):
             # With no draft to download, it is no matter that one could not be.
             warnings = [w for w in warnings if w.reason is not Reason.DRAFT_NOT_FETCHED]
+    warnings += situation.catalogue.problems
     return warnings + [problem for problem in situation.fetched.values() if problem]
+
+
+def _find_in_focus(situation: Situation, options: list[Option]) -> Option:
+    """The one that runs or is kept, else the first."""
+    tunings = [each for each in (situation.running, situation.kept_tuning) if each]
+    return next((o for each in tunings for o in options if is_option(each, o)), options[0])
 
 
 def _describe_motion(decision: Decision, obs: Observation) -> Summary | None:

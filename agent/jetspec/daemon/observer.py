@@ -22,7 +22,7 @@ class Observer:
     def __init__(self, locations: Locations) -> None:
         self._sysroot = locations.sysroot
         self._requests = Requests(locations)
-        self._catalogue = read_catalogue()
+        self._catalogue_dir = locations.catalogue_dir
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._agent = os.urandom(8).hex()
 
@@ -42,7 +42,7 @@ class Observer:
             agent=self._agent,
             config=config,
             unit=reading.view,
-            catalogue=self._catalogue,
+            catalogue=read_catalogue(self._catalogue_dir),
             has_config=loaded is not None,
             prompts_digest=loaded.prompts_digest if loaded else "",
             endpoint_digest=digest(endpoint.url, endpoint.api_key),

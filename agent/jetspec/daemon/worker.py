@@ -21,7 +21,7 @@ from jetspec.core.state.effects import CheckModels, Fetch, Measure, Work
 from jetspec.core.state.observation import Done
 from jetspec.daemon.config_reader import LoadedConfig
 from jetspec.daemon.logs import log
-from jetspec.host.models.check import check_model
+from jetspec.host.models.check import check_models
 from jetspec.host.models.fetch import Spawn, fetch_model
 from jetspec.reasons import Finding, Reason
 from jetspec.report.status import Step
@@ -111,7 +111,7 @@ class _Job:
     def _do(self, work: Work) -> Done:
         launch = self._context.launch
         if isinstance(work, CheckModels):
-            return Done(work, reports=tuple(check_model(model, launch) for model in work.models))
+            return Done(work, reports=check_models(work.models, launch))
         if isinstance(work, Measure):
             return self._measure(work)
 

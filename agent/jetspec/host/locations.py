@@ -24,6 +24,10 @@ class Locations(NamedTuple):
         return self.runtime_dir / "jetspec.prom"
 
     @property
+    def catalogue_dir(self) -> Path:
+        return self.config.parent / "catalogue.d"
+
+    @property
     def history_dir(self) -> Path:
         return self.state_dir / "runs"
 

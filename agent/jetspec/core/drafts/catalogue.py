@@ -1,52 +1,66 @@
-"""Find the published drafts for a served model, whatever its build or folder is called."""
+"""The published drafts and the operator's own, and which of them are for a served model."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-_PUBLISHERS = frozenset(
-    {"ai", "deepseek", "google", "huggingfacetb", "llama", "meta", "nvidia", "openai", "qwen"}
-    | {"redhatai", "unsloth"}
-)
-# Words that name a number format or a file format. Any other word may mean other weights.
-_BUILD_WORD = re.compile(
-    r"(nv|mx|b)?(fp|f)\d+|u?int\d+|w\d+(a(fp)?\d+)?(kv\d+)?|a\d+|e\dm\d|\d+bits?|g\d+|\d+g|i?q\d"
-    r"|nvfp4a16|mxfp4a16|nf4|awq|gptq|gguf|bnb|marlin|gemm|autoround|quantized|quant|dynamic|static"
-    r"|block|kv|qat|hf|unsloth|safetensors|k|m|s|0"
-)
+from jetspec.core.drafts.recognition import recognise
+from jetspec.core.facts import ModelReport, Shape
+from jetspec.reasons import Finding
 
 
 @dataclass(frozen=True)
 class Entry:
     method: str
-    model: str
+    model: str | None
+    """None: the head is in the served model's own checkpoint."""
+
     targets: tuple[str, ...]
-    """Names of the models it drafts for, without their publisher."""
+    """Names of the models that it drafts for."""
+
+    depth: int | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    min_vllm_version: str | None = None
+    rank: int = 0
+    """Lower is tried earlier."""
+
+    source: str | None = None
+    is_operators: bool = False
+
+
+@dataclass(frozen=True)
+class Match:
+    entry: Entry
+    doubt: str | None = None
+    """Why the served model may not be the one that the draft was made for."""
 
 
 @dataclass(frozen=True)
 class Catalogue:
     entries: tuple[Entry, ...] = ()
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    edition: str = ""
+    """Changes when an upgrade of jetspec may have brought another draft, or lifted a refusal."""
 
-    def find(self, method: str, target: str) -> tuple[str, ...]:
-        names = _list_names(target)
-        return tuple(
-            entry.model
-            for entry in self.entries
-            if entry.method == method and any("".join(_split(t)) in names for t in entry.targets)
-        )
+    problems: tuple[Finding, ...] = ()
+    """With the operator's files, which are then left out."""
 
+    def find(self, served: ModelReport) -> list[Match]:
+        """Each draft once, from the first entry that lists it; the sure matches first."""
+        # The operator's names must not hide the published drafts for the same model.
+        own = self._match([each for each in self.entries if each.is_operators], served)
+        published = self._match([each for each in self.entries if not each.is_operators], served)
+        first: dict[tuple[str, str | None], Match] = {}
+        for match in sorted([*own, *published], key=lambda match: match.doubt is not None):
+            first.setdefault((match.entry.method, match.entry.model), match)
+        return list(first.values())
 
-def _split(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", name.lower())
-
-
-def _list_names(target: str) -> set[str]:
-    """The target's name, with and without leading publishers and trailing build words."""
-    cached = re.search(r"models--[^/]+?--([^/]+)", target)
-    words = _split(cached[1] if cached else target.rstrip("/").rpartition("/")[2])
-    start, end = 0, len(words)
-    while start < end and words[start] in _PUBLISHERS:
-        start += 1
-    while start < end and _BUILD_WORD.fullmatch(words[end - 1]):
-        end -= 1
-    return {"".join(words[i:j]) for i in range(start + 1) for j in range(end, len(words) + 1)}
+    def _match(self, entries: list[Entry], served: ModelReport) -> list[Match]:
+        targets = dict.fromkeys(target for entry in entries for target in entry.targets)
+        doubts = recognise(served, targets, self.shapes)
+        return [
+            Match(entry, doubts[target])
+            for entry in entries
+            for target in entry.targets
+            if target in doubts
+        ]

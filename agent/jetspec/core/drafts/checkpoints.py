@@ -1,12 +1,16 @@
-"""What a model's config.json and list of files say about it."""
+"""What a model's config.json, card and list of files say about it."""
 
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jetspec.core.facts import ModelConfig
+import yaml
+
+from jetspec.core.facts import ModelCard, ModelConfig, Shape
 
 INDEX = "model.safetensors.index.json"
+CARD = "README.md"
+_MAX_FRONT_MATTER = 16 << 10
 _SPECULATORS = {"peagle": "eagle3", "dflash2": "dflash"}
 _MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _MTP_WITH_NO_KEY = ("qwen3_next", "longcat_flash")
@@ -26,9 +30,27 @@ def parse_model_config(config: Mapping[str, Any]) -> ModelConfig:
         hidden_size=_count(flat, "hidden_size"),
         target_hidden_size=_count(flat, "target_hidden_size", "backbone_hidden_size"),
         window=_count(flat, "max_position_embeddings"),
-        fixed_depth=_tell_depth(method, flat),
-        has_mtp=bool(_count(flat, *_MTP_KEYS)) or config.get("model_type") in _MTP_WITH_NO_KEY,
+        block=_tell_block(method, flat),
+        mtp_layers=_count(flat, *_MTP_KEYS) or int(config.get("model_type") in _MTP_WITH_NO_KEY),
+        shape=_tell_shape(config, flat),
     )
+
+
+def parse_card(text: str) -> ModelCard | None:
+    """From the YAML at the head of a README. None unless it names exactly one base model."""
+    head = re.match(r"\ufeff?\s*---\s*\n(.*?)\n---", text[:_MAX_FRONT_MATTER], re.DOTALL)
+    try:
+        # Every value is read as text, so that no odd date or tag elsewhere in it matters.
+        fields = yaml.load(head[1], yaml.BaseLoader) if head else None
+    except (yaml.YAMLError, RecursionError):
+        return None
+    if not isinstance(fields, dict):
+        return None
+    base = fields.get("base_model")
+    base = base[0] if isinstance(base, list) and len(base) == 1 else base
+    if not (base and isinstance(base, str)):
+        return None
+    return ModelCard(base[:200], fields.get("base_model_relation") == "quantized")
 
 
 def choose_weights(names: Iterable[str], index: Mapping[str, Any] | None) -> list[str]:
@@ -51,6 +73,9 @@ def _tell_method(config: Mapping[str, Any], flat: Mapping[str, Any]) -> str | No
             return method
     if kind == "mlp_speculator":
         return kind
+    # Muse Glimmer's assistant is a block draft in all but name; Gemma's drafts token by token.
+    if "dflash_config" in config or _is_block_assistant(kind, architectures, config):
+        return "dflash"
     if kind.endswith(("_mtp", "_assistant")):
         return "mtp"
     # The first EAGLE-3 heads call themselves Llama, and differ only in a reduced vocabulary.
@@ -61,8 +86,23 @@ def _tell_method(config: Mapping[str, Any], flat: Mapping[str, Any]) -> str | No
     return "draft_model" if whole else None
 
 
-def _tell_depth(method: str | None, flat: Mapping[str, Any]) -> int | None:
-    """Only a draft trained to emit a whole block fixes the depth; others run a token at a time."""
+def _is_block_assistant(kind: str, architectures: str, config: Mapping[str, Any]) -> bool:
+    if kind == "muse_glimmer_assistant" or "museglimmerassistant" in architectures:
+        return True
+    return kind.endswith("_assistant") and bool(_count(config, "block_size"))
+
+
+def _tell_shape(config: Mapping[str, Any], flat: Mapping[str, Any]) -> Shape | None:
+    kind = config.get("model_type")
+    width, layers, tokens = (
+        _count(flat, key) for key in ("hidden_size", "num_hidden_layers", "vocab_size")
+    )
+    if not (isinstance(kind, str) and width and layers and tokens):
+        return None
+    return Shape(kind.removesuffix("_text"), width, layers, tokens)
+
+
+def _tell_block(method: str | None, flat: Mapping[str, Any]) -> int | None:
     if method in ("medusa", "mlp_speculator"):
         return _count(flat, "n_predict", "num_heads", "medusa_num_heads")
     if method not in ("dflash", "dspark"):
@@ -70,7 +110,10 @@ def _tell_depth(method: str | None, flat: Mapping[str, Any]) -> int | None:
     try:
         return _count(flat["speculators_config"]["proposal_methods"][0], "speculative_tokens")
     except (LookupError, TypeError, AttributeError):
-        block = _count(flat, "block_size", "dspark_block_size")
+        inner = flat.get("dflash_config")
+        keys = {**flat, **inner} if isinstance(inner, dict) else flat
+        # The first place of a DFlash block holds the token that is already known.
+        block = _count(keys, "block_size", "dspark_block_size")
         return block - 1 if method == "dflash" and block and block > 1 else block
 
 

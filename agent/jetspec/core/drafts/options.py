@@ -1,26 +1,32 @@
-"""Which methods and drafts to try, in what order, and which of them cannot work."""
+"""Which methods and drafts to try, in what order, and with which settings."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jetspec.config.drafts import USUAL_RANK
 from jetspec.config.model import Config, Speculation
-from jetspec.core.drafts.catalogue import Catalogue
-from jetspec.core.facts import Device, ModelConfig, ModelReport
+from jetspec.core.drafts.catalogue import Catalogue, Match
+from jetspec.core.drafts.objections import Setting, count_mtp_layers, list_doubts, list_objections
+from jetspec.core.facts import Device, ModelReport
 from jetspec.core.rules.guards import lift_refusal
-from jetspec.core.rules.runtimes import BOARD_NAMES, SMALL_BOARDS, describe_runtime, lacks_method
+from jetspec.core.rules.runtimes import lacks_async
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning, loads_weights
 
 BATCH_LIMIT = "num_speculative_tokens_per_batch_size"
 
-_AUTO_ORDER = ("eagle3", "mtp", "draft_model", "ngram")
-_NEEDS_MODEL = ("eagle3", "eagle", "draft_model", "dflash", "medusa", "mlp_speculator")
-_READS_HIDDEN_STATES = ("eagle3", "eagle", "dflash")
+_HEADS = ("mtp", "eagle3", "dflash", "dspark", "eagle")
+_ALWAYS_LISTED = ("mtp", "eagle3", "draft_model", "ngram")
+"""With no draft, these are listed all the same, to say so."""
+
 # vLLM's own default, 5 to 5, drafts only once five tokens in a row have repeated.
 _LOOKUP_MIN, _LOOKUP_MAX = 2, 4
 _OF_ONE_DRAFT = ("model", "revision", "code_revision", "quantization")
+
+_Pair = tuple[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -28,18 +34,36 @@ class Option:
     method: str
     model: str | None = None
     fixed_depth: int | None = None
-    """The operator's number, else one that the draft's config fixes. None: free to search."""
+    """The operator's number. None: free to search."""
 
     refusal: Finding | None = None
     warnings: tuple[Finding, ...] = ()
     needs_fetch: bool = False
+    start: int | None = None
+    """The depth that its publisher starts from."""
+
+    block: int | None = None
+    multiple: int = 1
+    """A depth above this must be a multiple of it."""
+
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Its publisher's keys for --speculative-config."""
+
+    source: str | None = None
+    is_operators: bool = False
+    is_doubtful: bool = False
+    """It may have been made for another model than the served one."""
+
+    def describe(self) -> str:
+        return f"{self.method} ({self.model})" if self.model else self.method
 
 
 def models_to_check(
-    config: Config, target: str, catalogue: Catalogue, in_use: Sequence[Tuning] = ()
+    config: Config, served: ModelReport, catalogue: Catalogue, in_use: Sequence[Tuning] = ()
 ) -> tuple[str, ...]:
-    drafts = (model for _, model in _list_pairs(config, target, catalogue, in_use) if model)
-    return tuple(dict.fromkeys((target, *drafts)))
+    """The served model first. Its report can show more drafts than its name did."""
+    pairs = _list_pairs(config, _find_matches(catalogue, served), in_use)
+    return tuple(dict.fromkeys((served.model, *(model for _, model in pairs if model))))
 
 
 def list_options(
@@ -51,23 +75,28 @@ def list_options(
     catalogue: Catalogue,
     reports: Mapping[str, ModelReport],
     in_use: Sequence[Tuning] = (),
+    async_scheduling: bool = False,
 ) -> list[Option]:
-    """Every option in the order to try it, the refused ones included. Never empty.
+    """Every option, the most promising first and the refused ones included. Never empty.
 
     `in_use` are commands that are known to start here, whose drafts come before the catalogue's.
     """
     served = reports.get(target) or ModelReport(target, "unknown")
+    setting = Setting(config, device, served, max_model_len, version, async_scheduling)
+    matches = _find_matches(catalogue, served)
+    pairs = _list_pairs(config, matches, in_use)
+    if config.speculation.is_open and async_scheduling and lacks_async(version, "ngram"):
+        pairs = list(dict.fromkeys([*pairs, ("ngram_gpu", None)]))
     options = []
-    for method, model in _list_pairs(config, target, catalogue, in_use):
+    for method, model in pairs:
         draft = (reports.get(model) or ModelReport(model, "unknown")) if model else None
         if draft and method == "auto":
-            method = (draft.config and draft.config.method) or guess_method(draft.model)
-        option = _judge(config, device, max_model_len, version, method, served, draft)
-        if any(is_option(tuning, option) for tuning in in_use):
-            # That it has run here says more than any check can.
-            doubts = tuple(w for w in option.warnings if w.reason is Reason.DRAFT_WINDOW)
-            option = Option(method, model, option.fixed_depth, warnings=doubts)
-        options.append(option)
+            listed = (each for each, named in matches if named == model)
+            shown = draft.config and draft.config.method
+            method = shown or next(listed, None) or guess_method(draft.model)
+        option = _judge(setting, method, draft, matches.get((method, model)))
+        used = next((tuning for tuning in in_use if is_option(tuning, option)), None)
+        options.append(_trust(option, used) if used else option)
     return options
 
 
@@ -81,6 +110,7 @@ def build_speculative(
     config["num_speculative_tokens"] = depth
     if option.model:
         config["draft_tensor_parallel_size"] = 1
+    config |= option.extra
     if option.method in ("ngram", "ngram_gpu"):
         # vLLM rejects a minimum above the maximum, so our defaults give way to the operator's.
         low, high = extra.get("prompt_lookup_min"), extra.get("prompt_lookup_max")
@@ -151,177 +181,95 @@ def _change_depth(tuning: Tuning, depth: int | None) -> dict[str, Any]:
     return config
 
 
+def _find_matches(catalogue: Catalogue, served: ModelReport) -> dict[_Pair, Match]:
+    return {(each.entry.method, each.entry.model): each for each in catalogue.find(served)}
+
+
 def _list_pairs(
-    config: Config, target: str, catalogue: Catalogue, in_use: Sequence[Tuning]
-) -> list[tuple[str, str | None]]:
+    config: Config, matches: Mapping[_Pair, Match], in_use: Sequence[Tuning]
+) -> list[_Pair]:
     speculation = config.speculation
     if not loads_weights(speculation.method):
         return [(speculation.method, None)]
     pairs = [_name_pair(tuning) for tuning in in_use if _allows_draft(speculation, tuning)]
-    used = [(method, model) for method, model in dict.fromkeys(pairs) if method]
+    used: list[_Pair] = [(method, model) for method, model in dict.fromkeys(pairs) if method]
     if speculation.model:
         methods = {model: method for method, model in used}
         return [(methods.get(model, speculation.method), model) for model in speculation.model]
-    order = list(_AUTO_ORDER) if speculation.method == "auto" else [speculation.method]
-    for method in dict.fromkeys(method for method, _ in used if method not in order):
-        # Another kind of head ranks with the heads, and a method with no weights comes last.
-        order.insert(order.index("draft_model") if loads_weights(method) else len(order), method)
-    return [
-        (method, model)
-        for method in order
-        for model in [model for each, model in used if each == method]
-        or catalogue.find(method, target)
-        or [None]
+    # A draft that runs takes the place of the published ones for its method.
+    listed = used + [
+        pair
+        for pair, match in matches.items()
+        if speculation.method in ("auto", pair[0])
+        and pair not in used
+        and (match.entry.is_operators or pair[0] not in dict(used))
     ]
+    wanted = _ALWAYS_LISTED if speculation.method == "auto" else (speculation.method,)
+    listed += [(method, None) for method in wanted if method not in dict(listed)]
+    return _put_in_order(listed, matches, used)
 
 
-def _judge(
-    config: Config,
-    device: Device,
-    max_model_len: int | None,
-    version: str | None,
-    method: str,
-    served: ModelReport,
-    draft: ModelReport | None,
-) -> Option:
-    speculation = config.speculation
-    automatic = speculation.method == "auto"
-    # Each objection, and whether `force` lifts it.
-    objections = [
-        (_check_target(served), False),
-        (_check_board(device, method), method != "eagle3"),
-        (_check_version(device, version, method), True),
-        (_check_draft(config, method, served, draft), False),
-        (None if draft else _check_own_head(method, served, automatic), not automatic),
-    ]
-    found = [
-        (finding, speculation.force and liftable) for finding, liftable in objections if finding
-    ]
-    refusal = next((finding for finding, lifted in found if not lifted), None)
-    depth = (
-        None if speculation.num_speculative_tokens == "auto" else speculation.num_speculative_tokens
+def _put_in_order(
+    pairs: list[_Pair], matches: Mapping[_Pair, Match], used: list[_Pair]
+) -> list[_Pair]:
+    """Heads, then small models, then methods with no weights."""
+    keys, seen = {}, Counter[str]()
+    for pair in pairs:
+        method, match = pair[0], matches.get(pair)
+        entry = match.entry if match else None
+        keys[pair] = (
+            not loads_weights(method),
+            bool(pair[1] and match and match.doubt) and pair not in used,
+            not (entry and entry.is_operators),
+            method == "draft_model",
+            0 if pair in used else entry.rank if entry else USUAL_RANK,
+            seen[method],
+            _HEADS.index(method) if method in _HEADS else len(_HEADS),
+        )
+        seen[method] += 1
+    return sorted(pairs, key=keys.__getitem__)
+
+
+def _judge(setting: Setting, method: str, draft: ModelReport | None, match: Match | None) -> Option:
+    speculation, entry = setting.config.speculation, match.entry if match else None
+    # A head in the checkpoint is the model's own, and a draft that the file names is meant.
+    doubt = match.doubt if match and draft and not speculation.model else None
+    asked = speculation.num_speculative_tokens
+    option = Option(
+        method,
+        draft.model if draft else None,
+        None if asked == "auto" else asked,
+        block=draft.config.block if draft and draft.config else None,
+        multiple=count_mtp_layers(method, draft or setting.served),
+        is_doubtful=doubt is not None,
     )
-    if depth is None and draft and draft.config:
-        depth = draft.config.fixed_depth
-    model = draft.model if draft else None
-    if refusal:
-        return Option(method, model, depth, refusal)
-    warnings = [lift_refusal(finding) for finding, _ in found]
+    if entry:
+        option = replace(option, start=entry.depth, extra=entry.extra, source=entry.source)
+        option = replace(option, is_operators=entry.is_operators)
+    objections = list_objections(setting, method, draft, entry)
+    standing = (each for each, liftable in objections if not (speculation.force and liftable))
+    if refusal := next(standing, None):
+        return replace(option, refusal=refusal)
+    warnings = [lift_refusal(finding) for finding, _ in objections]
+    if doubt:
+        message = f"The draft {option.model} may not be for {setting.served.model}: {doubt}."
+        hint = "If it is, list the served model as its target in catalogue.d."
+        warnings.append(Finding(Reason.DRAFT_UNCHECKED, message, hint))
     if draft:
-        warnings += _list_doubts(config, max_model_len, served, draft)
-    fetch = draft is not None and draft.state == "remote" and "revision" not in speculation.extra
-    return Option(method, model, depth, None, tuple(warnings), fetch)
+        warnings += list_doubts(setting, draft)
+    fetch = draft is not None and draft.state == "remote"
+    is_pinned = "revision" in speculation.extra or "revision" in option.extra
+    return replace(option, warnings=tuple(warnings), needs_fetch=fetch and not is_pinned)
 
 
-def _check_target(served: ModelReport) -> Finding | None:
-    if served.config is None or served.config.method not in ("eagle3", "dflash", "dspark"):
-        return None
-    return Finding(
-        Reason.UNIT_NOT_MANAGEABLE,
-        f"The served model {served.model} is itself a speculator, so vLLM speculates with no flag "
-        "and there is no baseline to measure.",
-        "Serve the model that it drafts for, and name the speculator as model under [speculation].",
+def _trust(option: Option, used: Tuning) -> Option:
+    """That it has run here says more than any check can, or any key that is published later."""
+    keys = used.speculative or {}
+    return replace(
+        option,
+        refusal=None,
+        warnings=tuple(each for each in option.warnings if each.reason is Reason.DRAFT_WINDOW),
+        needs_fetch=False,
+        extra={key: value for key, value in option.extra.items() if key in keys},
+        is_doubtful=False,
     )
-
-
-def _check_board(device: Device, method: str) -> Finding | None:
-    if device.board not in SMALL_BOARDS or not loads_weights(method):
-        return None
-    hint = 'Use method = "ngram", which loads no weights'
-    return Finding(
-        Reason.UNSUPPORTED_BOARD,
-        f"{BOARD_NAMES[device.board]} has too little memory for the weights that {method} loads.",
-        f"{hint}." if method == "eagle3" else f"{hint}, or set force = true.",
-    )
-
-
-def _check_version(device: Device, version: str | None, method: str) -> Finding | None:
-    if not lacks_method(version, method):
-        return None
-    hint = f"Choose another method, or a newer vLLM. {describe_runtime(device)}"
-    return Finding(Reason.WRONG_RUNTIME, f"vLLM {version} does not have {method}.", hint)
-
-
-def _check_own_head(method: str, served: ModelReport, automatic: bool) -> Finding | None:
-    if method != "mtp" or (served.config.has_mtp if served.config else not automatic):
-        return None
-    if served.config is None:
-        message = f"The config.json of {served.model} could not be read to look for an MTP head."
-        return Finding(Reason.NO_DRAFT, message, 'If it has one, set method = "mtp".')
-    message = f"The config.json of {served.model} shows no MTP head."
-    return Finding(Reason.NO_DRAFT, message, 'Name a draft as model, or use method = "auto".')
-
-
-def _check_draft(
-    config: Config, method: str, served: ModelReport, draft: ModelReport | None
-) -> Finding | None:
-    if draft is None:
-        if method not in _NEEDS_MODEL:
-            return None
-        return Finding(
-            Reason.NO_DRAFT,
-            f"jetspec knows no published {method} draft for {served.model}.",
-            'Name one as model under [speculation], or use method = "ngram", which needs none.',
-        )
-    if draft.state == "gated":
-        problem = f"is gated: {draft.detail or 'the service may not download it'}"
-        hint = "Accept its licence on the hub, and give the service an HF_TOKEN of that account."
-    elif draft.state == "absent":
-        problem = f"is missing: {draft.detail or 'it was not found'}"
-        hint = "Check its spelling, or put it where the service can read it; jetspec looks again."
-    elif draft.config and (misfit := _find_misfit(config, method, served, draft.config)):
-        problem = misfit
-        hint = f"Name a draft made for {served.model}, with the method that it was made for."
-    else:
-        return None
-    return Finding(Reason.DRAFT_UNAVAILABLE, f"The draft {draft.model} {problem}.", hint)
-
-
-def _find_misfit(
-    config: Config, method: str, served: ModelReport, draft: ModelConfig
-) -> str | None:
-    if method in _READS_HIDDEN_STATES and draft.method == "draft_model":
-        return f"is a whole language model, not a head for {method}"
-    if method == "draft_model" and draft.method not in (None, method):
-        return f"is a head for {draft.method}, not a whole language model"
-    target = served.config or ModelConfig()
-    mapped = config.speculation.extra.get("use_heterogeneous_vocab")
-    shares_tokens = method in _READS_HIDDEN_STATES or (method == "draft_model" and not mapped)
-    if shares_tokens and _differ(draft.vocab_size, target.vocab_size):
-        return (
-            f"has a vocabulary of {draft.vocab_size:,} tokens, "
-            f"and the served model has {target.vocab_size:,}"
-        )
-    width = draft.target_hidden_size or (method in _READS_HIDDEN_STATES and draft.hidden_size)
-    if _differ(width, target.hidden_size):
-        return f"expects a hidden size of {width}, and the served model has {target.hidden_size}"
-    return None
-
-
-def _differ(one: int | None, other: int | None) -> bool:
-    return bool(one and other and one != other)
-
-
-def _list_doubts(
-    config: Config, max_model_len: int | None, served: ModelReport, draft: ModelReport
-) -> list[Finding]:
-    doubts = []
-    unread = next((report for report in (draft, served) if report.config is None), None)
-    if draft.state == "unknown" or unread:
-        what = "checked" if draft.state == "unknown" else f"compared with {served.model}"
-        why = (draft if draft.state == "unknown" else unread or draft).detail
-        message = f"The draft {draft.model} could not be {what}: {why or 'no config was read'}."
-        doubts.append(Finding(Reason.DRAFT_UNCHECKED, message))
-    window = draft.config.window if draft.config else None
-    if window and max_model_len and window < max_model_len:
-        message = (
-            f"The draft {draft.model} has a window of {window:,} tokens and the server takes "
-            f"{max_model_len:,}; some releases of vLLM crash on a longer request."
-        )
-        hint = f"Choose a draft with a longer window, or lower --max-model-len to {window}."
-        doubts.append(Finding(Reason.DRAFT_WINDOW, message, hint))
-    if "revision" in config.speculation.extra and not draft.model.startswith(("/", ".")):
-        message = f"jetspec checks and downloads only the main revision of {draft.model}."
-        hint = "Download the revision named in [speculation.extra] into the service's cache first."
-        doubts.append(Finding(Reason.DRAFT_NOT_FETCHED, message, hint))
-    return doubts

@@ -1,4 +1,4 @@
-"""The rules that can be judged before any restart. Those about a draft are in drafts.py."""
+"""The rules that can be judged before any restart. Those about a draft are in drafts/."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +18,8 @@ from jetspec.tuning import loads_weights
 _WARN_STREAMS = 3
 _REFUSE_STREAMS = 8
 _WARN_PREFILL = 0.5
+_STARTING_DEPTHS = {"mtp": 3, "dspark": 4, "dflash": 15}
+"""From NVIDIA's tutorial for Jetson. The other methods start by board."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Check:
     """One sentence for `plan`, whatever the result."""
 
 
-def starting_depth(device: Device) -> int:
-    return 5 if device.board == "thor" else 3
+def starting_depth(device: Device, method: str = "eagle3") -> int:
+    return _STARTING_DEPTHS.get(method, 5 if device.board == "thor" else 3)
 
 
 def lift_refusal(finding: Finding) -> Finding:
@@ -39,12 +41,19 @@ def lift_refusal(finding: Finding) -> Finding:
 
 
 def check_service(
-    config: Config, device: Device, deployment: Deployment, server: ServerFacts | None
+    config: Config,
+    device: Device,
+    deployment: Deployment,
+    server: ServerFacts | None,
+    last_version: str | None = None,
 ) -> list[Check]:
-    """Rules about speculation apply only when it is asked for: nothing blocks the off switch."""
+    """Rules about speculation apply only when it is asked for: nothing blocks the off switch.
+
+    `last_version` stands in while the server restarts, and so does not say its own.
+    """
     speculation = [
         _check_board(device),
-        _check_runtime(config, device, deployment, server),
+        _check_runtime(config, device, deployment, (server and server.version) or last_version),
         _check_concurrency(config),
         _check_power_mode(device),
         _check_request(config),
@@ -98,14 +107,14 @@ def _check_board(device: Device) -> Check:
         return _warn("board", Finding(Reason.UNSUPPORTED_BOARD, message))
     name = BOARD_NAMES[device.board]
     if device.board in SMALL_BOARDS:
-        return _ok("board", f"{name} has room only for methods with no weights, such as ngram.")
+        return _ok("board", f"{name} has room only for mtp and for methods with no weights.")
     return _ok("board", f"{name} supports speculative decoding.")
 
 
 def _check_runtime(
-    config: Config, device: Device, deployment: Deployment, server: ServerFacts | None
+    config: Config, device: Device, deployment: Deployment, version: str | None
 ) -> Check:
-    result, message = judge_runtime(device, deployment, server.version if server else None)
+    result, message = judge_runtime(device, deployment, version)
     if result == "ok":
         return _ok("runtime", message)
     finding = Finding(Reason.WRONG_RUNTIME, message, describe_runtime(device))

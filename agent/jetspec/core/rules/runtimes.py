@@ -18,8 +18,18 @@ BOARD_NAMES: dict[Board, str] = {
 
 _FIRST_UPSTREAM_L4T = 39
 _FIRST_UPSTREAM_VLLM = (0, 20)
-_FIRST_WITH_BATCH_LIMIT = (0, 32)
-_LAST_KNOWN_WITHOUT = {"draft_model": (0, 13), "dspark": (0, 20)}
+_FIRST_WITH_BATCH_LIMIT = (0, 24)
+# From vLLM's source. Only what is known to be missing is refused, so a method may be in neither.
+_FIRST_WITH = {
+    "mtp": (0, 11),
+    "draft_model": (0, 15),
+    "ngram_gpu": (0, 18),
+    "dflash": (0, 20),
+    "dspark": (0, 25),
+}
+_FIRST_WITHOUT = {"medusa": (0, 33), "mlp_speculator": (0, 33)}
+_SYNCHRONOUS = ("ngram", "suffix", "medusa", "mlp_speculator")
+_LAST_SYNCHRONOUS = (0, 32)
 
 Judgement = tuple[Literal["ok", "warn", "refuse"], str]
 
@@ -38,8 +48,21 @@ def has_batch_limit(version: str | None) -> bool:
 
 
 def lacks_method(version: str | None, method: str) -> bool:
+    if (parsed := parse_version(version)) is None:
+        return False
+    is_gone = method in _FIRST_WITHOUT and parsed >= _FIRST_WITHOUT[method]
+    return is_gone or parsed < _FIRST_WITH.get(method, (0, 0))
+
+
+def lacks_async(version: str | None, method: str) -> bool:
+    """Whether this vLLM is known to reject the method beside --async-scheduling."""
     parsed = parse_version(version)
-    return parsed is not None and parsed <= _LAST_KNOWN_WITHOUT.get(method, (0, 0))
+    return method in _SYNCHRONOUS and parsed is not None and parsed <= _LAST_SYNCHRONOUS
+
+
+def is_older(version: str | None, than: str | None) -> bool:
+    one, other = parse_version(version), parse_version(than)
+    return one is not None and other is not None and one < other
 
 
 def needs_upstream(device: Device) -> bool | None:
@@ -68,10 +91,11 @@ def judge_runtime(device: Device, deployment: Deployment, version: str | None) -
     kind = _classify_image(image) if image else None
     if upstream is None:
         return "warn", f"The L4T release of this {platform} is not known, nor its runtime."
-    for_other_release = kind == ("orin" if upstream else "upstream")
-    for_other_board = kind == "thor" and device.board != "thor"
-    if for_other_release or for_other_board:
+    if kind == ("orin" if device.board == "thor" else "thor"):
         return "refuse", f"The image {image} is not built for {platform}."
+    if kind == ("orin" if upstream else "upstream"):
+        # NVIDIA's own pages use both images on Orin, and no trial begins unless it serves.
+        return "warn", f"The image {image} is meant for another L4T release than {platform}."
     version = version or (_split_image(image)[1] if image and kind == "upstream" else None)
     parsed = parse_version(version)
     if upstream and parsed is not None and parsed < _FIRST_UPSTREAM_VLLM:

@@ -1,6 +1,7 @@
 """The rules and the drafts, applied to one situation."""
 
 from jetspec.core.drafts.options import Option, list_options, models_to_check
+from jetspec.core.facts import ModelReport
 from jetspec.core.rules import guards
 from jetspec.core.run.situation import Situation
 from jetspec.core.state.effects import CheckModels
@@ -12,7 +13,8 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
     identity, deployment = situation.identity, situation.deployment
     target = identity.model if identity else deployment.model or ""
     in_use = (situation.incumbent, situation.own)
-    models = models_to_check(situation.config, target, situation.catalogue, in_use)
+    served = situation.reports.get(target) or ModelReport(target, "unknown")
+    models = models_to_check(situation.config, served, situation.catalogue, in_use)
     if any(model not in situation.reports for model in models):
         return CheckModels(models)
     return list_options(
@@ -24,12 +26,14 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
         situation.catalogue,
         situation.reports,
         in_use,
+        deployment.async_scheduling,
     )
 
 
 def check_service(situation: Situation) -> list[guards.Check]:
+    version = situation.identity.version if situation.identity else None
     return guards.check_service(
-        situation.config, situation.device, situation.deployment, situation.server
+        situation.config, situation.device, situation.deployment, situation.server, version
     )
 
 

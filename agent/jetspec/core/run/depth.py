@@ -26,6 +26,7 @@ _PASS_MARGIN = 0.03
 
 _FIXED_SHARE_UP = 0.4
 _FIXED_SHARE_DOWN = 0.0
+_FIXED_SHARE_OF_BLOCK = 0.3
 """How much of the extra is taken not to grow with depth, which one trial cannot tell.
 
 Each direction gets the hopeful guess: a wrong one costs restarts, and never speed.
@@ -44,6 +45,23 @@ class DepthPoint:
     verification: Verification
     prefill_fraction: float = 0.0
     """Of the benchmark at this depth, not of the baseline's."""
+
+
+@dataclass(frozen=True)
+class Depths:
+    """Those that a draft can run at."""
+
+    block: int | None = None
+    """It drafts up to this many tokens in one pass, whose cost does not follow the depth."""
+
+    multiple: int = 1
+
+    def allows(self, depth: int) -> bool:
+        is_multiple = depth <= self.multiple or depth % self.multiple == 0
+        return is_multiple and depth <= (self.block or depth)
+
+
+ANY_DEPTH = Depths()
 
 
 @dataclass(frozen=True)
@@ -79,7 +97,10 @@ class _Fit:
 
 
 def choose_depth(
-    points: Sequence[DepthPoint], verify: Verify, excluded: Collection[int] = ()
+    points: Sequence[DepthPoint],
+    verify: Verify,
+    excluded: Collection[int] = (),
+    depths: Depths = ANY_DEPTH,
 ) -> DepthChoice | None:
     """The depth worth one more trial, or None to stop.
 
@@ -93,9 +114,9 @@ def choose_depth(
     measured = {point.depth for point in points}
     choices = []
     for depth in range(1, _find_ceiling(points, fits, excluded) + 1):
-        if depth in measured or depth in excluded:
+        if depth in measured or depth in excluded or not depths.allows(depth):
             continue
-        gain, tpot_drop = _predict(fits, depth)
+        gain, tpot_drop = _predict(fits, depth, depths)
         if _could_be_kept(gain, tpot_drop, verify):
             choices.append(DepthChoice(depth, gain))
     best = max(choices, key=lambda choice: choice.predicted_gain, default=None)
@@ -106,10 +127,12 @@ def choose_depth(
     return best
 
 
-def predict_gain(points: Sequence[DepthPoint], depth: int) -> float | None:
+def predict_gain(
+    points: Sequence[DepthPoint], depth: int, depths: Depths = ANY_DEPTH
+) -> float | None:
     """The throughput gain that these trials predict for a depth; None without acceptance."""
     fits = _fit_all(points)
-    return _predict(fits, depth)[0] if fits else None
+    return _predict(fits, depth, depths)[0] if fits else None
 
 
 def _find_ceiling(points: Sequence[DepthPoint], fits: list[_Fit], excluded: Collection[int]) -> int:
@@ -170,23 +193,24 @@ def _fit(point: DepthPoint) -> _Fit | None:
     )
 
 
-def _predict(fits: list[_Fit], depth: int) -> tuple[float, float | None]:
+def _predict(fits: list[_Fit], depth: int, depths: Depths) -> tuple[float, float | None]:
     """Throughput gain and TPOT drop, as a change from the nearest trial."""
     near = min(fits, key=lambda fit: (abs(fit.depth - depth), -fit.depth))
     survival = _extend_survival(fits[-1].survival)
     steps = near.drafting_steps * (1 + sum(survival[: near.depth])) / (1 + sum(survival[:depth]))
     growth = _sum_powers(fits[-1].reach, depth) - _sum_powers(fits[-1].reach, near.depth)
     # No step is cheaper than a plain one, so no prediction is above the tokens that steps yield.
-    cost = max(near.step_cost + _find_slope(fits, near, depth) * growth, 1)
+    cost = max(near.step_cost + _find_slope(fits, near, depth, depths) * growth, 1)
     decode = (near.plain_steps + steps * cost) * (1 - near.prefill)
     decode = max(decode, near.decode / MAX_DEPTH)
     drop = None if near.tpot_drop is None else 1 - (1 - near.tpot_drop) * decode / near.decode
     return 1 / (near.prefill + decode) - 1, drop
 
 
-def _find_slope(fits: list[_Fit], near: _Fit, depth: int) -> float:
+def _find_slope(fits: list[_Fit], near: _Fit, depth: int, depths: Depths) -> float:
     """What one more drafted token costs, between the nearest trial and this depth."""
     fixed = _FIXED_SHARE_UP if depth > near.depth else _FIXED_SHARE_DOWN
+    fixed = _FIXED_SHARE_OF_BLOCK if depths.block else fixed
     assumed = (1 - fixed) * max(near.step_cost - 1, 0) / near.width
     others = [fit for fit in fits if abs(fit.width - near.width) > 0.1]
     if not others:

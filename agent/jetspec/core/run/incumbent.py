@@ -53,12 +53,6 @@ def weigh_against(
     )
 
 
-def has_passed(verdict: Verdict, evidence: Evidence) -> bool:
-    """Against no speculation, whether or not it went on to beat the incumbent."""
-    weighed = verdict.verification is not None and verdict.verification.incumbent is not None
-    return weighed or verdict.is_acceptable(evidence.verify)
-
-
 def _describe(gain: IncumbentGain, throughput: float, estimated: bool) -> str:
     net = " net of the machine's own change" if estimated else ""
     return (

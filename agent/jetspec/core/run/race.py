@@ -1,7 +1,9 @@
 """Comparing the options for speculation, with the incumbent as one of them.
 
-Options are tried in order until one passes. The incumbent and the unit's own setting are always
-judged, and where the file would allow the incumbent, any other command must beat it as well.
+Where the file names a method or drafts, they are tried in order until one has been measured.
+Where it leaves both to jetspec, each restart goes to the method or the depth that is expected to
+gain most, until none is worth one. The incumbent and the unit's own setting are always judged,
+and where the file would allow the incumbent, any other command must beat it as well.
 """
 
 from dataclasses import dataclass, field, replace
@@ -10,13 +12,14 @@ from jetspec.core.drafts.options import Option, allows, is_option
 from jetspec.core.ledger.entries import INTERRUPTIONS, Candidate, Verdict
 from jetspec.core.run.checks import check_baseline, find_refusal, rule_out_ngram
 from jetspec.core.run.depth import MIN_IMPROVEMENT
-from jetspec.core.run.incumbent import has_passed, weigh_against
+from jetspec.core.run.incumbent import weigh_against
 from jetspec.core.run.outcomes import explain_limit
+from jetspec.core.run.prospects import WORTH_A_RESTART, Standing, expect_gain
 from jetspec.core.run.search import continue_option, find_winner, open_option
 from jetspec.core.run.situation import Situation, Trials
 from jetspec.core.state.effects import Fetch
 from jetspec.reasons import Finding, Reason
-from jetspec.tuning import Tuning
+from jetspec.tuning import Tuning, loads_weights
 
 ENDS_THE_RUN = INTERRUPTIONS | {Reason.NOT_APPLIED}
 """No other candidate would fare better."""
@@ -39,28 +42,98 @@ class Race:
         return any(verdict.finding.reason in ENDS_THE_RUN for verdict in self.verdicts)
 
 
+@dataclass(frozen=True)
+class _Entrant(Standing):
+    candidate: Candidate | None
+    """What its own search would try next."""
+
+    @property
+    def is_measured(self) -> bool:
+        return any(verdict.verification for verdict in self.tried)
+
+
 def run_race(situation: Situation, options: list[Option]) -> Race:
-    race, decided, evidence = Race(), False, situation.evidence
-    for option in options:
-        is_incumbent = is_option(situation.incumbent, option)
-        is_own = is_option(situation.own, option) and not is_incumbent
-        if decided and not (is_incumbent or is_own):
-            continue
-        tried, candidate = _replay(situation, option)
-        race.verdicts += tried
-        winner = find_winner(race.verdicts, evidence.verify)
-        has_chance = winner is None or winner in tried or (is_own and not tried)
-        if has_chance and not (race.trials or race.was_interrupted):
-            step = _advance(situation, option, tried, candidate)
-            race.trials = step if isinstance(step, Trials) else None
-            race.refusals += [step] if isinstance(step, Finding) else []
-        if situation.config.speculation.is_open:
-            is_enough = any(has_passed(verdict, evidence) for verdict in tried)
-        else:
-            # A list of drafts is for when one does not fit or start.
-            is_enough = any(verdict.verification for verdict in tried)
-        decided = decided or is_enough or bool(race.trials) or race.was_interrupted
+    entrants = [_Entrant(option, *_replay(situation, option)) for option in options]
+    is_open = situation.config.speculation.is_open
+    entrants = entrants if is_open else _cut_list(situation, entrants)
+    race = Race([verdict for entrant in entrants for verdict in entrant.tried])
+    if race.was_interrupted:
+        return race
+    steps = [
+        (entrant, _advance(situation, entrant.option, entrant.tried, entrant.candidate))
+        for entrant in entrants
+        if _has_chance(situation, entrant, race.verdicts)
+    ]
+    ready = [(entrant, step) for entrant, step in steps if isinstance(step, Trials)]
+    race.refusals = [step for _, step in steps if isinstance(step, Finding)]
+    if is_open:
+        race.trials = _choose_trials(situation, ready, entrants)
+    else:
+        race.trials = next((step for _, step in ready), None)
     return race
+
+
+def _cut_list(situation: Situation, entrants: list[_Entrant]) -> list[_Entrant]:
+    """A list of drafts is for when one does not fit or start."""
+    last = next((at for at, each in enumerate(entrants) if each.is_measured), len(entrants))
+    return [e for at, e in enumerate(entrants) if at <= last or _is_in_use(situation, e.option)]
+
+
+def _is_in_use(situation: Situation, option: Option) -> bool:
+    return is_option(situation.incumbent, option) or is_option(situation.own, option)
+
+
+def _has_chance(situation: Situation, entrant: _Entrant, verdicts: list[Verdict]) -> bool:
+    """Whether its next step could put it ahead of the best so far."""
+    winner = find_winner(verdicts, situation.config.verify)
+    if winner is None or winner in entrant.tried:
+        return True
+    if not entrant.is_measured:
+        return situation.config.speculation.is_open or _is_in_use(situation, entrant.option)
+    return 1 + _hope_for(entrant) >= (1 + winner.gain) * (1 + MIN_IMPROVEMENT)
+
+
+def _hope_for(entrant: _Entrant) -> float:
+    """The gain of a measured option's next step: another depth, a repeat, or a batch limit."""
+    candidate = entrant.candidate
+    if candidate and candidate.predicted_gain is not None:
+        return candidate.predicted_gain
+    return max(verdict.gain for verdict in entrant.tried)
+
+
+def _choose_trials(
+    situation: Situation, ready: list[tuple[_Entrant, Trials]], entrants: list[_Entrant]
+) -> Trials | None:
+    """Methods come before depths, so that no restart tunes a method that then loses."""
+    for entrant, trials in ready:
+        if not entrant.is_measured and _is_in_use(situation, entrant.option):
+            return trials
+    verdicts = [verdict for entrant in entrants for verdict in entrant.tried]
+    methods = [
+        (expect_gain(situation, entrant.option, entrants), entrant, trials)
+        for entrant, trials in ready
+        if not entrant.is_measured
+    ]
+    if any(not verdict.recalled for verdict in verdicts) or any(e.is_measured for e in entrants):
+        methods = [each for each in methods if each[0] >= WORTH_A_RESTART]
+    method = max(methods, key=lambda e: (_is_owed(situation, e[1]), e[0]), default=None)
+    depths = [(_hope_for(entrant), trials) for entrant, trials in ready if entrant.is_measured]
+    depth = max(depths, key=lambda each: each[0], default=None)
+    if method is None or depth is None:
+        return method[2] if method else depth[1] if depth else None
+    winner = find_winner(verdicts, situation.config.verify)
+    gain = (1 + depth[0]) / (1 + winner.gain if winner else 1) - 1
+    has_room = situation.can_afford([*method[2].candidates, depth[1].candidates[-1]])
+    return method[2] if has_room or method[0] > gain else depth[1]
+
+
+def _is_owed(situation: Situation, entrant: _Entrant) -> bool:
+    """A retry begins with what no earlier run got to, or it would run out at the same place."""
+    run, option = situation.run, entrant.option
+    earlier = [entry for entry in situation.evidence.ledger if entry.run != run.id]
+    is_retry = any(change.name == "retry" for change in run.changes)
+    is_new = not any(is_option(entry.tuning, option) for entry in earlier)
+    return is_retry and is_new and loads_weights(option.method)
 
 
 def prepare_trials(situation: Situation, candidate: Candidate) -> Trials | Finding:
@@ -188,7 +261,7 @@ def _find_objection(
         return None
     if refusal := (None if tried else option.refusal) or find_refusal(check_baseline(situation)):
         return refusal
-    is_last_hope = situation.config.speculation.is_open and option.method == "ngram"
+    is_last_hope = situation.config.speculation.is_open and option.method in ("ngram", "ngram_gpu")
     return rule_out_ngram(situation) if is_last_hope and not tried else None
 
 

@@ -8,13 +8,16 @@ from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.ledger.evidence import Evidence
 from jetspec.core.rules.guards import starting_depth
 from jetspec.core.rules.runtimes import has_batch_limit
-from jetspec.core.run.depth import MIN_IMPROVEMENT, DepthPoint, choose_depth
+from jetspec.core.run.depth import MIN_IMPROVEMENT, DepthPoint, Depths, choose_depth
 from jetspec.core.run.situation import Situation
 from jetspec.reasons import Reason
-from jetspec.tuning import Tuning
+from jetspec.tuning import Tuning, loads_weights
 
 MOST_ADJUSTMENTS = 2
 MOST_SEQUENCES = 256
+
+_UNSOUND = (Reason.BAD_OUTPUT, Reason.LOAD_REGRESSION)
+_SLOWEST = 0.01
 
 
 def find_winner(verdicts: list[Verdict], verify: Verify) -> Verdict | None:
@@ -35,13 +38,13 @@ def open_option(situation: Situation, option: Option) -> Candidate:
     if isinstance(asked, int):
         depth = asked
     else:
-        depth = known.depth if known else option.fixed_depth or starting_depth(situation.device)
+        depth = known.depth if known else _choose_start(situation, option)
     limited = bool(known and known.depth == depth and _is_limited(known) and _can_limit(situation))
     candidate = _build(situation, option, depth, situation.shares.derive(option.method), limited)
     incumbent = situation.incumbent
     if situation.run.incumbent_has_share and candidate.tuning.speculative == incumbent.speculative:
         return replace(candidate, tuning=incumbent)
-    return candidate
+    return candidate if known else _reuse_share(situation, candidate)
 
 
 def continue_option(situation: Situation, option: Option, tried: list[Verdict]) -> Candidate | None:
@@ -53,7 +56,7 @@ def continue_option(situation: Situation, option: Option, tried: list[Verdict]) 
     last = measured[-1]
     if last.tuning.depth and _deserves_rescue(situation, tried):
         return _build(situation, option, last.tuning.depth, last.tuning.share, limited=True)
-    if situation.config.speculation.num_speculative_tokens != "auto" or option.fixed_depth:
+    if option.fixed_depth:
         return None
     limited = _is_limited(last.tuning)
     if limited and last.finding.reason is Reason.LOAD_REGRESSION:
@@ -64,11 +67,23 @@ def continue_option(situation: Situation, option: Option, tried: list[Verdict]) 
         if each.verification and each.tuning.depth
     }
     failed = {each.tuning.depth or 0 for each in tried} - set(points)
-    choice = choose_depth(list(points.values()), situation.config.verify, failed)
+    choice = choose_depth(
+        list(points.values()), situation.config.verify, failed, _list_depths(situation, option)
+    )
     if choice is None:
         return None
     candidate = _build(situation, option, choice.depth, last.tuning.share, limited)
     return replace(candidate, predicted_gain=choice.predicted_gain)
+
+
+def predict_best(situation: Situation, option: Option, tried: list[Verdict]) -> float | None:
+    """The speed-up that the option has, or may reach at another depth. None: nothing to go by."""
+    sound = [each for each in tried if each.verification and each.finding.reason not in _UNSOUND]
+    candidate = continue_option(situation, option, tried) if tried else None
+    gains = [each.gain for each in sound]
+    if candidate and candidate.predicted_gain is not None:
+        gains.append(candidate.predicted_gain)
+    return max(1 + max(gains), _SLOWEST) if gains else None
 
 
 def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
@@ -85,6 +100,37 @@ def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
     if share is None or share in shares or len(shares) > MOST_ADJUSTMENTS:
         return None
     return replace(last.candidate, tuning=replace(last.tuning, share=share))
+
+
+def _list_depths(situation: Situation, option: Option) -> Depths:
+    block = option.block
+    if block is None and option.method == "dflash":
+        block = starting_depth(situation.device, option.method)
+    # A publisher may run a draft deeper than its config says.
+    return Depths(block and max(block, option.start or 0), option.multiple)
+
+
+def _choose_start(situation: Situation, option: Option) -> int:
+    """A DSpark draft can stop early by itself, and is the one that starts below its block."""
+    whole = None if option.method == "dspark" else option.block
+    start = option.start or whole or starting_depth(situation.device, option.method)
+    return max(filter(_list_depths(situation, option).allows, range(1, start + 1)))
+
+
+def _reuse_share(situation: Situation, candidate: Candidate) -> Candidate:
+    """If another draft did not start at this share, begin at the one where it did."""
+    tuning, evidence = candidate.tuning, situation.evidence
+    if evidence.list_entries(tuning) or not loads_weights(tuning.method):
+        return candidate
+    entries = [e for e in evidence.list_entries() if e.candidate.purpose == "speculate"]
+    unfit = [
+        entry.tuning.speculative
+        for entry in entries
+        if entry.failure and entry.failure.remedy in ("lower", "raise")
+        if entry.tuning.share == tuning.share and entry.tuning.speculative != tuning.speculative
+    ]
+    mended = (e.tuning for e in entries if e.measurement and e.tuning.speculative in unfit)
+    return replace(candidate, tuning=replace(tuning, share=next(mended, tuning).share))
 
 
 def _count_trials(evidence: Evidence, tuning: Tuning) -> int:

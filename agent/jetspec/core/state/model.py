@@ -54,6 +54,8 @@ class Outcome:
     """A refusal whose cause may pass: the planner is asked again."""
 
     warnings: tuple[Finding, ...] = ()
+    edition: str = ""
+    """Of the catalogue, when a provisional refusal last stood."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from jetspec.core.verdict.comparison import (
 )
 from jetspec.core.verdict.machine import Estimate, Side, drop_impossible, estimate_ratio
 from jetspec.core.verdict.measurement import Interval, KindGain, LoadGain, Measurement, Verification
+from jetspec.core.verdict.misfit import name_misfit
 from jetspec.core.verdict.soundness import find_bad_output, measure_agreement
 from jetspec.core.verdict.statistics import Ratio
 from jetspec.reasons import Finding, Reason
@@ -47,7 +48,8 @@ QUIET_HINT = "Run `jetspec retry` when the device is otherwise quiet."
 
 def judge_speculation(baseline: Side, candidate: Side, verify: Verify) -> Verification:
     baseline, candidate = drop_impossible(baseline, candidate)
-    return _judge(baseline.latest, candidate.latest, estimate_ratio(baseline, candidate), verify)
+    result = _judge(baseline.latest, candidate.latest, estimate_ratio(baseline, candidate), verify)
+    return name_misfit(result, candidate.method)
 
 
 def judge_as_measured(before: Measurement, after: Measurement, verify: Verify) -> Verification:

@@ -2,28 +2,71 @@
 
 import re
 import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from jetspec.command.launch import Launch
-from jetspec.core.drafts.checkpoints import parse_model_config
-from jetspec.core.facts import ModelReport
+from jetspec.core.drafts.checkpoints import CARD, parse_card, parse_model_config
+from jetspec.core.facts import ModelCard, ModelReport
 from jetspec.host.models import caches
 from jetspec.host.models.hub import HubError
 
 _REPO_ID = re.compile(r"(?!.*(\.\.|--))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_OFFLINE = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+_CARD_SECONDS = 3.0
+
+
+def check_models(
+    models: Sequence[str], launch: Launch, seconds: float = 10.0
+) -> tuple[ModelReport, ...]:
+    """The first is the served model, whose card is read too. Blocks for `seconds` at most."""
+    late = f"no answer came within {seconds:g} s"
+    reports = [ModelReport(model, "unknown", detail=late) for model in models]
+
+    def check(at: int) -> None:
+        reports[at] = _check_safely(models[at], launch, seconds * 0.9)
+        if at == 0 and reports[0].config:
+            card = _find_card(models[0], launch, min(seconds, _CARD_SECONDS))
+            reports[0] = replace(reports[0], card=card)
+
+    # In threads, since neither a name lookup nor a dead network mount honours a timeout.
+    threads = [threading.Thread(target=check, args=(at,), daemon=True) for at in range(len(models))]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return tuple(reports)
 
 
 def check_model(model: str, launch: Launch, seconds: float = 10.0) -> ModelReport:
     """Blocks for `seconds` at most, and never raises."""
-    # In a thread, since neither a name lookup nor a dead network mount honours a timeout.
-    reports = [ModelReport(model, "unknown", detail=f"no answer came within {seconds:g} s")]
-    thread = threading.Thread(
-        target=lambda: reports.append(_check_safely(model, launch, seconds * 0.9)), daemon=True
-    )
-    thread.start()
-    thread.join(seconds)
-    return reports[-1]
+    return check_models([model], launch, seconds)[0]
+
+
+def _find_card(model: str, launch: Launch, seconds: float) -> ModelCard | None:
+    """vLLM does not download a card, so one that is served from the cache usually has none."""
+    with suppress(OSError, HubError):
+        folder = caches.find_visible(launch, model)
+        if folder and folder.is_dir():
+            return _read_card(folder)
+        cached = caches.find_repo_folder(launch, caches.find_hub_cache(launch), model)
+        for snapshot in cached.glob("snapshots/*") if cached else ():
+            if card := _read_card(snapshot):
+                return card
+        if not caches.is_set(launch, *_OFFLINE):
+            return parse_card(caches.find_hub(launch, seconds).read_card(model))
+    return None
+
+
+def _read_card(folder: Path) -> ModelCard | None:
+    if not (folder / CARD).is_file():
+        return None
+    with (folder / CARD).open(encoding="utf-8", errors="replace") as file:
+        return parse_card(file.read(1 << 16))
 
 
 def _check_safely(model: str, launch: Launch, seconds: float) -> ModelReport:
@@ -82,7 +125,7 @@ def _check_repo(repo: str, launch: Launch, seconds: float) -> ModelReport:
     if config and size is not None:
         return ModelReport(repo, "local", config, size)
     seen = configs is not None and weights is not None
-    if caches.is_set(launch, "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+    if caches.is_set(launch, *_OFFLINE):
         where = "it is not whole in its cache" if seen else "its cache cannot be seen"
         detail = f"the service is offline, and {where}"
         return ModelReport(repo, "absent" if seen else "unknown", config, detail=detail)
@@ -90,6 +133,9 @@ def _check_repo(repo: str, launch: Launch, seconds: float) -> ModelReport:
     try:
         config = parse_model_config(hub.read_config(repo))
     except HubError as error:
+        if error.state == "absent" and hub.is_in_mistral_format(repo):
+            detail = "it is in Mistral's own format, which vLLM downloads as it starts"
+            return ModelReport(repo, "unknown", detail=detail)
         hidden = hub.token is None and caches.may_hide_token(launch)
         return ModelReport(repo, "unknown" if hidden else error.state, config, detail=str(error))
     try:

@@ -5,12 +5,13 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import httpx
 
-from jetspec.core.drafts.checkpoints import INDEX, choose_weights
+from jetspec.core.drafts.checkpoints import CARD, INDEX, choose_weights
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
 _MAX_ANSWER = 8 << 20
@@ -42,6 +43,14 @@ class Hub:
     def read_config(self, repo: str) -> dict[str, Any]:
         return self._get(f"{repo}/resolve/main/config.json", dict)
 
+    def is_in_mistral_format(self, repo: str) -> bool:
+        with suppress(HubError):
+            return bool(self._get(f"{repo}/resolve/main/params.json", dict))
+        return False
+
+    def read_card(self, repo: str) -> str:
+        return self._fetch(f"{repo}/resolve/main/{CARD}").decode(errors="replace")
+
     def list_files(self, repo: str) -> tuple[list[str], int | None]:
         """The weights that vLLM would load, with their index, and their size if the hub says."""
         rows = self._get(f"api/models/{repo}/tree/main", list)
@@ -55,19 +64,19 @@ class Hub:
         return weights + ([INDEX] if weights and index else []), total
 
     def _get(self, path: str, shape: type[_Shape]) -> _Shape:
-        answer = self._ask(path)
+        try:
+            answer = json.loads(self._fetch(path))
+        except (ValueError, RecursionError):
+            answer = None
         if not isinstance(answer, shape):
             raise HubError("unknown", "the hub's answer was not the JSON expected")
         return answer
 
-    def _ask(self, path: str) -> Any:
-        """None for an answer that is not JSON."""
+    def _fetch(self, path: str) -> bytes:
         try:
-            return json.loads(self._follow(httpx.URL(f"{self.endpoint.rstrip('/')}/{path}")))
+            return self._follow(httpx.URL(f"{self.endpoint.rstrip('/')}/{path}"))
         except httpx.TimeoutException:
             raise HubError("unknown", "the hub did not answer in time") from None
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            return None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError) as error:
             cause = "an untrusted certificate" if "CERTIFICATE" in str(error) else None
             detail = f"the hub could not be reached ({cause or type(error).__name__})"
