@@ -1,8 +1,9 @@
-"""Seeded, simulated devices for the depth search. It knows nothing of the search's model.
+"""Seeded, simulated devices for the search. They know nothing of the search's model.
 
 A step's cost has a fixed part, a curve, jumps where a kernel gets wider, and a quirk at each depth.
 Answers are played out token by token, some easy and some hard, and end mid-draft. A trial sees 16
-requests through noisy timing; the truth is 64 other requests with exact timing.
+requests through noisy timing; the truth is 64 other requests with exact timing. The drafts of one
+device share a workload, and each has its own skill and costs, so any of them may be the fastest.
 """
 
 import random
@@ -11,6 +12,18 @@ from statistics import median
 
 DEPTHS = range(1, 17)
 ANSWER_TOKENS = 128
+METHODS = ("mtp", "eagle3", "dflash", "dspark", "draft_model", "ngram")
+BLOCKS = {"dflash": 15, "dspark": 7}
+
+# What a drafted token costs, and what drafting at all costs, in plain steps.
+_COSTS = {
+    "mtp": ((0.03, 0.2), (0, 0.3)),
+    "eagle3": ((0.03, 0.2), (0, 0.3)),
+    "dflash": ((0.01, 0.1), (0.1, 0.5)),
+    "dspark": ((0.02, 0.12), (0.1, 0.5)),
+    "draft_model": ((0.1, 0.45), (0, 0.3)),
+    "ngram": ((0.01, 0.2), (0, 0.3)),
+}
 
 # For each token of an answer: how long a draft from there can be, and how much of it is right.
 Answer = list[tuple[int, int]]
@@ -33,10 +46,11 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Device:
-    seed: int
+class Drafter:
+    """One method on one device."""
+
+    seed: str
     method: str
-    start: int
     step_costs: tuple[float, ...]
     """By drafted tokens, from none to 16, in plain steps."""
 
@@ -44,10 +58,16 @@ class Device:
     noise: float
     sample: list[Answer]
     traffic: list[Answer]
+    fails_from: int
+    """It does not start at this depth or above."""
+
+    @property
+    def depths(self) -> range:
+        return range(1, min(BLOCKS.get(self.method, max(DEPTHS)) + 1, self.fails_from))
 
     def measure(self, depth: int) -> Trial:
         baseline_error = random.Random(f"{self.seed}/baseline").gauss(1, self.noise)
-        error = random.Random(f"{self.seed}/{depth}").gauss(1, self.noise)
+        error = random.Random(f"{self.seed}/{self.method}/{depth}").gauss(1, self.noise)
         return self._play(self.sample, depth, error / baseline_error)
 
     def find_truth(self, depth: int) -> Trial:
@@ -55,18 +75,18 @@ class Device:
 
     def _play(self, answers: list[Answer], depth: int, error: float) -> Trial:
         drafts = draft_tokens = 0
-        accepted = [0] * depth
+        ended_at = [0] * (depth + 1)
         times = []
         for answer in answers:
             done, time = 1, 0.0
             while done < ANSWER_TOKENS:
                 offered, right = answer[done]
-                width = min(offered, depth)
+                width = offered if offered < depth else depth
                 drafts += width > 0
                 draft_tokens += width
-                for position in range(min(right, width)):
-                    accepted[position] += 1
-                done += 1 + min(right, width)
+                taken = right if right < width else width
+                ended_at[taken] += 1
+                done += 1 + taken
                 time += self.step_costs[width]
             times.append(time * error)
         decode, plain = sum(times) / len(times), ANSWER_TOKENS - 1
@@ -77,41 +97,62 @@ class Device:
             prefill_fraction=prefill / (prefill + decode),
             drafts=drafts,
             draft_tokens=draft_tokens,
-            accepted_per_position=tuple(accepted),
+            accepted_per_position=tuple(sum(ended_at[at:]) for at in range(1, depth + 1)),
             generated_tokens=ANSWER_TOKENS * len(answers),
             requests=len(answers),
         )
 
 
-def make_device(seed: int) -> Device:
-    chance = random.Random(seed)
-    method = chance.choices(["head", "draft_model", "ngram"], [55, 20, 25])[0]
-    if method == "ngram":
-        copied, novel = chance.uniform(5, 40), chance.uniform(2, 14)
-        answers = [_write_copying_answer(chance, copied, novel) for _ in range(80)]
-    else:
-        first = chance.uniform(0.55, 0.93)
-        fade = chance.uniform(0.93, 1.0) if method == "head" else 1.0
-        answers = [_write_drafted_answer(chance, first, fade) for _ in range(80)]
-    return Device(
-        seed=seed,
-        method=method,
-        start=chance.choice([3, 5]),
-        step_costs=_draw_step_costs(chance, method),
-        prefill=ANSWER_TOKENS * chance.uniform(0.01, 0.2),
-        noise=chance.uniform(0.005, 0.025),
-        sample=answers[:16],
-        traffic=answers[16:],
+@dataclass(frozen=True)
+class Device:
+    board: str
+    drafters: dict[str, Drafter]
+    """Every device can run ngram. Where that is not one of its methods, little is copied."""
+
+    ngram_ceiling: float
+    needs_whole_share: bool = False
+    """No draft starts at the lowered share."""
+
+
+def make_device(seed: int, count: int) -> Device:
+    """It offers `count` methods."""
+    chance = random.Random(f"{seed}/{count}")
+    methods = chance.sample(METHODS, count)
+    ease, prefill = chance.uniform(0.6, 0.88), ANSWER_TOKENS * chance.uniform(0.01, 0.2)
+    noise, drafters = chance.uniform(0.005, 0.025), {}
+    # A prompt that is hard for one draft is hard for the others.
+    prompts = [chance.gauss(0, 0.07) for _ in range(80)]
+    for method in dict.fromkeys([*methods, "ngram"]):
+        if method == "ngram":
+            runs = ((5, 40), (2, 14)) if method in methods else ((0.5, 2), (20, 60))
+            copied, novel = (chance.uniform(*each) for each in runs)
+            answers = [_write_copying_answer(chance, copied, novel) for _ in range(80)]
+        else:
+            first = min(0.95, chance.gauss(ease, 0.06))
+            fade = 1.0 if method == "draft_model" else chance.uniform(0.93, 1.0)
+            answers = [_write_drafted_answer(chance, first + each, fade) for each in prompts]
+        fails_from = chance.choices([1, chance.randint(7, 16), 99], [8, 8, 84])[0]
+        costs = _draw_step_costs(chance, method)
+        drafters[method] = Drafter(
+            str(seed), method, costs, prefill, noise, answers[:16], answers[16:], fails_from
+        )
+    ceiling = _find_ceiling(drafters["ngram"].sample, prefill)
+    return Device(chance.choice(["thor", "orin-agx"]), drafters, ceiling, chance.random() < 0.08)
+
+
+def _find_ceiling(answers: list[Answer], prefill: float) -> float:
+    """As the benchmark finds it: a token is free if it has followed the one before it already."""
+    unforeseen = sum(
+        not (answer[at][1] or (at + 1 < ANSWER_TOKENS and answer[at + 1][1]))
+        for answer in answers
+        for at in range(1, ANSWER_TOKENS)
     )
+    return (prefill + ANSWER_TOKENS - 1) / (prefill + unforeseen / len(answers)) - 1
 
 
 def _draw_step_costs(chance: random.Random, method: str) -> tuple[float, ...]:
-    low, high = {"head": (0.03, 0.2), "draft_model": (0.1, 0.45), "ngram": (0.01, 0.2)}[method]
-    slope, fixed, curve = (
-        chance.uniform(low, high),
-        chance.uniform(0, 0.3),
-        chance.uniform(0.75, 1.3),
-    )
+    slope, fixed = (chance.uniform(*each) for each in _COSTS[method])
+    curve = chance.uniform(0.75, 1.3)
     jumps = {width: chance.uniform(0.03, 0.25) for width in (4, 8, 16) if chance.random() < 0.5}
     costs = [chance.uniform(1.0, 1.06)]
     for width in DEPTHS:
@@ -123,14 +164,14 @@ def _draw_step_costs(chance: random.Random, method: str) -> tuple[float, ...]:
 
 def _write_drafted_answer(chance: random.Random, first: float, fade: float) -> Answer:
     """A draft is right while each token is easier than the drafter's skill that far ahead."""
-    skill = min(0.98, max(0.2, chance.gauss(first, 0.07)))
+    skill = min(0.98, max(0.2, first))
     hardness = [chance.random() for _ in range(ANSWER_TOKENS + max(DEPTHS))]
-    answer = []
+    skills, answer = [skill * fade**ahead for ahead in range(len(DEPTHS))], []
     for at in range(ANSWER_TOKENS):
         right = 0
-        while right < max(DEPTHS) and hardness[at + right] < skill * fade**right:
+        while right < len(skills) and hardness[at + right] < skills[right]:
             right += 1
-        answer.append((max(DEPTHS), right))
+        answer.append((len(skills), right))
     return answer
 
 

@@ -1,21 +1,26 @@
 """The daemon against the real CPU vLLM under a real systemd, by editing the TOML file alone.
 
-    python -m benchmarks.real [loop] [failures] [sweep]
+    python -m benchmarks.real [loop] [failures] [sweep] [head] [editing] [release --vllm DIR]
 
-As root, with nothing else running. A part takes 10 to 20 minutes on two cores.
+As root, with nothing else running. A part takes 5 to 20 minutes on two cores.
 """
 
 import argparse
 import sys
 import time
+from functools import partial
+from pathlib import Path
 
 from tests.harness.agent import install_source
 from tests.harness.box import Box
-from tests.harness.vllm_env import LARGE_MODEL, SMALL_MODEL
+from tests.harness.vllm_env import LARGE_MODEL, SMALL_MODEL, VllmEnv
 from tests.vllm.device import EDITING, QUESTIONS, UNIT, RealDevice
+from tests.vllm.head import ensure_head
 
 NGRAM = {"enabled": True, "method": "ngram"}
 DEPTHS = range(1, 17)
+CATALOGUE = f'[[eagle3]]\nmodel = "/srv/head"\ntargets = ["{SMALL_MODEL}"]\n'
+LIGHT_LOAD = {"load_concurrency": 2}
 
 
 def try_edit(device, title, expected, **tables):
@@ -89,6 +94,36 @@ def run_sweep(box):
     return [chosen is not None]
 
 
+def run_race(box, prompts, output_tokens, expected):
+    """The toy head is in catalogue.d, and the file names no method."""
+    box.bind(ensure_head(), "/srv/head")
+    box.write("/etc/jetspec/catalogue.d/head.toml", CATALOGUE)
+    device = RealDevice(box, SMALL_MODEL, quick=True)
+    workload = {"prompts": prompts, "output_tokens": output_tokens}
+    status, restarts = device.apply(
+        speculation={"enabled": True}, workload=workload, verify=LIGHT_LOAD
+    )
+    running = device.read_speculation() or {}
+    print(f"\n{prompts}: {status['reason']}, {restarts} restarts, with {running}")
+    print(f"  warnings: {[warning['reason'] for warning in status['warnings']]}")
+    print(box.run("jetspec", "history", status["run"]["id"]).stdout)
+    return [(status["reason"], running.get("method")) == ("Passed", expected)]
+
+
+def run_release(box, folder):
+    """A pass, a failed start and the way back, on another release than the pinned one."""
+    device = RealDevice(box, SMALL_MODEL, quick=True, vllm=VllmEnv(folder))
+    print(f"vLLM {device.wait()['service']['vllm_version']}")
+    common = {"workload": {"prompts": EDITING, "output_tokens": 32}, "verify": LIGHT_LOAD}
+    ngram = {**NGRAM, "num_speculative_tokens": 5}
+    unknown = {**ngram, "extra": {"no_such_key": 2}}
+    return [
+        try_edit(device, "unknown key", ("ConfigRejected", 2), speculation=unknown, **common),
+        try_edit(device, "ngram", ("Passed", 1), speculation=ngram, **common),
+        try_edit(device, "off", ("Applied", 1), speculation={"enabled": False}, **common),
+    ]
+
+
 def print_attempt(attempt):
     depth, result = attempt["speculative_config"]["num_speculative_tokens"], attempt["verification"]
     print(f"  depth {depth}: {attempt['reason']}, predicted {attempt['predicted_throughput_gain']}")
@@ -100,9 +135,15 @@ def print_attempt(attempt):
 
 def main():
     parts = {"loop": run_loop, "failures": run_failures, "sweep": run_sweep}
+    parts["head"] = partial(run_race, prompts=QUESTIONS, output_tokens=24, expected="eagle3")
+    parts["editing"] = partial(run_race, prompts=EDITING, output_tokens=32, expected="ngram")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    names = parser.parse_args().parts or list(parts)
+    parser.add_argument("--vllm", type=Path, metavar="DIR", help="for release: see real-vllm.md")
+    args = parser.parse_args()
+    if args.vllm:
+        parts["release"] = partial(run_release, folder=args.vllm.absolute())
+    names = args.parts or list(parts)
     if unknown := set(names) - set(parts):
         parser.error(f"there is no part named {unknown.pop()}")
     sys.stdout.reconfigure(line_buffering=True)

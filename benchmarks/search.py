@@ -1,26 +1,28 @@
-"""The depth search on simulated devices: `python -m benchmarks.search`.
+"""The whole core, in virtual time, on simulated devices: `python -m benchmarks.search`.
 
-It exits 1 if the search misses a target, on the seeds it was tuned on or on the held-out ones.
+It exits 1 if the search misses a target on either set of seeds, or on the published sweeps.
 """
 
 import argparse
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from statistics import mean, median
+from dataclasses import dataclass, replace
+from statistics import mean
 
-from benchmarks.devices import DEPTHS, Device, Trial, make_device
+from benchmarks.devices import BLOCKS, Device, Trial, make_device
+from benchmarks.sweeps import read_sweeps
 from jetspec.config.model import Verify
-from jetspec.core.run.depth import MIN_ACCEPTANCE, DepthPoint, choose_depth, predict_gain
-from jetspec.core.verdict.measurement import Acceptance, Verification
-from jetspec.reasons import Finding, Reason
+from jetspec.core import facts
+from jetspec.core.drafts.catalogue import Catalogue, Entry
+from jetspec.core.drafts.options import list_options
+from jetspec.core.verdict.measurement import Acceptance, Measurement, RunSummary
+from tests.core.driver import Driver
+from tests.core.world import World
 
 VERIFY = Verify()
-TRIALS = 5
-"""The default `max_restarts`, less the one held back."""
-
-NEAR_BEST, TARGET_SHARE, TARGET_RESTARTS = 0.95, 0.90, 2.5
-SEEDS = {"tuning": range(200), "held-out": range(1000, 1600)}
+NEAR_BEST, TARGET_SHARE = 0.95, 0.90
+TARGET_RESTARTS = {"several": 3.5, "one": 2.2, "published": 2.0}
+SEEDS = {"tuning": range(300), "held-out": range(1000, 1600)}
+MODEL = "example/model"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,87 @@ class Result:
     """The true throughput of what is kept; the baseline's is 1."""
 
     restarts: int
+    depths: tuple[int, ...] = ()
+
+
+class DeviceWorld(World):
+    def __init__(self, device: Device):
+        self.device = device
+        super().__init__(self._tell_fate)
+
+    def _tell_fate(self, tuning):
+        if tuning.speculative is None:
+            return "plain"
+        if tuning.depth >= self.device.drafters[tuning.method].fails_from:
+            return "rejected" if self.device.drafters[tuning.method].fails_from == 1 else "too_high"
+        is_short = self.device.needs_whole_share and tuning.share < self.own.share
+        return "too_low" if is_short else "fast"
+
+    def measure(self, work):
+        tuning = self.process.tuning
+        if tuning.speculative is None:
+            return replace(
+                summarize(1.0, 1.0, self._find_prefill()), ngram_ceiling=self.device.ngram_ceiling
+            )
+        trial = self.device.drafters[tuning.method].measure(tuning.depth)
+        counts = Acceptance(
+            trial.drafts,
+            trial.draft_tokens,
+            sum(trial.accepted_per_position),
+            trial.accepted_per_position,
+            trial.generated_tokens,
+            trial.requests,
+        )
+        result = summarize(1 + trial.throughput_gain, 1 - trial.tpot_drop, trial.prefill_fraction)
+        return replace(result, acceptance=counts)
+
+    def _find_prefill(self):
+        trial = next(iter(self.device.drafters.values())).find_truth(1)
+        return trial.prefill_fraction / (1 + trial.throughput_gain)
+
+
+def summarize(speed: float, tpot: float, prefill_fraction: float) -> Measurement:
+    """The load is as fast as without speculation, and the machine's own speed is steady."""
+    alone = RunSummary(1, 20 * speed, 50 * tpot, 90, 90, 50, 60, 6500 / speed)
+    loaded = RunSummary(8, 160, 50, 90, 90, 50, 60, 6500)
+    return Measurement((alone, loaded), 120, prefill_fraction=prefill_fraction)
+
+
+def make_driver(device: Device, method: str) -> Driver:
+    driver = Driver(DeviceWorld(device), speculation={"enabled": True, "method": method})
+    driver.device = facts.Device(device.board, "39.2.0", "MAXN", 64.0, 20.0)
+    drafts = {name: f"example/{name}" for name in device.drafters if name != "ngram"}
+    entries = tuple(Entry(name, model, (MODEL,), rank=2) for name, model in drafts.items())
+    driver.seen = {"catalogue": Catalogue(entries)}
+    driver.configs = {m: facts.ModelConfig(n, block=BLOCKS.get(n)) for n, m in drafts.items()}
+    driver.oracle.errs = True
+    return driver
+
+
+def run_search(device: Device, method: str = "auto") -> Result:
+    driver = make_driver(device, method)
+    driver.settle()
+    kept, starts = driver.world.process.tuning, driver.world.starts[1:]
+    truth = kept.speculative and device.drafters[kept.method].find_truth(kept.depth)
+    speed = 1 + truth.throughput_gain if truth else 1.0
+    return Result(speed, len(starts), tuple(each.depth for each in starts))
+
+
+def take_first_pass(device: Device) -> Result:
+    """Each method in the order of `plan`, with a search of its depth, until one passes."""
+    driver = make_driver(device, "auto")
+    options = list_options(
+        driver.config, driver.device, MODEL, None, None, driver.seen["catalogue"], {}
+    )
+    restarts = 0
+    for option in (each for each in options if not each.refusal):
+        if option.method == "ngram" and device.ngram_ceiling < VERIFY.needed_gain:
+            continue
+        result = run_search(device, option.method)
+        if result.speed != 1:
+            return replace(result, restarts=restarts + result.restarts)
+        restarts += result.restarts - 1  # The next method's trial takes the place of going back.
+    return Result(1.0, restarts + bool(restarts))
 
 
 def passes(trial: Trial) -> bool:
@@ -38,113 +121,76 @@ def passes(trial: Trial) -> bool:
     )
 
 
-def measure_point(device: Device, depth: int) -> DepthPoint:
-    trial = device.measure(depth)
-    verification = Verification(
-        verdict="pass" if passes(trial) else "marginal",
-        finding=Finding(Reason.PASSED if passes(trial) else Reason.MARGINAL, ""),
-        throughput_gain=trial.throughput_gain,
-        tpot_drop=trial.tpot_drop,
-        acceptance=Acceptance(
-            drafts=trial.drafts,
-            draft_tokens=trial.draft_tokens,
-            accepted_tokens=sum(trial.accepted_per_position),
-            accepted_per_position=trial.accepted_per_position,
-            generated_tokens=trial.generated_tokens,
-            requests=trial.requests,
-        ),
-    )
-    return DepthPoint(depth, verification, trial.prefill_fraction)
+def find_best(device: Device) -> float:
+    """Of every method and depth that starts and passes; else the baseline."""
+    truths = (each.find_truth(depth) for each in device.drafters.values() for depth in each.depths)
+    return max((1 + truth.throughput_gain for truth in truths if passes(truth)), default=1.0)
 
 
-def search(device: Device) -> list[DepthPoint]:
-    points = [measure_point(device, device.start)]
-    while len(points) < TRIALS and (choice := choose_depth(points, VERIFY)):
-        points.append(measure_point(device, choice.depth))
-    return points
-
-
-STRATEGIES: dict[str, Callable[[Device], list[DepthPoint]]] = {
-    "search": search,
-    "fixed 5/3": lambda device: [measure_point(device, device.start)],
-    "full sweep": lambda device: [measure_point(device, depth) for depth in DEPTHS],
-}
-
-
-def settle(points: list[DepthPoint], truth: dict[int, Trial]) -> Result:
-    """Keep the best measured pass; going back to it, or to the baseline, is one more restart."""
-    passed = [point for point in points if point.verification.verdict == "pass"]
-    if not passed:
-        return Result(1.0, len(points) + 1)
-    winner = max(passed, key=lambda point: point.verification.throughput_gain or 0.0)
-    return Result(1 + truth[winner.depth].throughput_gain, len(points) + (winner is not points[-1]))
-
-
-def find_best(truth: dict[int, Trial], ceiling: int) -> float:
-    gains = [t.throughput_gain for depth, t in truth.items() if depth <= ceiling and passes(t)]
-    return 1 + max(gains, default=0.0)
-
-
-def report(title: str, seeds: range) -> bool:
-    results: dict[str, list[Result]] = {name: [] for name in STRATEGIES}
-    allowed, unruled, errors = [], [], []
-    for device in map(make_device, seeds):
-        truth = {depth: device.find_truth(depth) for depth in DEPTHS}
-        may_rise = truth[device.start].acceptance > MIN_ACCEPTANCE
-        allowed.append(find_best(truth, max(DEPTHS) if may_rise else device.start))
-        unruled.append(find_best(truth, max(DEPTHS)))
-        tried = {name: strategy(device) for name, strategy in STRATEGIES.items()}
-        for name, points in tried.items():
-            results[name].append(settle(points, truth))
-        errors += find_errors(tried["search"])
-
-    def share_near(speeds: list[float], bests: list[float], above: float = 0.0) -> float:
-        pairs = zip(speeds, bests, strict=True)
-        return mean(speed >= NEAR_BEST * best for speed, best in pairs if best > above)
-
-    def print_row(name: str, speeds: list[float], restarts: str = "") -> None:
-        print(
-            f"| {name} | {share_near(speeds, allowed):.1%} | {share_near(speeds, allowed, 1):.1%} "
-            f"| {share_near(speeds, unruled):.1%} | {mean(speeds):.3f} | {restarts} |"
-        )
-
+def report_devices(title: str, seeds: range, kind: str) -> bool:
+    strategies = {"the search": run_search}
+    strategies |= {"the first that passes": take_first_pass} if kind == "several" else {}
+    results: dict[str, list[Result]] = {name: [] for name in strategies}
+    bests = []
+    for seed in seeds:
+        device = make_device(seed, 2 + seed % 2 if kind == "several" else 1)
+        bests.append(find_best(device))
+        for name, strategy in strategies.items():
+            results[name].append(strategy(device))
     print(
-        f"\nSimulated, {title} seeds {seeds[0]} to {seeds[-1]}; "
-        f"an allowed depth passes on {sum(best > 1 for best in allowed)} of {len(seeds)}.\n"
-        "| | near the allowed best | where a depth passes | near the best with no 0.6 rule "
-        "| mean speed-up | restarts |\n| --- | --- | --- | --- | --- | --- |"
+        f"\nSimulated, {title} seeds {seeds[0]} to {seeds[-1]}, "
+        f"{'two or three methods' if kind == 'several' else 'one method'}.\n"
+        "| | within 5% of the best | mean speed-up | mean restarts |\n| --- | --- | --- | --- |"
     )
+    scores = {}
     for name, kept in results.items():
-        print_row(name, [r.speed for r in kept], f"{mean(r.restarts for r in kept):.2f}")
-    print_row("best that the 0.6 rule allows", allowed)
-    print_row("best with no 0.6 rule", unruled)
-    print(f"Median error of the search's {len(errors)} predictions: {median(errors):.1%}.")
-    share = share_near([result.speed for result in results["search"]], allowed)
-    restarts = mean(result.restarts for result in results["search"])
-    met = share >= TARGET_SHARE and restarts <= TARGET_RESTARTS
-    print(
-        f"Target of {TARGET_SHARE:.0%} near the allowed best in {TARGET_RESTARTS} restarts: "
-        + ("met." if met else "MISSED.")
-    )
-    return met
-
-
-def find_errors(points: list[DepthPoint]) -> list[float]:
-    return [
-        abs(
-            (1 + (predict_gain(points[:count], point.depth) or 0.0))
-            / (1 + (point.verification.throughput_gain or 0.0))
-            - 1
+        near = mean(r.speed >= NEAR_BEST * best for r, best in zip(kept, bests, strict=True))
+        scores[name] = near, mean(r.restarts for r in kept)
+        print(
+            f"| {name} | {near:.1%} | {mean(r.speed for r in kept):.3f} | {scores[name][1]:.2f} |"
         )
-        for count, point in enumerate(points[1:], 1)
-    ]
+    print(f"| the best | 100% | {mean(bests):.3f} | |")
+    return print_target(*scores["the search"], TARGET_SHARE, TARGET_RESTARTS[kind])
+
+
+def report_sweeps() -> bool:
+    print("\nPublished sweeps.\n| | board | depths started | best depth | of the best |")
+    print("| --- | --- | --- | --- | --- |")
+    shares, firsts, restarts = [], [], []
+    for sweep, device in read_sweeps():
+        result = run_search(device, sweep.method)
+        speeds = {depth: 1 + sweep.measure(depth).throughput_gain for depth in sweep.survivals}
+        best = max(speeds, key=speeds.__getitem__)
+        shares.append(min(1.0, result.speed / speeds[best]))
+        firsts.append(
+            min(1.0, (1 + sweep.measure(result.depths[0]).throughput_gain) / speeds[best])
+        )
+        restarts.append(result.restarts)
+        tried = ", ".join(str(depth or "off") for depth in result.depths)
+        print(f"| {sweep.name} | {device.board} | {tried} | {best} | {shares[-1]:.1%} |")
+    print(f"Mean: {mean(shares):.1%} of the best in {mean(restarts):.2f} restarts.")
+    print(f"The first depth that passes: {mean(firsts):.1%} in 1.")
+    return print_target(mean(shares), mean(restarts), NEAR_BEST, TARGET_RESTARTS["published"])
+
+
+def print_target(share: float, restarts: float, least: float, most: float) -> bool:
+    met = share >= least and restarts <= most
+    print(f"Target of {least:.0%} in {most} restarts: {'met' if met else 'MISSED'}.")
+    return met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SEEDS, help="run one set of seeds")
-    only = parser.parse_args().only
-    met = [report(title, seeds) for title, seeds in SEEDS.items() if only in (None, title)]
+    parser.add_argument("--part", choices=TARGET_RESTARTS, help="run one kind of device")
+    args = parser.parse_args()
+    met = [
+        report_devices(title, seeds, kind)
+        for kind in ("several", "one")
+        for title, seeds in SEEDS.items()
+        if args.only in (None, title) and args.part in (None, kind)
+    ]
+    met += [report_sweeps()] if args.part in (None, "published") else []
     return 0 if all(met) else 1
 
 

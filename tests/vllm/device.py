@@ -25,15 +25,16 @@ _STARTED = "39f53479d3a045ac8e11786248231fbf"
 
 
 class RealDevice:
-    def __init__(self, box, model, unseen_offline=False, quick=False):
+    def __init__(self, box, model, unseen_offline=False, quick=False, vllm=None):
         """`box` has not booted yet. Returns once vLLM serves.
 
         `unseen_offline` sets HF_HUB_OFFLINE for all units rather than in this one, so that
         jetspec cannot know that a draft is absent, and vLLM gets to fail on it. `quick`
         shortens each start, at the price of figures that say less about an ordinary vLLM.
+        `vllm` is another VllmEnv than the pinned one.
         """
         self.box = box
-        ensure_vllm().install(box, model=model, extra=QUICK_FLAGS if quick else "")
+        (vllm or ensure_vllm()).install(box, model=model, extra=QUICK_FLAGS if quick else "")
         if quick:
             box.write(f"{UNIT}.d/quick.conf", f"[Service]\nEnvironment={QUICK_VARIABLES}\n")
         if unseen_offline:

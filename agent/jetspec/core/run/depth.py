@@ -21,16 +21,22 @@ MIN_ACCEPTANCE = 0.6
 MIN_IMPROVEMENT = 0.02
 """What a restart must be predicted to add to the best throughput so far."""
 
+MIN_IMPROVEMENT_ON_THE_WAY = 0.005
+"""The same while the best is not what runs, so that a restart is due in any case."""
+
 _PASS_MARGIN = 0.03
 """A prediction this close to passing could pass."""
 
-_FIXED_SHARE_UP = 0.4
-_FIXED_SHARE_DOWN = 0.0
-_FIXED_SHARE_OF_BLOCK = 0.3
+_FIXED_SHARE_UP, _FIXED_SHARE_DOWN = 0.15, 0.0
+_BLOCK_SHARE_UP, _BLOCK_SHARE_DOWN = 0.6, 0.2
 """How much of the extra is taken not to grow with depth, which one trial cannot tell.
 
-Each direction gets the hopeful guess: a wrong one costs restarts, and never speed.
+Published sweeps of heads show next to none. A block is drafted in one pass at any depth.
 """
+
+_PADDING_COST = 0.04
+_PADDED_FROM = (4, 8, 16)
+"""A step checks one token more than the depth, and vLLM pads it to 4, 8 or 16 tokens."""
 
 _SLOPE_TRUST = 2.0
 """Two depths this far apart say as much about the slope as that assumption does."""
@@ -93,7 +99,9 @@ class _Fit:
 
     @property
     def step_cost(self) -> float:
-        return (self.decode / (1 - self.prefill) - self.plain_steps) / self.drafting_steps
+        """Of a drafting step, without its padding."""
+        cost = (self.decode / (1 - self.prefill) - self.plain_steps) / self.drafting_steps
+        return cost - _pad(self.depth)
 
 
 def choose_depth(
@@ -101,10 +109,12 @@ def choose_depth(
     verify: Verify,
     excluded: Collection[int] = (),
     depths: Depths = ANY_DEPTH,
+    least: float = MIN_IMPROVEMENT,
 ) -> DepthChoice | None:
     """The depth worth one more trial, or None to stop.
 
     `points` are of one method and draft; `excluded` are depths that failed to start or run.
+    `least` is what it must be predicted to add.
     """
     fits = _fit_all(points)
     if not fits:
@@ -120,11 +130,8 @@ def choose_depth(
         if _could_be_kept(gain, tpot_drop, verify):
             choices.append(DepthChoice(depth, gain))
     best = max(choices, key=lambda choice: choice.predicted_gain, default=None)
-    if best is None or 1 + best.predicted_gain < (1 + _find_best_gain(points)) * (
-        1 + MIN_IMPROVEMENT
-    ):
-        return None
-    return best
+    enough = (1 + _find_best_gain(points)) * (1 + least)
+    return best if best and 1 + best.predicted_gain >= enough else None
 
 
 def predict_gain(
@@ -200,7 +207,8 @@ def _predict(fits: list[_Fit], depth: int, depths: Depths) -> tuple[float, float
     steps = near.drafting_steps * (1 + sum(survival[: near.depth])) / (1 + sum(survival[:depth]))
     growth = _sum_powers(fits[-1].reach, depth) - _sum_powers(fits[-1].reach, near.depth)
     # No step is cheaper than a plain one, so no prediction is above the tokens that steps yield.
-    cost = max(near.step_cost + _find_slope(fits, near, depth, depths) * growth, 1)
+    cost = near.step_cost + _find_slope(fits, near, depth, depths) * growth + _pad(depth)
+    cost = max(cost, 1)
     decode = (near.plain_steps + steps * cost) * (1 - near.prefill)
     decode = max(decode, near.decode / MAX_DEPTH)
     drop = None if near.tpot_drop is None else 1 - (1 - near.tpot_drop) * decode / near.decode
@@ -209,8 +217,10 @@ def _predict(fits: list[_Fit], depth: int, depths: Depths) -> tuple[float, float
 
 def _find_slope(fits: list[_Fit], near: _Fit, depth: int, depths: Depths) -> float:
     """What one more drafted token costs, between the nearest trial and this depth."""
-    fixed = _FIXED_SHARE_UP if depth > near.depth else _FIXED_SHARE_DOWN
-    fixed = _FIXED_SHARE_OF_BLOCK if depths.block else fixed
+    if depths.block:
+        fixed = _BLOCK_SHARE_UP if depth > near.depth else _BLOCK_SHARE_DOWN
+    else:
+        fixed = _FIXED_SHARE_UP if depth > near.depth else _FIXED_SHARE_DOWN
     assumed = (1 - fixed) * max(near.step_cost - 1, 0) / near.width
     others = [fit for fit in fits if abs(fit.width - near.width) > 0.1]
     if not others:
@@ -221,6 +231,10 @@ def _find_slope(fits: list[_Fit], near: _Fit, depth: int, depths: Depths) -> flo
     seen = max((other.step_cost - near.step_cost) / span, 0)
     trust = 1.0 if across else span**2 / (span**2 + _SLOPE_TRUST**2)
     return trust * seen + (1 - trust) * assumed
+
+
+def _pad(depth: int) -> float:
+    return _PADDING_COST * sum(depth >= each for each in _PADDED_FROM)
 
 
 def _extend_survival(survival: tuple[float, ...]) -> list[float]:

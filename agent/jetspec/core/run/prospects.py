@@ -11,17 +11,20 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
 from jetspec.core.drafts.options import Option
-from jetspec.core.ledger.entries import Verdict
-from jetspec.core.run.search import predict_best
+from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.run.situation import Situation
 from jetspec.core.verdict.misfit import is_misfit
+from jetspec.reasons import Reason
 from jetspec.tuning import Tuning, loads_weights
 
-WORTH_A_RESTART = 0.03
+WORTH_A_RESTART = 0.04
+
+_UNSOUND = (Reason.BAD_OUTPUT, Reason.LOAD_REGRESSION)
+_SLOWEST = 0.01
 
 # All that follow are logarithms of speed-ups, and spreads are standard deviations.
 _HEAD = math.log(1.8)
-_SMALL_MODEL = math.log(1.3)
+_SMALL_MODEL = math.log(1.6)
 _DOUBT = 0.1
 """What a draft loses by having been made, perhaps, for another model."""
 
@@ -37,16 +40,31 @@ _BLIND_LOOKUP = NormalDist(math.log(1.1), 0.2)
 
 
 @dataclass(frozen=True)
-class Standing:
+class Entrant:
     """One option in the race, with its verdicts so far."""
 
     option: Option
     tried: list[Verdict]
+    candidate: Candidate | None
+    """What its own search would try next."""
+
+    @property
+    def is_measured(self) -> bool:
+        return any(verdict.verification for verdict in self.tried)
+
+    @property
+    def speed(self) -> float | None:
+        """The speed-up that it has, or may reach at another depth. None: nothing to go by."""
+        sound = [v for v in self.tried if v.verification and v.finding.reason not in _UNSOUND]
+        gains = [verdict.gain for verdict in sound]
+        if self.candidate and self.candidate.predicted_gain is not None:
+            gains.append(self.candidate.predicted_gain)
+        return max(1 + max(gains), _SLOWEST) if gains else None
 
 
-def expect_gain(situation: Situation, option: Option, others: Sequence[Standing]) -> float:
+def expect_gain(situation: Situation, option: Option, others: Sequence[Entrant]) -> float:
     """Over the most that the measured options are predicted to reach at any depth."""
-    reached = [(each, predict_best(situation, each.option, each.tried)) for each in others]
+    reached = [(each, each.speed) for each in others]
     needed = 1 + situation.config.verify.needed_gain
     best = max([1.0, *(speed for _, speed in reached if speed and speed >= needed)])
     if loads_weights(option.method):
@@ -64,9 +82,9 @@ def expect_gain(situation: Situation, option: Option, others: Sequence[Standing]
     return math.exp(mean + spread**2 / 2) * above / best - (1 - belief.cdf(floor))
 
 
-def _is_broken(standing: Standing) -> bool:
+def _is_broken(entrant: Entrant) -> bool:
     """A draft for another model says nothing of how hard the workload is."""
-    return any(each.verification and is_misfit(each.verification) for each in standing.tried)
+    return any(each.verification and is_misfit(each.verification) for each in entrant.tried)
 
 
 def _guess(option: Option) -> float:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from jetspec.core.drafts.options import Option, allows, is_option
 from jetspec.core.ledger.entries import INTERRUPTIONS, Candidate, Verdict
 from jetspec.core.run.checks import check_baseline, find_refusal, rule_out_ngram
-from jetspec.core.run.depth import MIN_IMPROVEMENT
+from jetspec.core.run.depth import MIN_IMPROVEMENT, MIN_IMPROVEMENT_ON_THE_WAY
 from jetspec.core.run.incumbent import weigh_against
 from jetspec.core.run.outcomes import explain_limit
-from jetspec.core.run.prospects import WORTH_A_RESTART, Standing, expect_gain
+from jetspec.core.run.prospects import WORTH_A_RESTART, Entrant, expect_gain
 from jetspec.core.run.search import continue_option, find_winner, open_option
 from jetspec.core.run.situation import Situation, Trials
 from jetspec.core.state.effects import Fetch
@@ -42,38 +42,30 @@ class Race:
         return any(verdict.finding.reason in ENDS_THE_RUN for verdict in self.verdicts)
 
 
-@dataclass(frozen=True)
-class _Entrant(Standing):
-    candidate: Candidate | None
-    """What its own search would try next."""
-
-    @property
-    def is_measured(self) -> bool:
-        return any(verdict.verification for verdict in self.tried)
-
-
 def run_race(situation: Situation, options: list[Option]) -> Race:
-    entrants = [_Entrant(option, *_replay(situation, option)) for option in options]
+    entrants = [Entrant(option, *_replay(situation, option)) for option in options]
     is_open = situation.config.speculation.is_open
     entrants = entrants if is_open else _cut_list(situation, entrants)
     race = Race([verdict for entrant in entrants for verdict in entrant.tried])
     if race.was_interrupted:
         return race
+    winner = find_winner(race.verdicts, situation.config.verify)
+    hopeful = [_drop_slight_step(situation, entrant, winner) for entrant in entrants]
     steps = [
         (entrant, _advance(situation, entrant.option, entrant.tried, entrant.candidate))
-        for entrant in entrants
-        if _has_chance(situation, entrant, race.verdicts)
+        for entrant in hopeful
+        if _has_chance(situation, entrant, winner)
     ]
     ready = [(entrant, step) for entrant, step in steps if isinstance(step, Trials)]
     race.refusals = [step for _, step in steps if isinstance(step, Finding)]
     if is_open:
-        race.trials = _choose_trials(situation, ready, entrants)
+        race.trials = _choose_trials(situation, ready, entrants, winner)
     else:
         race.trials = next((step for _, step in ready), None)
     return race
 
 
-def _cut_list(situation: Situation, entrants: list[_Entrant]) -> list[_Entrant]:
+def _cut_list(situation: Situation, entrants: list[Entrant]) -> list[Entrant]:
     """A list of drafts is for when one does not fit or start."""
     last = next((at for at, each in enumerate(entrants) if each.is_measured), len(entrants))
     return [e for at, e in enumerate(entrants) if at <= last or _is_in_use(situation, e.option)]
@@ -83,17 +75,25 @@ def _is_in_use(situation: Situation, option: Option) -> bool:
     return is_option(situation.incumbent, option) or is_option(situation.own, option)
 
 
-def _has_chance(situation: Situation, entrant: _Entrant, verdicts: list[Verdict]) -> bool:
+def _drop_slight_step(situation: Situation, entrant: Entrant, winner: Verdict | None) -> Entrant:
+    predicted = entrant.candidate.predicted_gain if entrant.candidate else None
+    if winner is None or predicted is None:
+        return entrant
+    least = MIN_IMPROVEMENT if winner.tuning == situation.running else MIN_IMPROVEMENT_ON_THE_WAY
+    is_enough = 1 + predicted >= (1 + winner.gain) * (1 + least)
+    return entrant if is_enough else replace(entrant, candidate=None)
+
+
+def _has_chance(situation: Situation, entrant: Entrant, winner: Verdict | None) -> bool:
     """Whether its next step could put it ahead of the best so far."""
-    winner = find_winner(verdicts, situation.config.verify)
     if winner is None or winner in entrant.tried:
         return True
     if not entrant.is_measured:
         return situation.config.speculation.is_open or _is_in_use(situation, entrant.option)
-    return 1 + _hope_for(entrant) >= (1 + winner.gain) * (1 + MIN_IMPROVEMENT)
+    return _hope_for(entrant) > winner.gain
 
 
-def _hope_for(entrant: _Entrant) -> float:
+def _hope_for(entrant: Entrant) -> float:
     """The gain of a measured option's next step: another depth, a repeat, or a batch limit."""
     candidate = entrant.candidate
     if candidate and candidate.predicted_gain is not None:
@@ -102,32 +102,31 @@ def _hope_for(entrant: _Entrant) -> float:
 
 
 def _choose_trials(
-    situation: Situation, ready: list[tuple[_Entrant, Trials]], entrants: list[_Entrant]
+    situation: Situation,
+    ready: list[tuple[Entrant, Trials]],
+    entrants: list[Entrant],
+    winner: Verdict | None,
 ) -> Trials | None:
     """Methods come before depths, so that no restart tunes a method that then loses."""
     for entrant, trials in ready:
         if not entrant.is_measured and _is_in_use(situation, entrant.option):
             return trials
-    verdicts = [verdict for entrant in entrants for verdict in entrant.tried]
     methods = [
-        (expect_gain(situation, entrant.option, entrants), entrant, trials)
-        for entrant, trials in ready
-        if not entrant.is_measured
+        (expect_gain(situation, e.option, entrants), e, t) for e, t in ready if not e.is_measured
     ]
-    if any(not verdict.recalled for verdict in verdicts) or any(e.is_measured for e in entrants):
+    if any(entrant.is_measured for entrant in entrants):
         methods = [each for each in methods if each[0] >= WORTH_A_RESTART]
-    method = max(methods, key=lambda e: (_is_owed(situation, e[1]), e[0]), default=None)
     depths = [(_hope_for(entrant), trials) for entrant, trials in ready if entrant.is_measured]
-    depth = max(depths, key=lambda each: each[0], default=None)
-    if method is None or depth is None:
-        return method[2] if method else depth[1] if depth else None
-    winner = find_winner(verdicts, situation.config.verify)
-    gain = (1 + depth[0]) / (1 + winner.gain if winner else 1) - 1
-    has_room = situation.can_afford([*method[2].candidates, depth[1].candidates[-1]])
-    return method[2] if has_room or method[0] > gain else depth[1]
+    hope, depth = max(depths, key=lambda each: each[0], default=(0.0, None))
+    if not methods:
+        return depth
+    expected, _, method = max(methods, key=lambda each: (_is_owed(situation, each[1]), each[0]))
+    if depth is None or situation.can_afford([*method.candidates, depth.candidates[-1]]):
+        return method
+    return method if expected > (1 + hope) / (1 + winner.gain if winner else 1) - 1 else depth
 
 
-def _is_owed(situation: Situation, entrant: _Entrant) -> bool:
+def _is_owed(situation: Situation, entrant: Entrant) -> bool:
     """A retry begins with what no earlier run got to, or it would run out at the same place."""
     run, option = situation.run, entrant.option
     earlier = [entry for entry in situation.evidence.ledger if entry.run != run.id]

@@ -8,16 +8,21 @@ from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.ledger.evidence import Evidence
 from jetspec.core.rules.guards import starting_depth
 from jetspec.core.rules.runtimes import has_batch_limit
-from jetspec.core.run.depth import MIN_IMPROVEMENT, DepthPoint, Depths, choose_depth
+from jetspec.core.run.depth import (
+    MIN_IMPROVEMENT,
+    MIN_IMPROVEMENT_ON_THE_WAY,
+    DepthPoint,
+    Depths,
+    choose_depth,
+)
 from jetspec.core.run.situation import Situation
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning, loads_weights
 
 MOST_ADJUSTMENTS = 2
 MOST_SEQUENCES = 256
-
-_UNSOUND = (Reason.BAD_OUTPUT, Reason.LOAD_REGRESSION)
-_SLOWEST = 0.01
+DEEP = 6
+"""From this depth, the depth itself takes much memory: CUDA graphs and cache for each token."""
 
 
 def find_winner(verdicts: list[Verdict], verify: Verify) -> Verdict | None:
@@ -50,7 +55,7 @@ def open_option(situation: Situation, option: Option) -> Candidate:
 def continue_option(situation: Situation, option: Option, tried: list[Verdict]) -> Candidate | None:
     measured = [each for each in tried if each.verification]
     if not measured:
-        return mend_start(situation, tried)
+        return _lighten(situation, option, tried, mend_start(situation, tried))
     if any(each.finding.reason is Reason.BAD_OUTPUT for each in measured):
         return None
     last = measured[-1]
@@ -67,23 +72,13 @@ def continue_option(situation: Situation, option: Option, tried: list[Verdict]) 
         if each.verification and each.tuning.depth
     }
     failed = {each.tuning.depth or 0 for each in tried} - set(points)
-    choice = choose_depth(
-        list(points.values()), situation.config.verify, failed, _list_depths(situation, option)
-    )
+    # The race asks for more where stopping would cost no restart.
+    depths, least = _list_depths(situation, option), MIN_IMPROVEMENT_ON_THE_WAY
+    choice = choose_depth(list(points.values()), situation.config.verify, failed, depths, least)
     if choice is None:
         return None
     candidate = _build(situation, option, choice.depth, last.tuning.share, limited)
     return replace(candidate, predicted_gain=choice.predicted_gain)
-
-
-def predict_best(situation: Situation, option: Option, tried: list[Verdict]) -> float | None:
-    """The speed-up that the option has, or may reach at another depth. None: nothing to go by."""
-    sound = [each for each in tried if each.verification and each.finding.reason not in _UNSOUND]
-    candidate = continue_option(situation, option, tried) if tried else None
-    gains = [each.gain for each in sound]
-    if candidate and candidate.predicted_gain is not None:
-        gains.append(candidate.predicted_gain)
-    return max(1 + max(gains), _SLOWEST) if gains else None
 
 
 def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
@@ -102,6 +97,18 @@ def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
     return replace(last.candidate, tuning=replace(last.tuning, share=share))
 
 
+def _lighten(
+    situation: Situation, option: Option, tried: list[Verdict], mended: Candidate | None
+) -> Candidate | None:
+    """A deep start that ran out of memory is tried at half the depth, as well as another share."""
+    last, depth = tried[-1], tried[-1].tuning.depth or 0
+    is_short = last.failure is not None and last.failure.remedy in ("lower", "raise")
+    if not is_short or depth < DEEP or option.fixed_depth or last.candidate.purpose != "speculate":
+        return mended
+    half = _round_down(situation, option, depth // 2)
+    return _build(situation, option, half, (mended or last).tuning.share, limited=False)
+
+
 def _list_depths(situation: Situation, option: Option) -> Depths:
     block = option.block
     if block is None and option.method == "dflash":
@@ -114,7 +121,11 @@ def _choose_start(situation: Situation, option: Option) -> int:
     """A DSpark draft can stop early by itself, and is the one that starts below its block."""
     whole = None if option.method == "dspark" else option.block
     start = option.start or whole or starting_depth(situation.device, option.method)
-    return max(filter(_list_depths(situation, option).allows, range(1, start + 1)))
+    return _round_down(situation, option, start)
+
+
+def _round_down(situation: Situation, option: Option, depth: int) -> int:
+    return max(filter(_list_depths(situation, option).allows, range(1, depth + 1)))
 
 
 def _reuse_share(situation: Situation, candidate: Candidate) -> Candidate:
@@ -124,12 +135,13 @@ def _reuse_share(situation: Situation, candidate: Candidate) -> Candidate:
         return candidate
     entries = [e for e in evidence.list_entries() if e.candidate.purpose == "speculate"]
     unfit = [
-        entry.tuning.speculative
+        (entry.tuning.method, entry.tuning.model)
         for entry in entries
         if entry.failure and entry.failure.remedy in ("lower", "raise")
-        if entry.tuning.share == tuning.share and entry.tuning.speculative != tuning.speculative
+        if entry.tuning.share == tuning.share
     ]
-    mended = (e.tuning for e in entries if e.measurement and e.tuning.speculative in unfit)
+    measured = (entry.tuning for entry in entries if entry.measurement)
+    mended = (each for each in measured if (each.method, each.model) in unfit)
     return replace(candidate, tuning=replace(tuning, share=next(mended, tuning).share))
 
 

@@ -6,7 +6,8 @@ from jetspec.core.drafts.catalogue import Catalogue
 from jetspec.core.drafts.options import Option, is_option
 from jetspec.core.ledger.conditions import VERSION, holds
 from jetspec.core.run.checks import rule_out_ngram
-from jetspec.core.run.prospects import WORTH_A_RESTART, Standing, expect_gain
+from jetspec.core.run.prospects import WORTH_A_RESTART, Entrant, expect_gain
+from jetspec.core.run.search import continue_option
 from jetspec.core.run.situation import Situation
 from jetspec.core.state.model import Outcome, Run
 from jetspec.reasons import Finding, Reason
@@ -46,11 +47,13 @@ def warn_of_untried(situation: Situation, options: list[Option]) -> Finding | No
     if not any(entry.measurement for entry in entries):
         return None
     tunings = list({entry.tuning.token: entry.tuning for entry in entries}.values())
-    standings, untried = [], []
+    entrants, untried = [], []
     for option in options:
         own = [tuning for tuning in tunings if is_option(tuning, option)]
         if own:
-            standings.append(Standing(option, [*filter(None, map(evidence.judge, own))]))
+            tried = [*filter(None, map(evidence.judge, own))]
+            candidate = continue_option(situation, option, tried) if tried else None
+            entrants.append(Entrant(option, tried, candidate))
         elif not (option.refusal or (kept and is_option(kept.tuning, option))):
             untried.append(option)
     names = [
@@ -58,7 +61,7 @@ def warn_of_untried(situation: Situation, options: list[Option]) -> Finding | No
         for option in untried
         if loads_weights(option.method) or not rule_out_ngram(situation)
         if not situation.fetched.get(option.model or "")
-        if expect_gain(situation, option, standings) >= WORTH_A_RESTART
+        if expect_gain(situation, option, entrants) >= WORTH_A_RESTART
     ]
     if not names:
         return None

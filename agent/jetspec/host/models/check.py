@@ -20,15 +20,15 @@ _CARD_SECONDS = 3.0
 
 
 def check_models(
-    models: Sequence[str], launch: Launch, seconds: float = 10.0
+    models: Sequence[str], launch: Launch, seconds: float = 10.0, first_is_served: bool = True
 ) -> tuple[ModelReport, ...]:
-    """The first is the served model, whose card is read too. Blocks for `seconds` at most."""
+    """Blocks for `seconds` at most, and never raises. The served model's card is read too."""
     late = f"no answer came within {seconds:g} s"
     reports = [ModelReport(model, "unknown", detail=late) for model in models]
 
     def check(at: int) -> None:
         reports[at] = _check_safely(models[at], launch, seconds * 0.9)
-        if at == 0 and reports[0].config:
+        if at == 0 and first_is_served and reports[0].config:
             card = _find_card(models[0], launch, min(seconds, _CARD_SECONDS))
             reports[0] = replace(reports[0], card=card)
 
@@ -43,8 +43,7 @@ def check_models(
 
 
 def check_model(model: str, launch: Launch, seconds: float = 10.0) -> ModelReport:
-    """Blocks for `seconds` at most, and never raises."""
-    return check_models([model], launch, seconds)[0]
+    return check_models([model], launch, seconds, first_is_served=False)[0]
 
 
 def _find_card(model: str, launch: Launch, seconds: float) -> ModelCard | None:
