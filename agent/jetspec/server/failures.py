@@ -2,12 +2,14 @@
 
 The last line is usually a generic "Engine core initialization failed". The cause is further up,
 among healthy lines that mention errors and tracebacks that quote the source of other errors.
+Sentences change with each release, so beside the known ones it goes by kind: what an error advises
+about the memory share, its type, and whether it arose while the configuration was validated.
 """
 
 import math
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from jetspec.core.facts import Failure
@@ -45,6 +47,7 @@ class _Rule:
 
 _RAN_OUT = _Rule(
     r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|^MemoryError"
+    r"|GPU driver error 2\b|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED|std::bad_alloc"
     # On a Jetson, PyTorch trips over NVML while it words its own out-of-memory error.
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
     r"|Failed core proc\(s\): \{.*: -9\b",
@@ -53,12 +56,22 @@ _RAN_OUT = _Rule(
     "vLLM ran out of memory",
     _LOWER_HINT,
 )
+_REJECTED = _Rule(
+    r"validation errors? for \w*Config|unrecognized arguments|cannot be converted"
+    r"|is not supported yet|--speculative-config.* mutually exclusive|error: argument --",
+    Reason.CONFIG_REJECTED,
+    "back",
+    "vLLM rejected its arguments",
+    "Check speculation.method and [speculation.extra]; speculation needs {runtime}.",
+)
+_THE_SHARE = r"\W{1,4}(?i:[GC]PU.memory.utilization)"
 
 # In order: a bad draft is reported inside the validation error of a rejected flag.
 _START_RULES = (
     _Rule(
         r"on startup is less than (desired [GC]PU memory utilization|the engine's budget)"
-        r"|less than requested memory for kv \((?!-|0\.0+/)",
+        r"|less than requested memory for kv \((?!-|0\.0+/)"
+        rf"|Error: .*[Dd]ecreas(e|ing){_THE_SHARE}",
         Reason.OUT_OF_MEMORY,
         "lower",
         "vLLM's memory share is more than is free",
@@ -66,7 +79,9 @@ _START_RULES = (
     ),
     _Rule(
         r"No available memory for the cache blocks|KV cache is needed, which is larger than"
-        r"|requested memory for kv \(|Externally held weights .* exceed the desired",
+        r"|requested memory for kv \(|Externally held weights .* exceed the desired"
+        r"|exceeds available Mamba cache|Cannot auto-fit max_model_len"
+        rf"|Error: .*[Ii]ncreas(e|ing){_THE_SHARE}",
         Reason.OUT_OF_MEMORY,
         "raise",
         "vLLM's memory share leaves too little for the KV cache",
@@ -80,6 +95,21 @@ _START_RULES = (
         _AGAIN_HINT,
     ),
     _RAN_OUT,
+    _Rule(
+        r"\bninja\b.* (exit status|code=?) ?137|FAILED: \[code=137\]|(nvcc|cicc|cc1plus)\b.*Killed"
+        r"|Killed signal terminated program",
+        Reason.OUT_OF_MEMORY,
+        "lower",
+        "A kernel's build ran out of memory",
+        "Set MAX_JOBS=2 in the unit's environment, so that fewer compilers run at once.",
+    ),
+    _Rule(
+        r"(?i:MTP).* weights missing from checkpoint|Missing MTP checkpoint weight",
+        Reason.DRAFT_UNAVAILABLE,
+        "back",
+        "The checkpoint lacks its MTP head",
+        "Serve a build that kept the head when it was quantized, or choose another method.",
+    ),
     _Rule(
         r"Invalid repository ID or local directory",
         Reason.DRAFT_UNAVAILABLE,
@@ -109,15 +139,15 @@ _START_RULES = (
         "Remove --per-request-spec-decode-metrics from the unit: with it, vLLM does not start "
         "without speculation.",
     ),
-    _Rule(
-        r"validation errors? for SpeculativeConfig|unrecognized arguments|cannot be converted"
-        r"|is not supported yet|--speculative-config.* mutually exclusive",
-        Reason.CONFIG_REJECTED,
-        "back",
-        "vLLM rejected its arguments",
-        "Check speculation.method and [speculation.extra]; speculation needs {runtime}.",
-    ),
+    _REJECTED,
 )
+_UNSUPPORTED = re.compile(
+    r"^(NotImplemented|Import|ModuleNotFound)Error\b"
+    r"|^(Value|Runtime|Assertion|Type)Error: (?!CUDA)"
+    r".*(?i:unsupported|(not|only) (yet |currently )?(support|compatible)|incompatible)"
+)
+_VALIDATING = re.compile(r'File ".*", line \d+, in (create_engine_config|create_\w+_config)\b')
+_OUT_OF_REACH = re.compile(r"[\w.]*(OS|Connect\w*|Timeout|HTTP\w*|NotFound)Error\b")
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(
@@ -152,13 +182,12 @@ def read_failure(
     # Once it has served, the other texts come from requests that it turned down.
     for rule in (_RAN_OUT,) if served else _START_RULES:
         at = next((n for n, line in enumerate(lines) if re.search(rule.pattern, line)), None)
-        if at is None:
-            continue
-        line = _quote(lines, at)
-        hint = rule.hint.format(runtime=runtime or _RUNTIMES)
-        finding = Finding(rule.reason, f"{rule.summary}: {line}", hint)
-        return Failure(finding, rule.remedy, line, _fit_share(lines[at], share, total_gib))
+        if at is not None:
+            failure = _apply(rule, _quote(lines, at), runtime)
+            return replace(failure, fitting_share=_fit_share(lines[at], share, total_gib))
     cause = _find_cause(lines, served)
+    if cause is not None and not (served or oom_killed) and _is_rejection(lines[cause], log):
+        return _apply(_REJECTED, _quote(lines, cause), runtime)
     killed = killed_by == signal.SIGKILL or exit_status == 128 + signal.SIGKILL
     explained = cause is not None and (not served or any(map(_FATAL.search, lines)))
     # A server that is slow to stop is killed as well.
@@ -171,6 +200,19 @@ def read_failure(
     message = f"vLLM {_describe_end(exit_status, killed_by)}" + (f": {quoted}" if quoted else ".")
     hint = "Read the service's log; another method, draft or vLLM version may not have this fault."
     return Failure(Finding(Reason.CRASHED, message, hint), "back", quoted)
+
+
+def _apply(rule: _Rule, line: str, runtime: str | None) -> Failure:
+    hint = rule.hint.format(runtime=runtime or _RUNTIMES)
+    return Failure(Finding(rule.reason, f"{rule.summary}: {line}", hint), rule.remedy, line)
+
+
+def _is_rejection(cause: str, log: str) -> bool:
+    """Only the error that ended the start counts: healthy starts report missing packages too."""
+    if _UNSUPPORTED.search(cause):
+        return True
+    last_traceback = log.rpartition("Traceback (most recent call last)")[2]
+    return bool(_VALIDATING.search(last_traceback)) and not _OUT_OF_REACH.match(cause)
 
 
 def _read_lines(log: str) -> tuple[list[str], bool]:
