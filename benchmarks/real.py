@@ -1,11 +1,13 @@
 """The daemon against the real CPU vLLM under a real systemd, by editing the TOML file alone.
 
-    python -m benchmarks.real [loop] [failures] [sweep] [head] [editing] [release --vllm DIR]
+    python -m benchmarks.real [loop] [failures] [sweep] [head] [editing] [release]
 
-As root, with nothing else running. A part takes 5 to 20 minutes on two cores.
+As root, with nothing else running. A part takes 5 to 20 minutes on two cores. `release`
+needs another vLLM, whose folder JETSPEC_OTHER_VLLM names.
 """
 
 import argparse
+import os
 import sys
 import time
 from functools import partial
@@ -133,17 +135,10 @@ def print_attempt(attempt):
     return depth
 
 
-def main():
-    parts = {"loop": run_loop, "failures": run_failures, "sweep": run_sweep}
-    parts["head"] = partial(run_race, prompts=QUESTIONS, output_tokens=24, expected="eagle3")
-    parts["editing"] = partial(run_race, prompts=EDITING, output_tokens=32, expected="ngram")
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(parts, description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    parser.add_argument("--vllm", type=Path, metavar="DIR", help="for release: see real-vllm.md")
-    args = parser.parse_args()
-    if args.vllm:
-        parts["release"] = partial(run_release, folder=args.vllm.absolute())
-    names = args.parts or list(parts)
+    names = parser.parse_args().parts or list(parts)
     if unknown := set(names) - set(parts):
         parser.error(f"there is no part named {unknown.pop()}")
     sys.stdout.reconfigure(line_buffering=True)
@@ -152,8 +147,17 @@ def main():
         with Box() as box:
             install_source(box)
             results += parts[name](box)
-    return 0 if all(results) else 1
+    sys.exit(0 if all(results) else 1)
+
+
+def main():
+    parts = {"loop": run_loop, "failures": run_failures, "sweep": run_sweep}
+    parts["head"] = partial(run_race, prompts=QUESTIONS, output_tokens=24, expected="eagle3")
+    parts["editing"] = partial(run_race, prompts=EDITING, output_tokens=32, expected="ngram")
+    if other := os.environ.get("JETSPEC_OTHER_VLLM"):
+        parts["release"] = partial(run_release, folder=Path(other).absolute())
+    run_parts(parts, __doc__)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -24,11 +24,11 @@ def run_auto(fates, own=DFLASH, **tables):
 
 
 def test_the_units_own_setting_wins_with_no_drop_in():
-    driver = run_auto({"dflash": "faster", "eagle3": "fast"})
+    driver = run_auto({"dflash": "fast", "eagle3": "marginal"})
     assert settle(driver) is Reason.PASSED
     assert list_restarts(driver) == [OWN, ("eagle3", 5, 0.8), BACK]
     assert driver.world.kept is None
-    assert driver.state.run.outcome.verdict.verification.throughput_gain == 3.2
+    assert driver.state.run.outcome.verdict.verification.throughput_gain == 0.6
 
 
 def test_a_faster_method_replaces_the_units_own():
@@ -50,6 +50,7 @@ def test_what_runs_is_measured_before_any_restart():
 
 def test_a_pass_is_not_kept_in_place_of_a_faster_command_that_fails_under_load():
     driver = run_auto({"dflash": "overloaded", "eagle3": "fast"}, service={"max_restarts": 3})
+    driver.world.shown = {"version": "0.20.2"}  # It has no batch limit to try first.
     assert settle(driver) is Reason.NO_GAIN
     assert (driver.world.process.tuning, driver.world.kept) == (DFLASH, None)
 

@@ -25,7 +25,7 @@ _STARTED = "39f53479d3a045ac8e11786248231fbf"
 
 
 class RealDevice:
-    def __init__(self, box, model, unseen_offline=False, quick=False, vllm=None):
+    def __init__(self, box, model, unseen_offline=False, quick=False, flags="", vllm=None):
         """`box` has not booted yet. Returns once vLLM serves.
 
         `unseen_offline` sets HF_HUB_OFFLINE for all units rather than in this one, so that
@@ -34,7 +34,8 @@ class RealDevice:
         `vllm` is another VllmEnv than the pinned one.
         """
         self.box = box
-        (vllm or ensure_vllm()).install(box, model=model, extra=QUICK_FLAGS if quick else "")
+        extra = f"{QUICK_FLAGS} {flags}" if quick else flags
+        (vllm or ensure_vllm()).install(box, model=model, extra=extra)
         if quick:
             box.write(f"{UNIT}.d/quick.conf", f"[Service]\nEnvironment={QUICK_VARIABLES}\n")
         if unseen_offline:

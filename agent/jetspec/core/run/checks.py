@@ -33,7 +33,12 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
 def check_service(situation: Situation) -> list[guards.Check]:
     version = situation.identity.version if situation.identity else None
     return guards.check_service(
-        situation.config, situation.device, situation.deployment, situation.server, version
+        situation.config,
+        situation.device,
+        situation.deployment,
+        situation.server,
+        situation.clashing_field,
+        version,
     )
 
 
