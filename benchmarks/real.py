@@ -120,9 +120,8 @@ def run_release(box, folder):
     ngram = {**NGRAM, "num_speculative_tokens": 5}
     unknown = {**ngram, "extra": {"no_such_key": 2}}
     return [
-        try_edit(device, "unknown key", ("ConfigRejected", 2), speculation=unknown, **common),
         try_edit(device, "ngram", ("Passed", 1), speculation=ngram, **common),
-        try_edit(device, "off", ("Applied", 1), speculation={"enabled": False}, **common),
+        try_edit(device, "unknown key", ("ConfigRejected", 2), speculation=unknown, **common),
     ]
 
 

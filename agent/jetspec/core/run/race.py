@@ -54,7 +54,7 @@ def run_race(situation: Situation, options: list[Option]) -> Race:
     steps = [
         (entrant, _advance(situation, entrant.option, entrant.tried, entrant.candidate))
         for entrant in hopeful
-        if _has_chance(situation, entrant, winner)
+        if _has_chance(situation, entrant, entrants, winner)
     ]
     ready = [(entrant, step) for entrant, step in steps if isinstance(step, Trials)]
     race.refusals = [step for _, step in steps if isinstance(step, Finding)]
@@ -84,13 +84,18 @@ def _drop_slight_step(situation: Situation, entrant: Entrant, winner: Verdict | 
     return entrant if is_enough else replace(entrant, candidate=None)
 
 
-def _has_chance(situation: Situation, entrant: Entrant, winner: Verdict | None) -> bool:
+def _has_chance(
+    situation: Situation, entrant: Entrant, entrants: list[Entrant], winner: Verdict | None
+) -> bool:
     """Whether its next step could put it ahead of the best so far."""
-    if winner is None or winner in entrant.tried:
+    if entrant.is_measured:
+        return winner is None or winner in entrant.tried or _hope_for(entrant) > winner.gain
+    if _is_in_use(situation, entrant.option):
         return True
-    if not entrant.is_measured:
-        return situation.config.speculation.is_open or _is_in_use(situation, entrant.option)
-    return _hope_for(entrant) > winner.gain
+    if not situation.config.speculation.is_open:
+        return winner is None
+    is_first = not any(each.is_measured for each in entrants)
+    return is_first or expect_gain(situation, entrant.option, entrants) >= WORTH_A_RESTART
 
 
 def _hope_for(entrant: Entrant) -> float:
@@ -114,8 +119,6 @@ def _choose_trials(
     methods = [
         (expect_gain(situation, e.option, entrants), e, t) for e, t in ready if not e.is_measured
     ]
-    if any(entrant.is_measured for entrant in entrants):
-        methods = [each for each in methods if each[0] >= WORTH_A_RESTART]
     depths = [(_hope_for(entrant), trials) for entrant, trials in ready if entrant.is_measured]
     hope, depth = max(depths, key=lambda each: each[0], default=(0.0, None))
     if not methods:
@@ -130,6 +133,7 @@ def _is_owed(situation: Situation, entrant: Entrant) -> bool:
     """A retry begins with what no earlier run got to, or it would run out at the same place."""
     run, option = situation.run, entrant.option
     earlier = [entry for entry in situation.evidence.ledger if entry.run != run.id]
+    earlier = [entry for entry in earlier if entry.measurement or entry.is_failure]
     is_retry = any(change.name == "retry" for change in run.changes)
     is_new = not any(is_option(entry.tuning, option) for entry in earlier)
     return is_retry and is_new and loads_weights(option.method)

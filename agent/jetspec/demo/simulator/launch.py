@@ -102,7 +102,7 @@ def find_start_fault(launch: Launch, profile: Profile) -> Fault | None:
 def _validate(config: dict[str, Any], release: tuple[int, ...]) -> Speculation:
     for key, value in config.items():
         known = key in _KEYS or key.startswith("suffix_decoding_")
-        if not known or (key == PER_BATCH and release < (0, 32)):
+        if not known or (key == PER_BATCH and release < (0, 24)):
             raise InvalidSpeculation(
                 f"{key}\n  Unexpected keyword argument [type=unexpected_keyword_argument, "
                 f"input_value={value!r}, input_type={type(value).__name__}]"
@@ -114,7 +114,7 @@ def _validate(config: dict[str, Any], release: tuple[int, ...]) -> Speculation:
             f"method\n  Input should be {', '.join(map(repr, _METHODS[:-1]))} or {_METHODS[-1]!r} "
             f"[type=literal_error, input_value={method!r}, input_type=str]"
         )
-    if method == "draft_model" and (0, 10) <= release <= (0, 13):
+    if method == "draft_model" and (0, 10) <= release <= (0, 14):
         raise InvalidSpeculation(
             "  Value error, Speculative decoding with draft model is not supported yet."
         )
