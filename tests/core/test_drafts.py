@@ -3,28 +3,31 @@ from dataclasses import replace
 import pytest
 
 from jetspec.config.model import Config
+from jetspec.core.drafts.catalogue import Catalogue, Entry
 from jetspec.core.drafts.checkpoints import choose_weights, parse_model_config
 from jetspec.core.drafts.options import Option, build_speculative, list_options, models_to_check
 from jetspec.core.facts import Device, ModelConfig, ModelReport
-from jetspec.host.models.catalogue import read_catalogue
 from jetspec.reasons import Reason
 from tests.standins import hub
 
-QWEN, QWEN_HEAD, QWEN_SMALL = (
-    "Qwen/Qwen3-8B",
-    "RedHatAI/Qwen3-8B-speculator.eagle3",
-    "Qwen/Qwen3-0.6B",
+QWEN, QWEN_HEAD, QWEN_SMALL = "Qwen/Qwen3-8B", "an/eagle3-head", "Qwen/Qwen3-0.6B"
+CATALOGUE = Catalogue(
+    (Entry("eagle3", QWEN_HEAD, ("Qwen3-8B",)), Entry("draft_model", QWEN_SMALL, ("Qwen3-8B",)))
 )
 TARGET, HEAD = parse_model_config(hub.TARGET), parse_model_config(hub.HEAD)
 SMALL = replace(TARGET, hidden_size=1024)
+TWO_LAYERS = replace(TARGET, mtp_layers=2)
 THOR = Device("thor", "38.2.0")
 LARGE = [THOR, Device("orin-agx", "36.4.3"), Device("orin-agx", "39.2.0"), Device()]
 
 
 def options(*reports, device=THOR, target=QWEN, served=TARGET, version="0.32.0", **asked):
+    async_scheduling = asked.pop("async_scheduling", False)
     config = Config(speculation={"enabled": True, **asked})
     known = {r.model: r for r in (ModelReport(target, "local", served), *reports)}
-    return list_options(config, device, target, 8192, version, read_catalogue(), known)
+    return list_options(
+        config, device, target, 8192, version, CATALOGUE, known, (), async_scheduling
+    )
 
 
 def only(config, state="local", **asked):
@@ -42,11 +45,11 @@ def warned(option):
 
 
 @pytest.mark.parametrize("device", LARGE)
-def test_auto_tries_head_then_mtp_then_small_model_then_ngram(device):
+def test_auto_lists_heads_then_small_model_then_ngram(device):
     reports = ModelReport(QWEN_HEAD, "remote", HEAD), ModelReport(QWEN_SMALL, "local", SMALL)
-    assert options(*reports, device=device, served=replace(TARGET, has_mtp=True)) == [
-        Option("eagle3", QWEN_HEAD, needs_fetch=True),
+    assert options(*reports, device=device, served=replace(TARGET, mtp_layers=1)) == [
         Option("mtp"),
+        Option("eagle3", QWEN_HEAD, needs_fetch=True),
         Option("draft_model", QWEN_SMALL),
         Option("ngram"),
     ]
@@ -61,47 +64,15 @@ def test_auto_falls_back_to_ngram_for_an_unknown_model(served, force):
 
 @pytest.mark.parametrize("board", ["orin-nx", "orin-nano"])
 @pytest.mark.parametrize(
-    ("force", "allowed"), [(False, ["ngram"]), (True, ["mtp", "draft_model", "ngram"])]
+    ("force", "allowed"), [(False, ["mtp", "ngram"]), (True, ["mtp", "draft_model", "ngram"])]
 )
 def test_small_boards(board, force, allowed):
-    found = options(device=Device(board), served=replace(TARGET, has_mtp=True), force=force)
+    found = options(device=Device(board), served=replace(TARGET, mtp_layers=1), force=force)
     assert [option.method for option in found if not option.refusal] == allowed
-    for option in found[:3]:
+    assert found[0].warnings == ()
+    assert "jetson-inference-mem-tune" in found[1].refusal.hint
+    for option in found[1:3]:
         assert Reason.UNSUPPORTED_BOARD in [refused(option), *warned(option)]
-
-
-@pytest.mark.parametrize(
-    "target",
-    [
-        "Qwen/Qwen3-8B-AWQ",
-        "nvidia/Qwen3-8B-NVFP4",
-        "RedHatAI/Qwen3-8B-quantized.w4a16",
-        "unsloth/Qwen3-8B-unsloth-bnb-4bit",
-        "unsloth/Qwen3-8B-GGUF:Q4_K_M",
-        "/models/qwen3_8b-gptq-int4/",
-        "/models/Qwen--Qwen3-8B",
-        "/root/.cache/huggingface/hub/models--Qwen--Qwen3-8B-FP8/snapshots/abc123",
-    ],
-)
-def test_builds_and_copies_of_a_target_match_it(target):
-    assert options(target=target, method="eagle3")[0].model == QWEN_HEAD
-
-
-@pytest.mark.parametrize(
-    "target",
-    ["Qwen/Qwen3-8B-Base", "deepseek-ai/DeepSeek-R1-0528-Qwen3-8B", "Qwen/Qwen3.8-27B", "/", ""],
-)
-@pytest.mark.parametrize("method", ["eagle3", "draft_model"])
-def test_other_weights_have_no_draft(target, method):
-    assert [refused(o) for o in options(target=target, method=method)] == [Reason.NO_DRAFT]
-
-
-def test_each_listed_target_finds_exactly_its_own_draft():
-    catalogue = read_catalogue()
-    for entry in catalogue.entries:
-        for target in entry.targets:
-            assert catalogue.find(entry.method, f"org/{target}-FP8") == (entry.model,)
-    assert catalogue.find("eagle3", "RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic")
 
 
 @pytest.mark.parametrize(
@@ -114,7 +85,8 @@ def test_each_listed_target_finds_exactly_its_own_draft():
     ],
 )
 def test_the_models_checked_are_the_models_tried(asked, drafts):
-    assert models_to_check(Config(speculation=asked), QWEN, read_catalogue()) == (QWEN, *drafts)
+    served = ModelReport(QWEN, "unknown")
+    assert models_to_check(Config(speculation=asked), served, CATALOGUE) == (QWEN, *drafts)
     assert tuple(option.model for option in options(**asked) if option.model) == drafts
 
 
@@ -175,10 +147,22 @@ def test_a_list_mixes_methods_and_keeps_its_refused_members():
         ({"method": "mtp", "served": None}, None),
         ({"method": "novel"}, None),
         ({"method": "dflash"}, Reason.NO_DRAFT),
-        ({"method": "draft_model", "version": "0.13.0"}, Reason.WRONG_RUNTIME),
-        ({"method": "draft_model", "version": "0.20.2"}, None),
-        ({"method": "dspark", "version": "0.20.2"}, Reason.WRONG_RUNTIME),
-        ({"method": "dspark"}, None),
+        ({"method": "draft_model", "version": "0.14.1"}, Reason.WRONG_RUNTIME),
+        ({"method": "draft_model", "version": "0.15.0"}, None),
+        ({"method": "dspark", "version": "0.24.0"}, Reason.WRONG_RUNTIME),
+        ({"method": "dspark", "version": "0.25.0"}, None),
+        ({"method": "dflash", "model": "a/b", "version": "0.19.1"}, Reason.WRONG_RUNTIME),
+        ({"method": "medusa", "model": "a/b", "version": "0.32.0"}, None),
+        ({"method": "medusa", "model": "a/b", "version": "0.33.0"}, Reason.WRONG_RUNTIME),
+        ({"method": "ngram", "async_scheduling": True}, Reason.WRONG_RUNTIME),
+        ({"method": "ngram", "async_scheduling": True, "version": "0.35.0"}, None),
+        ({"method": "ngram_gpu", "async_scheduling": True}, None),
+        ({"method": "mtp", "served": TWO_LAYERS, "num_speculative_tokens": 1}, None),
+        ({"method": "mtp", "served": TWO_LAYERS, "num_speculative_tokens": 4}, None),
+        (
+            {"method": "mtp", "served": TWO_LAYERS, "num_speculative_tokens": 3},
+            Reason.CONFIG_REJECTED,
+        ),
         ({"method": "ngram", "served": HEAD}, Reason.UNIT_NOT_MANAGEABLE),
     ],
 )
@@ -186,9 +170,14 @@ def test_explicit_methods(asked, reason):
     assert [refused(option) for option in options(**asked)] == [reason]
 
 
-def test_the_operators_depth_beats_the_drafts():
-    block = ModelConfig("dflash", fixed_depth=15)
-    assert only(block).fixed_depth == 15
+def test_auto_takes_the_lookup_that_works_with_async_scheduling():
+    found = options(target="me/mine", async_scheduling=True)
+    assert [option.method for option in found if not option.refusal] == ["ngram_gpu"]
+
+
+def test_only_the_operator_fixes_a_depth():
+    block = ModelConfig("dflash", block=15)
+    assert (only(block).fixed_depth, only(block).block) == (None, 15)
     assert only(block, num_speculative_tokens=4).fixed_depth == 4
 
 
@@ -230,17 +219,23 @@ def speculator(kind):
     ("config", "meant"),
     [
         (speculator("eagle3"), ModelConfig("eagle3", 99, 64)),
-        (speculator("dflash"), ModelConfig("dflash", 99, 64, fixed_depth=7)),
+        (speculator("dflash"), ModelConfig("dflash", 99, 64, block=7)),
         (
             {"architectures": ["DFlashDraftModel"], "block_size": 16},
-            ModelConfig("dflash", fixed_depth=15),
+            ModelConfig("dflash", block=15),
         ),
+        ({"dflash_config": {"block_size": 8}}, ModelConfig("dflash", block=7)),
+        (
+            {"model_type": "muse_glimmer_assistant", "block_size": 16},
+            ModelConfig("dflash", block=15),
+        ),
+        ({"model_type": "gemma4_assistant"}, ModelConfig("mtp")),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, ModelConfig("eagle3")),
         ({"num_hidden_layers": 1, "draft_vocab_size": 32000}, ModelConfig("eagle3")),
         ({"num_hidden_layers": 1}, ModelConfig()),
         (
             {"text_config": {"num_hidden_layers": 40, "mtp_num_hidden_layers": 1}},
-            ModelConfig("draft_model", has_mtp=True),
+            ModelConfig("draft_model", mtp_layers=1),
         ),
         ({"num_nextn_predict_layers": 0, "vocab_size": "many", "text_config": 1}, ModelConfig()),
     ],

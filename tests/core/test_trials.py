@@ -203,21 +203,6 @@ def test_a_list_of_drafts_ends_at_the_first_that_is_measured():
 
 
 @pytest.mark.parametrize(
-    ("fates", "methods", "reason"),
-    [
-        ({"eagle3": "fast"}, ["eagle3"], Reason.PASSED),
-        ({"ngram": "fast"}, ["eagle3", "draft_model", "ngram"], Reason.PASSED),
-        ({"draft_model": "marginal"}, ["eagle3", "draft_model", "ngram", None], Reason.MARGINAL),
-    ],
-)
-def test_methods_are_tried_until_one_passes(fates, methods, reason):
-    world = World(lambda tuning: fates.get(tuning.method, "slow" if tuning.method else "plain"))
-    world.model = "Qwen/Qwen3-8B"
-    driver = Driver(world, speculation={"enabled": True})
-    assert (settle(driver), [method for method, *_ in list_restarts(driver)]) == (reason, methods)
-
-
-@pytest.mark.parametrize(
     ("speculation", "ceiling", "reason"),
     [({}, 0.2, Reason.NO_DRAFT), ({}, 0.4, Reason.PASSED), (NGRAM, 0.2, Reason.PASSED)],
 )

@@ -147,6 +147,53 @@ def test_memory_lines(line, remedy, share):
     assert "jetson-inference-mem-tune" in failure.finding.hint
 
 
+VALIDATING = (
+    "Traceback (most recent call last):\n"
+    '  File "vllm/engine/arg_utils.py", line 1, in create_engine_config\n    config = VllmConfig(\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason", "remedy"),
+    [
+        ("ValueError: max_num_seqs (256) exceeds available Mamba cache blocks (90).", OOM, "raise"),
+        ("ValueError: Cannot auto-fit max_model_len: not enough GPU memory", OOM, "raise"),
+        ("ValueError: A new sentence. Try increasing `gpu_memory_utilization`.", OOM, "raise"),
+        ("ValueError: A new sentence. Decrease --gpu-memory-utilization.", OOM, "lower"),
+        ("RuntimeError: GPU driver error 2: out of memory", OOM, "lower"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling it", OOM, "lower"),
+        (
+            "CalledProcessError: Command '['ninja', '-v']' returned non-zero exit status 137.",
+            OOM,
+            "lower",
+        ),
+        (
+            "ValueError: MTP speculative decoding layer 4 weights missing from checkpoint.",
+            DRAFT,
+            "back",
+        ),
+        ("pydantic_core.ValidationError: 1 validation error for VllmConfig", REJECTED, "back"),
+        ("NotImplementedError: Unsupported speculative method: 'mtp'", REJECTED, "back"),
+        ("RuntimeError: Model does not support EAGLE3 interface", REJECTED, "back"),
+        ("ModuleNotFoundError: No module named 'arctic_inference'", REJECTED, "back"),
+        (
+            "ValueError: moe_backend='marlin' is not supported for unquantized MoE.",
+            REJECTED,
+            "back",
+        ),
+        (VALIDATING + "KeyError: 'a sentence that no release has had'", REJECTED, "back"),
+        (VALIDATING + "OSError: the hub could not be reached", Reason.CRASHED, "back"),
+        ("RuntimeError: CUDA error: operation not supported", Reason.CRASHED, "back"),
+        ("ImportError: no optional kernels\nKeyError: 'x'", Reason.CRASHED, "back"),
+    ],
+    ids=range(17),
+)
+def test_a_failed_start_is_read_by_its_kind(ending, reason, remedy):
+    failure = read_failure(STARTING + ending, 1, None)
+    assert (failure.finding.reason, failure.remedy) == (reason, remedy)
+    assert failure.line in ending
+
+
 def test_a_short_cache_gives_a_share_once_the_total_is_known():
     assert read_failure(TOO_SMALL, 1, None, share=0.7, total_gib=64).fitting_share == 0.76
 

@@ -8,13 +8,21 @@ from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.ledger.evidence import Evidence
 from jetspec.core.rules.guards import starting_depth
 from jetspec.core.rules.runtimes import has_batch_limit
-from jetspec.core.run.depth import MIN_IMPROVEMENT, DepthPoint, choose_depth
+from jetspec.core.run.depth import (
+    MIN_IMPROVEMENT,
+    MIN_IMPROVEMENT_ON_THE_WAY,
+    DepthPoint,
+    Depths,
+    choose_depth,
+)
 from jetspec.core.run.situation import Situation
 from jetspec.reasons import Reason
-from jetspec.tuning import Tuning
+from jetspec.tuning import Tuning, loads_weights
 
 MOST_ADJUSTMENTS = 2
 MOST_SEQUENCES = 256
+DEEP = 6
+"""From this depth, the depth itself takes much memory: CUDA graphs and cache for each token."""
 
 
 def find_winner(verdicts: list[Verdict], verify: Verify) -> Verdict | None:
@@ -35,25 +43,25 @@ def open_option(situation: Situation, option: Option) -> Candidate:
     if isinstance(asked, int):
         depth = asked
     else:
-        depth = known.depth if known else option.fixed_depth or starting_depth(situation.device)
+        depth = known.depth if known else _choose_start(situation, option)
     limited = bool(known and known.depth == depth and _is_limited(known) and _can_limit(situation))
     candidate = _build(situation, option, depth, situation.shares.derive(option.method), limited)
     incumbent = situation.incumbent
     if situation.run.incumbent_has_share and candidate.tuning.speculative == incumbent.speculative:
         return replace(candidate, tuning=incumbent)
-    return candidate
+    return candidate if known else _reuse_share(situation, candidate)
 
 
 def continue_option(situation: Situation, option: Option, tried: list[Verdict]) -> Candidate | None:
     measured = [each for each in tried if each.verification]
     if not measured:
-        return mend_start(situation, tried)
+        return _lighten(situation, option, tried, mend_start(situation, tried))
     if any(each.finding.reason is Reason.BAD_OUTPUT for each in measured):
         return None
     last = measured[-1]
     if last.tuning.depth and _deserves_rescue(situation, tried):
         return _build(situation, option, last.tuning.depth, last.tuning.share, limited=True)
-    if situation.config.speculation.num_speculative_tokens != "auto" or option.fixed_depth:
+    if option.fixed_depth:
         return None
     limited = _is_limited(last.tuning)
     if limited and last.finding.reason is Reason.LOAD_REGRESSION:
@@ -64,7 +72,9 @@ def continue_option(situation: Situation, option: Option, tried: list[Verdict]) 
         if each.verification and each.tuning.depth
     }
     failed = {each.tuning.depth or 0 for each in tried} - set(points)
-    choice = choose_depth(list(points.values()), situation.config.verify, failed)
+    # The race asks for more where stopping would cost no restart.
+    depths, least = _list_depths(situation, option), MIN_IMPROVEMENT_ON_THE_WAY
+    choice = choose_depth(list(points.values()), situation.config.verify, failed, depths, least)
     if choice is None:
         return None
     candidate = _build(situation, option, choice.depth, last.tuning.share, limited)
@@ -85,6 +95,54 @@ def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
     if share is None or share in shares or len(shares) > MOST_ADJUSTMENTS:
         return None
     return replace(last.candidate, tuning=replace(last.tuning, share=share))
+
+
+def _lighten(
+    situation: Situation, option: Option, tried: list[Verdict], mended: Candidate | None
+) -> Candidate | None:
+    """A deep start that ran out of memory is tried at half the depth, as well as another share."""
+    last, depth = tried[-1], tried[-1].tuning.depth or 0
+    is_short = last.failure is not None and last.failure.remedy in ("lower", "raise")
+    if not is_short or depth < DEEP or option.fixed_depth or last.candidate.purpose != "speculate":
+        return mended
+    half = _round_down(situation, option, depth // 2)
+    return _build(situation, option, half, (mended or last).tuning.share, limited=False)
+
+
+def _list_depths(situation: Situation, option: Option) -> Depths:
+    block = option.block
+    if block is None and option.method == "dflash":
+        block = starting_depth(situation.device, option.method)
+    # A publisher may run a draft deeper than its config says.
+    return Depths(block and max(block, option.start or 0), option.multiple)
+
+
+def _choose_start(situation: Situation, option: Option) -> int:
+    """A DSpark draft can stop early by itself, and is the one that starts below its block."""
+    whole = None if option.method == "dspark" else option.block
+    start = option.start or whole or starting_depth(situation.device, option.method)
+    return _round_down(situation, option, start)
+
+
+def _round_down(situation: Situation, option: Option, depth: int) -> int:
+    return max(filter(_list_depths(situation, option).allows, range(1, depth + 1)))
+
+
+def _reuse_share(situation: Situation, candidate: Candidate) -> Candidate:
+    """If another draft did not start at this share, begin at the one where it did."""
+    tuning, evidence = candidate.tuning, situation.evidence
+    if evidence.list_entries(tuning) or not loads_weights(tuning.method):
+        return candidate
+    entries = [e for e in evidence.list_entries() if e.candidate.purpose == "speculate"]
+    unfit = [
+        (entry.tuning.method, entry.tuning.model)
+        for entry in entries
+        if entry.failure and entry.failure.remedy in ("lower", "raise")
+        if entry.tuning.share == tuning.share
+    ]
+    measured = (entry.tuning for entry in entries if entry.measurement)
+    mended = (each for each in measured if (each.method, each.model) in unfit)
+    return replace(candidate, tuning=replace(tuning, share=next(mended, tuning).share))
 
 
 def _count_trials(evidence: Evidence, tuning: Tuning) -> int:
