@@ -14,6 +14,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def loads_weights(method: str | None) -> bool:
     return method not in WEIGHTLESS_METHODS
 
@@ -46,4 +50,4 @@ class Tuning:
         if self.speculative is None:
             return "no speculation" + (f" at share {self.share:g}" if self.share else "")
         name = self.method or "speculation"
-        return f"{name} with {self.depth} tokens" if self.depth else name
+        return f"{name} with {count(self.depth, 'token')}" if self.depth else name

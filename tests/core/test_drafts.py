@@ -22,11 +22,11 @@ LARGE = [THOR, Device("orin-agx", "36.4.3"), Device("orin-agx", "39.2.0"), Devic
 
 
 def options(*reports, device=THOR, target=QWEN, served=TARGET, version="0.32.0", **asked):
-    async_scheduling = asked.pop("async_scheduling", False)
+    async_scheduling, tools = asked.pop("async_scheduling", False), asked.pop("tools", False)
     config = Config(speculation={"enabled": True, **asked})
     known = {r.model: r for r in (ModelReport(target, "local", served), *reports)}
     return list_options(
-        config, device, target, 8192, version, CATALOGUE, known, (), async_scheduling
+        config, device, target, 8192, version, CATALOGUE, known, (), async_scheduling, tools
     )
 
 
@@ -249,3 +249,27 @@ def test_only_the_files_that_vllm_loads_are_chosen():
     assert choose_weights(names, None) == ["a.safetensors", "b.safetensors"]
     assert choose_weights(names, {"weight_map": {"x": "b.safetensors"}}) == ["b.safetensors"]
     assert choose_weights(names[2:], None) == ["p.bin"]
+
+
+@pytest.mark.parametrize(
+    ("tools", "extra", "lookup"),
+    [
+        (False, {}, (2, 4)),
+        (True, {}, (8, 8)),
+        (True, {"prompt_lookup_max": 5}, (5, 5)),
+        (True, {"prompt_lookup_min": 3}, (3, 4)),
+    ],
+)
+def test_ngram_waits_for_a_longer_match_where_tools_are_on(tools, extra, lookup):
+    (option,) = options(method="ngram", tools=tools)
+    config = build_speculative(option, 3, extra)
+    assert (config["prompt_lookup_min"], config["prompt_lookup_max"]) == lookup
+
+
+@pytest.mark.parametrize(
+    ("version", "reason"), [("0.32.0", None), ("0.34.0", Reason.CONTEXT_REDUCED)]
+)
+def test_a_draft_model_that_would_shorten_the_context_is_refused(version, reason):
+    assert (
+        refused(only(replace(SMALL, window=4096), method="draft_model", version=version)) is reason
+    )

@@ -108,7 +108,7 @@ def make_state(config=EAGLE, result=RESULT, model="org/model", version="0.32.0")
 @pytest.fixture
 def publish(tmp_path):
     """Each call is a new agent's, which has only the last file to go by."""
-    locations = Locations(tmp_path, tmp_path, tmp_path, tmp_path)
+    locations = Locations(Path("/etc/jetspec/jetspec.toml"), tmp_path, tmp_path, tmp_path)
 
     def publish(state, obs=OBSERVATION, summary=SETTLED, step=None, notices=()):
         Publisher(locations).publish(Decision(state), obs, summary, "ab" * 32, step, notices)

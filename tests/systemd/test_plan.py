@@ -49,7 +49,7 @@ def check_with_no_agent_no_wish_and_no_server(rig):
     assert [each["method"] for each in idle["candidates"] if not each["refusal"]] == ["ngram"]
     down = ask_plan(rig, speculation={"enabled": True})
     assert (list_reasons(down["waits_for"]), down["restarts"]["if_kept"]) == (["NotServing"], 1)
-    text = rig.jetspec("plan", "--config", NEXT)
+    text = rig.jetspec("plan", NEXT)
     (added,) = [line for line in text.stdout.splitlines() if line.startswith(("+", "-"))]
     assert text.returncode == 0 and '"num_speculative_tokens":5' in added.replace(" ", "")
     assert "thor" in text.stdout and all(rule["rule"] in text.stdout for rule in down["rules"])

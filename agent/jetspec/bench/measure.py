@@ -143,9 +143,7 @@ def _warn(job: MeasureJob, session: Session) -> list[Finding]:
         message = "The server has no metrics, so other traffic and acceptance could not be seen."
         warnings.append(Finding(Reason.NO_METRICS, message, "Remove --disable-log-stats."))
     if admitted := session.plan.admitted:
-        message = (
-            f"The server admits only {admitted} requests at once, so no higher load was tried."
-        )
+        message = f"The server's queue holds only {admitted} at once, so no higher load was tried."
         hint = "Raise its --max-num-queued-reqs, or lower verify.load_concurrency."
         warnings.append(Finding(Reason.BUSY, message, hint))
     if session.skipped and job.prompts:

@@ -121,7 +121,7 @@ class Session:
                 self.skipped.append(replace(refusal.finding, hint=hint))
         if not taken:
             first = self.skipped[0]
-            message = f"all {len(self.skipped)} prompts were turned down; for one, {first.message}"
+            message = f"every prompt was turned down; for one, {first.message}"
             raise Refusal(Reason.BENCHMARK_FAILED, message, first.hint)
         whole = _join(taken)
         self.prompts = [record.prompt for record in whole.records]

@@ -26,6 +26,7 @@ from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
 from jetspec.reasons import Reason, Refusal
 from jetspec.report.document import Status
+from jetspec.tuning import count
 
 LOG_LINES = 12
 
@@ -164,7 +165,7 @@ class _Show:
         for warning in status.warnings:
             console.print(f"  Warning: {warning.message}", style="yellow")
         if restarts := status.run.restarts if status.run else 0:
-            console.print(f"That took {restarts} restart{'s' * (restarts > 1)} of vLLM.")
+            console.print(f"That took {count(restarts, 'restart')} of vLLM.")
 
     def _show_progress(self, status: Status) -> None:
         step = status.progress

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from jetspec.cli.plan_view import show_plan
 from jetspec.cli.views import Document, make_console
@@ -12,6 +13,7 @@ from jetspec.command.redact import describe_command, redact
 from jetspec.command.rewrite import retune_command
 from jetspec.config.file import read_config
 from jetspec.core.forecast import Forecast, forecast_run
+from jetspec.core.ledger.conditions import JUDGING
 from jetspec.core.rules.guards import Check
 from jetspec.core.state.effects import CheckModels
 from jetspec.core.state.model import State
@@ -33,18 +35,22 @@ from jetspec.server.probe import probe_server
 from jetspec.tuning import Tuning
 
 PROBE_SECONDS = 10.0
+_THRESHOLDS = {name.removeprefix("verify.") for name in JUDGING} | {"load_concurrency"}
 
-_UNMEASURED = Check("bottleneck", "ok", None, "Judged once the baseline has been measured.")
+_UNMEASURED = Check("bottleneck", "ok", None, "Judged once the baseline has been measured.", False)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="the file to plan; else the one in use"
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.epilog = "It exits 1 if the file would be refused or has been rejected."
 
 
 def run(args: argparse.Namespace) -> int:
     state, warnings = _load_state(args.locations)
-    obs, reading = _look(args.locations)
+    obs, reading = _look(replace(args.locations, config=args.file or args.locations.config))
     state = track_world(state, obs)
     forecast = forecast_run(state, obs)
     # The served model's config and card can show drafts that its name did not.
@@ -134,7 +140,7 @@ def _build_plan(
         "unit": obs.unit.name,
         "enabled": obs.config.speculation.enabled,
         "rules": [
-            {"rule": check.rule, "result": check.result}
+            {"rule": check.rule, "result": check.result, "judged": check.judged}
             | (note(check.finding) if check.finding else {"reason": None, "hint": None})
             | {"message": redact(check.detail, secrets)}
             for check in checks
@@ -152,6 +158,7 @@ def _build_plan(
             }
             for option, depth in forecast.options
         ],
+        "thresholds": obs.config.verify.model_dump(include=_THRESHOLDS),
         "command": {"before": describe(forecast.before), "after": describe(forecast.after)},
         "outcome": forecast.outcome and note(forecast.outcome.finding),
         "restarts": {

@@ -8,9 +8,15 @@ from rich.table import Table
 from rich.text import Text
 
 from jetspec.cli.views import Document
+from jetspec.tuning import count
 
 _STYLES = {"ok": "green", "try": "green", "warn": "yellow", "refuse": "red", "skip": "dim"}
 _DIFF_STYLES = {"+": "green", "-": "red"}
+_THRESHOLDS = (
+    "\nA pass needs throughput {min_throughput_gain:+.0%} and TPOT -{min_tpot_drop:.0%} at "
+    "concurrency 1, and no fall at concurrency {load_concurrency}. Under {disable_below:+.0%} "
+    'fails, and on_marginal is "{on_marginal}".'
+)
 
 Row = tuple[str, str, str]
 
@@ -20,9 +26,11 @@ def show_plan(console: Console, plan: Document) -> None:
     about = (device["board"], device["l4t"] and f"L4T {device['l4t']}", device["power_mode"])
     console.print(f"Board  {', '.join(filter(None, about))}\nUnit   {plan['unit']}")
     supposing = ", if speculation.enabled were true" if plan["enabled"] is None else ""
-    rules = [(rule["result"], rule["rule"], _join(rule)) for rule in plan["rules"]]
+    rules = [(r["result"] if r["judged"] else "skip", r["rule"], _join(r)) for r in plan["rules"]]
     _show_rows(console, f"Rules{supposing}", rules)
     _show_rows(console, f"Candidates in order{supposing}", [*map(_describe, plan["candidates"])])
+    if plan["candidates"]:
+        console.print(_THRESHOLDS.format(**plan["thresholds"]))
     _show_command(console, **plan["command"])
     console.print()
     if outcome := plan["outcome"]:
@@ -45,7 +53,7 @@ def _show_rows(console: Console, title: str, rows: list[Row]) -> None:
     for result, name, said in rows:
         table.add_row(Text(result, _STYLES[result]), name, said)
     console.print(f"\n{title}", style="bold")
-    console.print(Padding.indent(table, 2))
+    console.print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
 def _describe(option: Document) -> Row:
@@ -54,7 +62,7 @@ def _describe(option: Document) -> Row:
     depth = option["num_speculative_tokens"]
     words = [
         option["model"] and ascii(option["model"])[1:-1],
-        f"a search from {option['starts_at']} tokens" if depth == "auto" else f"{depth} tokens",
+        "a search from " * (depth == "auto") + count(option["starts_at"] or depth, "token"),
         option["download"] and "downloaded first",
     ]
     lines = [", ".join(filter(None, words)), *map(_join, option["warnings"])]

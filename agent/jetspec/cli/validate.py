@@ -11,7 +11,7 @@ from jetspec.config.model import Config
 from jetspec.config.prompts import PromptSet, read_prompts
 from jetspec.host.models.catalogue import read_catalogue
 from jetspec.reasons import Finding, Refusal
-from jetspec.tuning import loads_weights
+from jetspec.tuning import count, loads_weights
 
 _FORMAT_NAMES = {
     "json": "JSON",
@@ -125,7 +125,8 @@ def _print_result(
 
 
 def _print_prompts(prompts: dict[str, Any]) -> None:
-    print(f"The benchmark draws on {prompts['sampled']} of {prompts['total']:,} prompts.")
+    total = count(prompts["total"], "prompt")
+    print(f"The benchmark draws on {prompts['sampled']} of {total}.")
     lengths = "{shortest:,} to {longest:,} characters, {mean:,} on average"
     rows = {
         "format": _FORMAT_NAMES[prompts["format"]],

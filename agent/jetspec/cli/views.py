@@ -1,8 +1,9 @@
 """The status and its figures, for a person to read."""
 
 import json
+import sys
 import time
-from typing import Any
+from typing import IO, Any, cast
 
 from rich import box
 from rich.console import Console
@@ -12,6 +13,8 @@ from rich.text import Text
 from jetspec.tuning import Tuning
 
 Document = dict[str, Any]
+
+PIPED_WIDTH = 4000
 
 _COLOURS = ("green", "yellow", "red")
 _CHANGES = {
@@ -26,9 +29,24 @@ _CHANGES = {
 _FIGURES = {"throughput_tok_s": "tok/s", "tpot_ms_p50": "TPOT p50 ms", "ttft_ms_p50": "TTFT p50 ms"}
 
 
+class _Unpadded:
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+
+    def write(self, text: str) -> int:
+        return self._file.write("\n".join(map(str.rstrip, text.split("\n"))))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
 def make_console() -> Console:
     """Messages quote files and logs, whose brackets are not markup."""
-    return Console(markup=False, highlight=False, emoji=False)
+    if sys.stdout.isatty():
+        return Console(markup=False, highlight=False, emoji=False)
+    # A program, or a log, wants each message on one line.
+    file = cast(IO[str], _Unpadded(sys.stdout))
+    return Console(file=file, width=PIPED_WIDTH, markup=False, highlight=False, emoji=False)
 
 
 def describe_tuning(part: Document) -> str:
@@ -41,7 +59,7 @@ def describe_tuning(part: Document) -> str:
 
 
 def format_gain(gain: float | None) -> str:
-    return "-" if gain is None else f"{gain:+.0%}"
+    return "-" if gain is None else f"{round(gain * 100):+d}%"
 
 
 def describe_changes(run: Document) -> str:
@@ -73,6 +91,15 @@ def describe_live(live: Document) -> str:
     return ", ".join(parts)
 
 
+def describe_progress(progress: Document) -> str:
+    words = [progress["step"]]
+    if progress["total"]:
+        words.append(f"{progress['done']:,} of {progress['total']:,}")
+    if (left := progress.get("seconds_left")) is not None:
+        words.append(f"about {round(left / 60)} min left" if left >= 90 else f"about {left} s left")
+    return ", ".join(words)
+
+
 def show_headline(console: Console, status: Document) -> None:
     console.print(
         Text.assemble(
@@ -99,8 +126,7 @@ def show_status(console: Console, status: Document) -> None:
     about = (device["board"], device["l4t"], device["power_mode"], memory and f"{memory} GiB free")
     facts.add_row("board", ", ".join(filter(None, about)))
     if progress := status["progress"]:
-        count = f", {progress['done']:,} of {progress['total']:,}" if progress["total"] else ""
-        facts.add_row("progress", progress["step"] + count)
+        facts.add_row("progress", describe_progress(progress))
         if trial := progress["trial"]:
             gain = trial["predicted_throughput_gain"]
             guess = "" if gain is None else f", predicted {format_gain(gain)}"
@@ -119,6 +145,17 @@ def show_status(console: Console, status: Document) -> None:
     console.print(facts)
     if status["verification"]:
         show_verification(console, status["verification"])
+    elif baseline := status.get("baseline"):
+        _show_baseline(console, baseline)
+
+
+def _show_baseline(console: Console, baseline: Document) -> None:
+    table = Table("no speculation", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("measured", justify="right")
+    for run in baseline["runs"]:
+        for key, name in _FIGURES.items():
+            table.add_row(f"{name}, concurrency {run['concurrency']}", f"{run[key]:.1f}")
+    console.print(table)
 
 
 def _find_change(result: Document, run: Document, key: str, old: float | None) -> float | None:
@@ -128,8 +165,14 @@ def _find_change(result: Document, run: Document, key: str, old: float | None) -
         "throughput_tok_s": result["throughput_gain"],
         "tpot_ms_p50": None if drop is None else -drop,
     }
-    figure: float | None = judged.get(key) if run["concurrency"] == 1 else None
-    if figure is not None or not old or result.get("machine_change") is not None:
+    if run["concurrency"] != 1:
+        judged = {
+            "throughput_tok_s": result.get("gain_per_concurrency", {}).get(str(run["concurrency"]))
+        }
+    figure: float | None = judged.get(key)
+    # Raw figures are no change of the command's if the machine, or the requests, changed too.
+    unlike = result.get("machine_change") is not None or result.get("source") == "traffic"
+    if figure is not None or not old or unlike:
         return figure
     return float(run[key] / old - 1)
 

@@ -4,13 +4,16 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
+from jetspec.cli.progress import ProgressView
 from jetspec.cli.status import UNKNOWN, print_status
 from jetspec.config.spellings import BadValue, parse_duration
 from jetspec.host.locations import Locations
 from jetspec.host.requests import Requests
+from jetspec.reasons import Reason, Refusal
 from jetspec.report.reader import StatusUnreadable, read_status
 
 POLL_SECONDS = 0.1
@@ -31,17 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    said = ""
+    view = ProgressView()
 
     def is_settled(status: Document) -> bool:
-        nonlocal said
+        if args.config:
+            _check_file(args.locations.config, status)
         done = status["phase"] in ("settled", "paused")
-        if not done and not args.json and status["message"] != said:
-            said = status["message"]
-            print(f"{status['phase']}: {said}", file=sys.stderr)
+        if not done and not args.json:
+            view.show(status)
         return done
 
-    status = await_status(args.locations, args.timeout, is_settled)
+    with closing(view):
+        status = await_status(args.locations, args.timeout, is_settled)
     if status:
         print_status(status, args.json)
         return int(status["health"])
@@ -75,6 +79,17 @@ def await_status(
             heard = True
             print("jetspec: the agent is silent; see `systemctl status jetspec`.", file=sys.stderr)
         time.sleep(POLL_SECONDS)
+
+
+def _check_file(path: Path, status: Document) -> None:
+    """Otherwise the outcome for another file would pass for this one's."""
+    read = status["config"].get("path")
+    if read and Path(read).resolve() != path.resolve():
+        raise Refusal(
+            Reason.INVALID_CONFIG,
+            f"No agent reads {path}; this one reads {read}.",
+            f"Copy it there, or see what it would do with `jetspec plan {path}`.",
+        )
 
 
 def _read_timeout(text: str) -> float:

@@ -33,7 +33,8 @@ class Publisher:
         step: Step | None,
         notices: Sequence[Finding],
     ) -> Status:
-        status = build_status(decision, obs, summary, sha256, step, notices, self._conditions)
+        path = str(self._locations.config.absolute())
+        status = build_status(decision, obs, summary, sha256, step, notices, self._conditions, path)
         self._conditions = status.conditions
         self._say(status)
         try:

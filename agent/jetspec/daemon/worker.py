@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -83,6 +84,7 @@ class _Job:
     def __init__(self, work: Work, context: WorkContext, wake: Callable[[], None]) -> None:
         self.work = work
         self.step: Step | None = None
+        self._counted_from = (0.0, 0)
         self.busy = False
         self.done: Done | None = None
         self._context, self._wake = context, wake
@@ -94,6 +96,15 @@ class _Job:
         self._cancelled.set()
         if self._child:
             self._child.kill()
+
+    def _note_step(self, name: str, done: int, total: int | None) -> None:
+        """The time left is at the pace since this count began."""
+        now = time.monotonic()
+        if self.step is None or done < (self.step.done or 0):
+            self._counted_from = (now, done)
+        since, first = self._counted_from
+        left = (now - since) * (total - done) / (done - first) if total and done > first else None
+        self.step = Step(name, done, total, left)
 
     def _run(self) -> None:
         try:
@@ -117,7 +128,7 @@ class _Job:
             return self._measure(work)
 
         def tell(done: int, total: int | None) -> None:
-            self.step = (f"downloading {work.report.model}", done, total)
+            self._note_step(f"downloading {work.report.model}", done, total)
 
         tell(0, work.report.size_bytes)
         with _FETCHING:
@@ -136,7 +147,7 @@ class _Job:
             for line in child.stdout:
                 message = json.loads(line) if line.endswith(b"\n") else {}
                 if progress := message.get("progress"):
-                    self.step = (progress["step"], progress["done"], progress["total"])
+                    self._note_step(progress["step"], progress["done"], progress["total"])
                     self.busy = progress["busy"]
                 elif "result" in message:
                     result = _adapt(MeasureResult).validate_python(message["result"])

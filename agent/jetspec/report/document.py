@@ -24,6 +24,7 @@ class Config(_Part):
     sha256: str | None = Field(description="Of the file's bytes as last read.")
     valid: bool
     error: str | None
+    path: str | None = Field(default=None, description="The file that the agent reads.")
 
 
 class Condition(_Part):
@@ -67,6 +68,7 @@ class Progress(_Part):
     total: int | None
     trial: Trying | None = Field(description="The candidate on trial.")
     attempts: int = Field(description="Candidates that this run has finished with.")
+    seconds_left: int | None = Field(default=None, description="Of this measurement or start.")
 
 
 class Side(_Part):
@@ -109,6 +111,9 @@ class VerificationStatus(_Part):
     )
     incumbent: IncumbentStatus | None = Field(
         default=None, description="The speculating command that ran before."
+    )
+    gain_per_concurrency: dict[str, float] = Field(
+        default={}, description="The throughput gain at each level above 1."
     )
     source: Source = Field(
         default="benchmark", description="Whose requests were timed: jetspec's, or the clients'."
@@ -160,6 +165,9 @@ class Status(_Part):
     progress: Progress | None = Field(description="The work under way.")
     verification: VerificationStatus | None = Field(
         description="The measurement that explains what runs or, after a rejection, the rejected."
+    )
+    baseline: Side | None = Field(
+        default=None, description="With no verification: what the run measured before it refused."
     )
     live: LiveStatus | None = Field(
         default=None, description="What the kept command has served to clients."

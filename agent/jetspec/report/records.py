@@ -113,6 +113,7 @@ def build_verification(verdict: Verdict, stale: bool = False) -> VerificationSta
         throughput_gain_ceiling=result.throughput_gain_ceiling,
         machine_change=result.machine_change,
         incumbent=_build_incumbent(result.incumbent) if result.incumbent else None,
+        gain_per_concurrency={str(e.concurrency): e.throughput_gain for e in result.loads},
         source=result.source,
     )
 

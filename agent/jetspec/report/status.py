@@ -1,6 +1,7 @@
 """From a decision to status.json."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jetspec.core.loop import Decision
 from jetspec.core.run.regression import find_draft_cost
@@ -21,6 +22,7 @@ from jetspec.report.document import (
     Progress,
     RunStatus,
     ServiceStatus,
+    Side,
     Status,
 )
 from jetspec.report.records import (
@@ -36,8 +38,14 @@ from jetspec.report.records import (
 
 MOST_WARNINGS = 8
 
-Step = tuple[str, int | None, int | None]
-"""What slow work is doing, and how far it has come."""
+
+class Step(NamedTuple):
+    """What slow work is doing, and how far it has come."""
+
+    name: str
+    done: int | None = None
+    total: int | None = None
+    seconds_left: float | None = None
 
 
 def build_status(
@@ -48,11 +56,13 @@ def build_status(
     step: Step | None,
     notices: Sequence[Finding],
     before: Conditions | None,
+    path: str | None = None,
 ) -> Status:
     state, device, error = decision.state, obs.device, obs.config_error
     verdict = find_explanation(state, obs)
     stale = verdict is not None and verdict.power_mode != device.power_mode
     warnings = [w for w in (*notices, *list_warnings(state, obs)) if w != summary.finding]
+    verification = build_verification(verdict, stale) if verdict else None
     available = device.memory_available_gib
     return Status(
         updated_at=format_time(obs.now_unix),
@@ -64,7 +74,10 @@ def build_status(
         serving=1 if _is_answering(state, obs) else 0,
         **dict(build_note(summary.finding)),
         config=Config(
-            sha256=sha256, valid=error is None, error=shorten(error.message) if error else None
+            sha256=sha256,
+            valid=error is None,
+            error=shorten(error.message) if error else None,
+            path=path,
         ),
         conditions=_build_conditions(state, obs, summary, before),
         device=DeviceStatus(
@@ -75,8 +88,9 @@ def build_status(
         ),
         service=_build_service(state, obs),
         run=_build_run(state.run, obs.config.service.max_restarts) if state.run else None,
-        progress=_build_progress(state, summary, step),
-        verification=build_verification(verdict, stale) if verdict else None,
+        progress=_build_progress(state, summary, step, obs.now),
+        verification=verification,
+        baseline=None if verification else _build_baseline(state),
         live=_build_live(state),
         warnings=[build_note(warning) for warning in warnings[:MOST_WARNINGS]],
         restarts_total=state.restarts_total,
@@ -96,6 +110,19 @@ def _build_run(run: Run, most: int) -> RunStatus:
         inherited_restarts=run.inherited_restarts,
         changes=build_changes(run),
     )
+
+
+def _build_baseline(state: State) -> Side | None:
+    run = state.run
+    if run is None or run.outcome is None or run.outcome.as_asked:
+        return None
+    plain = (e for e in reversed(state.ledger) if e.run == run.id and not e.tuning.speculative)
+    sides = (
+        Side(runs=list(entry.measurement.runs), kv_cache_tokens=entry.kv_cache_tokens)
+        for entry in plain
+        if entry.measurement
+    )
+    return next(sides, None)
 
 
 def _build_live(state: State) -> LiveStatus | None:
@@ -138,16 +165,22 @@ def _build_service(state: State, obs: Observation) -> ServiceStatus:
     )
 
 
-def _build_progress(state: State, summary: Summary, step: Step | None) -> Progress | None:
+def _build_progress(
+    state: State, summary: Summary, step: Step | None, now: float
+) -> Progress | None:
     if summary.phase in ("settled", "paused") or (state.is_resting and not step):
         return None
-    name, done, total = step or (summary.phase, None, None)
+    intent, starting = state.activity.intent, state.down_since is not None
+    usual = state.start_seconds if intent and starting else None
+    rest = intent.at + usual - now if intent and usual else None
+    name, done, total, left = step or Step(summary.phase, seconds_left=rest)
     return Progress(
         step=shorten(name),
         done=done,
         total=total,
         trial=build_trying(state.trial.candidate) if state.trial else None,
         attempts=len(state.run.verdicts) if state.run else 0,
+        seconds_left=round(left) if left is not None and left >= 0 else None,
     )
 
 

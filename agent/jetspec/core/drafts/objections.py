@@ -12,12 +12,14 @@ from jetspec.core.rules.runtimes import (
     is_older,
     lacks_async,
     lacks_method,
+    parse_version,
 )
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import loads_weights
 
 _NEEDS_MODEL = ("eagle3", "eagle", "draft_model", "dflash", "medusa", "mlp_speculator")
 _READS_HIDDEN_STATES = ("eagle3", "eagle", "dflash")
+_FIRST_TO_LOWER_CONTEXT = (0, 34)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ def list_objections(
         (_check_version(setting, method, entry), True),
         (_check_scheduling(setting, method), True),
         (_check_draft(config, method, served, draft), False),
+        (_check_window(setting, method, draft), False),
         (own_head, not automatic),
         (_check_multiple(config, count_mtp_layers(method, draft or served)), True),
     ]
@@ -64,6 +67,20 @@ def _check_target(served: ModelReport) -> Finding | None:
         f"The served model {served.model} is itself a speculator, so vLLM speculates with no flag "
         "and there is no baseline to measure.",
         "Serve the model that it drafts for, and name the speculator as model under [speculation].",
+    )
+
+
+def _check_window(setting: Setting, method: str, draft: ModelReport | None) -> Finding | None:
+    """A head's window is usually stretched to the model's, so only its trial can tell."""
+    window, length = draft and draft.config and draft.config.window, setting.max_model_len
+    lowers = (parse_version(setting.version) or (0, 0)) >= _FIRST_TO_LOWER_CONTEXT
+    if not (method == "draft_model" and lowers and draft and window and length and window < length):
+        return None
+    return Finding(
+        Reason.CONTEXT_REDUCED,
+        f"vLLM would lower the context length from {length:,} tokens to the {window:,} of the "
+        f"draft {draft.model}.",
+        f"Choose a draft with a longer window, or set --max-model-len {window} in the unit.",
     )
 
 

@@ -24,6 +24,9 @@ _ALWAYS_LISTED = ("mtp", "eagle3", "draft_model", "ngram")
 
 # vLLM's own default, 5 to 5, drafts only once five tokens in a row have repeated.
 _LOOKUP_MIN, _LOOKUP_MAX = 2, 4
+_LOOKUP_MIN_WITH_TOOLS = 8
+"""Shorter matches have been reported to corrupt half of all tool calls (vLLM's report 40875)."""
+
 _OF_ONE_DRAFT = ("model", "revision", "code_revision", "quantization")
 
 _Pair = tuple[str, str | None]
@@ -54,6 +57,8 @@ class Option:
     is_doubtful: bool = False
     """It may have been made for another model than the served one."""
 
+    least_lookup: int = _LOOKUP_MIN
+
     def describe(self) -> str:
         return f"{self.method} ({self.model})" if self.model else self.method
 
@@ -76,6 +81,7 @@ def list_options(
     reports: Mapping[str, ModelReport],
     in_use: Sequence[Tuning] = (),
     async_scheduling: bool = False,
+    tools: bool = False,
 ) -> list[Option]:
     """Every option, the most promising first and the refused ones included. Never empty.
 
@@ -96,6 +102,10 @@ def list_options(
             method = shown or next(listed, None) or guess_method(draft.model)
         option = _judge(setting, method, draft, matches.get((method, model)))
         used = next((tuning for tuning in in_use if is_option(tuning, option)), None)
+        # A lookup that already runs here has had its tool calls checked.
+        runs_short = used and (used.speculative or {}).get("prompt_lookup_min") == _LOOKUP_MIN
+        if tools and not runs_short and method.startswith("ngram"):
+            option = replace(option, least_lookup=_LOOKUP_MIN_WITH_TOOLS)
         options.append(_trust(option, used) if used else option)
     return options
 
@@ -114,8 +124,9 @@ def build_speculative(
     if option.method in ("ngram", "ngram_gpu"):
         # vLLM rejects a minimum above the maximum, so our defaults give way to the operator's.
         low, high = extra.get("prompt_lookup_min"), extra.get("prompt_lookup_max")
-        config["prompt_lookup_min"] = min(_LOOKUP_MIN, high if isinstance(high, int) else 99)
-        config["prompt_lookup_max"] = max(_LOOKUP_MAX, low if isinstance(low, int) else 0)
+        least = min(option.least_lookup, high if isinstance(high, int) else 99)
+        config["prompt_lookup_min"] = least
+        config["prompt_lookup_max"] = max(_LOOKUP_MAX, low if isinstance(low, int) else least)
     if own and own.speculative and name_method(own) == option.method:
         theirs = _change_depth(own, depth)
         shared = {key: value for key, value in theirs.items() if key not in _OF_ONE_DRAFT}

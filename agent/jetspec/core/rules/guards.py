@@ -31,6 +31,9 @@ class Check:
     detail: str
     """One sentence for `plan`, whatever the result."""
 
+    judged: bool = True
+    """False: what it needs is not known, so it objects to nothing."""
+
 
 def starting_depth(device: Device, method: str = "eagle3") -> int:
     return _STARTING_DEPTHS.get(method, 5 if device.board == "thor" else 3)
@@ -72,7 +75,7 @@ def check_headroom(config: Config, available_gib: float | None) -> Check:
     """`available_gib` is the figure seen while the service ran without speculation."""
     needed = config.memory.min_free_gib
     if available_gib is None:
-        return _ok("headroom", "Available memory without speculation is not known.")
+        return _skip("headroom", "Available memory without speculation is not known.")
     if available_gib >= needed:
         return _ok("headroom", f"{available_gib:.1f} GiB is available; {needed:g} is needed.")
     finding = Finding(
@@ -142,7 +145,7 @@ def _check_concurrency(config: Config) -> Check:
 def _check_power_mode(device: Device) -> Check:
     mode = device.power_mode
     if mode is None:
-        return _ok("power mode", "The power mode is not known.")
+        return _skip("power mode", "The power mode is not known.")
     if mode.upper() == "MAXN" or mode.upper().startswith("MAXN_"):
         return _ok("power mode", f"The power mode is {mode}.")
     finding = Finding(
@@ -204,7 +207,7 @@ def _check_container(deployment: Deployment) -> Check:
 
 def _check_metrics(config: Config, server: ServerFacts | None) -> Check:
     if server is None:
-        return _ok("metrics", "The server has not answered yet.")
+        return _skip("metrics", "The server has not answered yet.")
     needed = config.verify.source == "traffic" and bool(config.speculation.enabled)
     if server.in_flight is not None and not (needed and server.usage is None):
         return _ok("metrics", "The server publishes its metrics.")
@@ -224,6 +227,10 @@ def _limit_to_speculation(config: Config, check: Check) -> Check:
 
 def _ok(rule: str, detail: str) -> Check:
     return Check(rule, "ok", None, detail)
+
+
+def _skip(rule: str, detail: str) -> Check:
+    return Check(rule, "ok", None, detail, judged=False)
 
 
 def _warn(rule: str, finding: Finding) -> Check:

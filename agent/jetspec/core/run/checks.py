@@ -27,6 +27,7 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
         situation.reports,
         in_use,
         deployment.async_scheduling,
+        deployment.tools,
     )
 
 

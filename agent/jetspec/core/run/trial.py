@@ -18,7 +18,7 @@ from jetspec.core.unit.metering import list_recent
 from jetspec.core.unit.position import find_kept, find_running
 from jetspec.core.unit.probing import MOST_MISSES, find_probe_timeout
 from jetspec.reasons import RETRY_HINT, Finding, Reason
-from jetspec.tuning import Tuning
+from jetspec.tuning import Tuning, count
 
 CRASH_GRACE_SECONDS = 3.0
 SEEN_SECONDS = 3600.0
@@ -208,7 +208,7 @@ def _find_mismatch(
     if tuning.speculative is None and facts.speculating and asked:
         return "the server speculates though its command does not ask for that"
     if tuning.depth and facts.depth and facts.depth != tuning.depth:
-        return f"the server drafts {facts.depth} tokens"
+        return f"the server drafts {count(facts.depth, 'token')}"
     if tuning.share and facts.share and abs(facts.share - tuning.share) > 1e-3:
         return f"the server's memory share is {facts.share:g}, not {tuning.share:g}"
     return None

@@ -3,6 +3,7 @@
 from jetspec.config.model import Service
 from jetspec.core.ledger.entries import Candidate, Ledger
 from jetspec.reasons import Finding, Reason
+from jetspec.tuning import count
 
 ASSUMED_START_SECONDS = 480.0
 ASSUMED_MEASURE_SECONDS = 600.0
@@ -30,11 +31,12 @@ def check_window(service: Service, minute_of_day: float, seconds: float) -> Find
     elapsed, needed = (minute_of_day - opens) % DAY_MINUTES, seconds / 60
     if elapsed + needed <= length:
         return None
-    message = f"The next step needs about {needed:.0f} minutes inside {service.restart_window}"
+    minutes = count(max(round(needed), 1), "minute")
+    message = f"The next step needs about {minutes} inside {service.restart_window}"
     if needed > length:
         return Finding(
             Reason.OUTSIDE_WINDOW,
-            f"{message}, which is only {length} minutes long.",
+            f"{message}, which is only {count(length, 'minute')} long.",
             "Widen service.restart_window.",
         )
     return Finding(Reason.OUTSIDE_WINDOW, f"{message}, and waits for it to open.")
