@@ -29,7 +29,11 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
 
 def check_service(situation: Situation) -> list[guards.Check]:
     checks = guards.check_service(
-        situation.config, situation.device, situation.deployment, situation.server
+        situation.config,
+        situation.device,
+        situation.deployment,
+        situation.server,
+        situation.clashing_field,
     )
     return checks + [
         guards.Check("restarts", "warn", w, w.message) for w in situation.unit_warnings

@@ -56,6 +56,7 @@ class Situation:
     run: Run
     running: Tuning | None
     kept: Kept | None
+    clashing_field: str | None = None
     unit_warnings: tuple[Finding, ...] = ()
 
     @property
@@ -106,5 +107,6 @@ def describe_situation(state: State, obs: Observation) -> Situation:
         state.run,
         find_running(state, obs.unit),
         state.kept,
+        obs.clashing_field,
         obs.unit_warnings,
     )
