@@ -66,10 +66,9 @@ def main():
         box.write(CONFIG, tomli_w.dumps(SETTINGS))
         print(box.run("jetspec", "wait", check=False, timeout=PATIENCE).stdout)
         status = json.loads(box.run("jetspec", "status", "--json").stdout)
-        print(f"{status['reason']} after another {time.monotonic() - serving:.0f} s,", end=" ")
-        print(
-            f"with {status['run']['restarts']} restart(s) and {status['outage_seconds_total']} s down."
-        )
+        restarts, outage = status["run"]["restarts"], status["outage_seconds_total"]
+        print(f"{status['reason']} after another {time.monotonic() - serving:.0f} s.")
+        print(f"Restarts: {restarts}, with {outage:.0f} s of outage.")
         print(box.run("docker", "inspect", "--format={{json .Args}}", "vllm").stdout)
     return status["reason"] != "Passed"
 

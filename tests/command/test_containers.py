@@ -168,7 +168,6 @@ def test_a_compose_service_is_known_by_its_labels(line, top, project):
     [
         (f"docker run -v $HOME/.cache:/root/.cache {UPSTREAM} a/b", "$HOME/.cache"),
         ("vllm serve $MODELS/qwen", "$MODELS/qwen"),
-        (f"docker run -d {UPSTREAM} a/b", "no name"),
         (f"docker run --restart=always {UPSTREAM} a/b", "no name"),
     ],
 )

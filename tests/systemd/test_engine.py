@@ -186,3 +186,6 @@ def test_podman(make_box, shape):
     good = scene.read_process()
     check_failures(scene, good, {})
     check_power_cut(scene, good, {})
+    if shape == "detached":
+        scene.engine("stop", "vllm")
+        scene.wait_for(reason="UnitStopped")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -79,6 +79,8 @@ def list_ends(events: Sequence[Document], since: float) -> list[End]:
         at = event.get("timeNano", 0) / 1e9 or _parse_time(event.get("Time", ""))
         if action == "start":
             began, asked = at, False
+        elif action == "stop" and ends and ends[-1].at >= began:
+            ends[-1] = replace(ends[-1], asked=True)  # Podman says so only afterwards.
         elif action in ("kill", "stop"):
             asked = True
         elif action in ("die", "died"):

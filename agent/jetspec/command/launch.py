@@ -205,9 +205,9 @@ def _describe(survey: Survey | None, outside: Context, read: ReadFile) -> Launch
 def _check_container(container: Container | None) -> None:
     if container is None or container.is_composed or find_value(container.options, "--name"):
         return
-    if container.detached or container.restarts:
+    if container.restarts:
         raise Unmanageable(
-            "The container has no name and outlives the unit, so each start would add another.",
+            "The container has a restart policy and no name, so each boot would add another.",
             "Add `--name vllm` to the run command, and `docker rm -f vllm` before it.",
         )
 

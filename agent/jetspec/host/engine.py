@@ -43,9 +43,9 @@ class Engine:
         options = [f"--filter={each}" for each in filters]
         return self.inspect(*self.ask("ps", "--all", "--quiet", *options).split())
 
-    def list_servers(self) -> list[tuple[Inspected, Launch]]:
-        """The running containers that are seen to run vLLM."""
-        found = ((c, find_server(c, read_text)) for c in self.list_containers("status=running"))
+    def list_servers(self, filter: str = "status=running") -> list[tuple[Inspected, Launch]]:
+        """The containers that are seen to run vLLM."""
+        found = ((c, find_server(c, read_text)) for c in self.list_containers(filter))
         return [(container, launch) for container, launch in found if launch]
 
     def read_ends(self, name: str, since: float) -> list[End]:

@@ -7,8 +7,6 @@ start of it is an invocation of its own, and its ends are read from the engine. 
 cannot be asked, systemd's account stands.
 """
 
-import os
-import posixpath
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,19 +18,15 @@ from jetspec.command.launch import Launch
 from jetspec.command.restarts import add_image_variables, check_caches
 from jetspec.core.state.observation import Ending
 from jetspec.host.engine import Engine, EngineError
-from jetspec.host.locations import Locations
+from jetspec.host.systemd.engines import open_engine
 from jetspec.host.systemd.journal import Exit, Journal
 from jetspec.host.systemd.lifecycle import Life, explain_exit, explain_stop
-from jetspec.host.systemd.manager import Properties, Systemd, SystemdError
+from jetspec.host.systemd.manager import Properties
 from jetspec.reasons import Finding
 
-_CLIENT_VARIABLES = ("DOCKER_", "CONTAINER_", "CONTAINERS_", "XDG_", "HOME")
 _RETRY_SECONDS = 5.0
 _FRESH_SECONDS = 1.0
 """A look starts the engine's client, which costs several times what the rest of a cycle does."""
-
-_DOCKER_SOCKET = "/run/docker.sock"
-_DOCKER_RUNS = "/run/systemd/units/invocation:docker.service"
 
 
 @dataclass
@@ -56,8 +50,8 @@ class _Followed:
 
 
 class Containers:
-    def __init__(self, locations: Locations, journal: Journal) -> None:
-        self._locations, self._journal = locations, journal
+    def __init__(self, user: bool) -> None:
+        self._user, self._journal = user, Journal(user)
         self._followed: _Followed | None = None
         self._ending: Ending | None = None
         self._unit_ending: Ending | None = None
@@ -86,7 +80,7 @@ class Containers:
         if (by_engine or (unnamed and life.state == "up")) and not fresh:
             followed.looked, followed.answered = (moment, now), False
             with suppress(EngineError):
-                self._look(followed, self._open(launch), launch, began, by_engine)
+                self._look(followed, open_engine(launch, self._user), launch, began, by_engine)
                 followed.answered = True
         seen = followed.end is not None or (followed.answered and followed.container is not None)
         if ending != self._unit_ending:
@@ -119,7 +113,7 @@ class Containers:
         if due and (life.state == "up" or self._image[0] is None):
             self._image_asked_at = now
             with suppress(EngineError):
-                if document := self._open(launch).inspect_image(image):
+                if document := open_engine(launch, self._user).inspect_image(image):
                     self._image = (asked, read_variables(document["Config"]))
         return self._image[1]
 
@@ -183,58 +177,14 @@ class Containers:
         ending = explain_exit(followed.invocation, exit, log, launch.secrets)
         return replace(ending, count=len(deaths))
 
-    def _open(self, launch: Launch) -> Engine:
-        spec = launch.container
-        assert spec is not None
-        variables = {
-            name: value
-            for name, value in launch.python_environment.items()
-            if name.startswith(_CLIENT_VARIABLES)
-        }
-        is_docker = posixpath.basename(spec.client[0]) != "podman"
-        if is_docker:
-            _check_awake()
-        user = self._locations.user
-        if (is_docker and launch.user in ("", "root", "0")) or not (user or os.geteuid() == 0):
-            return Engine(spec.client, variables)
-        # Podman has no daemon to do its work outside the agent's sandbox, and another user's
-        # client must not run as root.
-        words = ["systemd-run", "--user" if user else "--system", "--quiet", "--pipe", "--wait"]
-        words += ["--collect", "--property=LogLevelMax=warning"]
-        words += [f"--property={each}" for each in launch.rights]
-        words += [f"--property=User={launch.user}"] if launch.user else []
-        words += [f"--setenv={name}={value}" for name, value in variables.items()]
-        return Engine((*words, "--", *spec.client))
-
-
-def suggest_adoption(user: bool) -> str | None:
-    """For a device with no unit: the command that makes one from a running container."""
-    with suppress(EngineError):
-        _check_awake()
-        for container, _ in Engine().list_servers():
-            init = "jetspec init --user" if user else "sudo jetspec init"
-            return (
-                f"vLLM runs in the container {container.name}; to make a unit of it, "
-                f"run `{init} --from-container {container.name} --now`."
-            )
-    return None
-
-
-def _check_awake() -> None:
-    """A question on its socket would start a Docker that someone has stopped."""
-    if os.path.lexists(_DOCKER_RUNS) or not os.path.lexists(_DOCKER_SOCKET):
-        return
-    with suppress(SystemdError):
-        if Systemd().read_unit("docker.socket")["SubState"] == "listening":
-            raise EngineError("Docker is not running.")
-
 
 def _is_up_to_engine(spec: Container, properties: Properties, life: Life) -> bool:
     if life.state == "stopped":
         # With no invocation, nobody has stopped it: this boot has not started it.
         return not life.invocation and spec.restarts
     is_settled = properties["ActiveState"] != "activating" and not life.retrying
-    return life.state in ("up", "dead") and is_settled and (spec.detached or spec.is_composed)
+    outlives = spec.detached or spec.is_composed or (spec.restarts and life.state == "dead")
+    return life.state in ("up", "dead") and is_settled and outlives
 
 
 def _find_container(engine: Engine, launch: Launch, began: float) -> Inspected | None:
@@ -249,7 +199,7 @@ def _find_container(engine: Engine, launch: Launch, began: float) -> Inspected |
         # Made since the unit started, and serving its model at its address: it is no other's.
         found = [
             container
-            for container, server in engine.list_servers()
+            for container, server in engine.list_servers(f"ancestor={spec.image}")
             if container.created >= began
             and (server.url, server.deployment.model) == (launch.url, launch.deployment.model)
         ]

@@ -12,9 +12,10 @@ from jetspec.core.state.observation import KeptFile, Stamp, UnitView
 from jetspec.host.files import is_public, read_text
 from jetspec.host.locations import Locations
 from jetspec.host.service import UnitReading
-from jetspec.host.systemd.containers import Containers, suggest_adoption
+from jetspec.host.systemd.containers import Containers
 from jetspec.host.systemd.dropins import KEPT, TRIAL, Dropins, Record, parse_record
 from jetspec.host.systemd.edits import UNIT_FILES, Edits, changed_within
+from jetspec.host.systemd.engines import suggest_adoption
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.manager import Properties, Systemd
@@ -32,7 +33,7 @@ class Survey:
         self.systemd = Systemd(locations.user)
         self.dropins = Dropins(locations, unit)
         self.lifecycle = Lifecycle(Journal(locations.user))
-        self.containers = Containers(locations, Journal(locations.user))
+        self.containers = Containers(locations.user)
         self.properties: Properties = {}
         self.source: Source | None = None
         self.edits = Edits(locations.runtime_dir / f"files-{unit}")
@@ -77,11 +78,11 @@ class Survey:
         view = self._unmask(view, source, kept)
         if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
             view = replace(view, kept=replace(view.kept, outdated=True))
-        life, ending = self.containers.follow(properties, life, ending, source.launch)
-        launch, warnings = self.containers.complete(source.launch, life)
-        view = replace(view, **asdict(life), ending=ending)
-        if life.state == "up" and not (stamp or any(properties["InvocationID"])):
-            view = replace(view, stamp=self._recognize(view.kept, launch.deployment.own))
+        followed, ending = self.containers.follow(properties, life, ending, source.launch)
+        launch, warnings = self.containers.complete(source.launch, followed)
+        view = replace(view, **asdict(followed), ending=ending)
+        if followed.invocation != life.invocation:
+            view = replace(view, stamp=self._recognize(view, launch.deployment.own))
         return UnitReading(
             view, source.command, launch, source.unmanageable, (*warnings, *source.warnings)
         )
@@ -101,13 +102,16 @@ class Survey:
         paths = map(Path, self.properties.get("DropInPaths", ()))
         return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
 
-    def _recognize(self, file: KeptFile | None, own: Tuning) -> Stamp | None:
-        """A container that its engine started at boot has no stamp, but shows its arguments."""
+    def _recognize(self, view: UnitView, own: Tuning) -> Stamp | None:
+        """A container that the unit did not start has left no stamp, but shows its arguments."""
         container = self.containers.current
         server = find_server(container, read_text) if container else None
-        if server is None or (runs := server.deployment.own) == own:
-            return None
-        kept = file.kept.tuning if file else runs
+        if server is None:
+            return view.stamp
+        runs = server.deployment.own
+        if view.stamp or runs == own:
+            return None if runs == own else view.stamp
+        kept = view.kept.kept.tuning if view.kept else runs
         same = runs.speculative == kept.speculative and kept.share in (None, runs.share)
         return Stamp("kept", (kept if same else runs).token)
 
