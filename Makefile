@@ -5,7 +5,7 @@ BENCHMARKS ?= verdicts client search agent
 
 PYTHON_TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 ifeq ($(PYTHON_TAG),)
-$(error $(PYTHON) does not run; name a Python 3.10 to 3.12 with PYTHON=)
+$(error $(PYTHON) does not run; name a Python 3.10 to 3.13 with PYTHON=)
 endif
 VENV := .venv-$(PYTHON_TAG)
 BIN := $(VENV)/bin
