@@ -7,6 +7,7 @@ As root, with nothing else running. It takes about five minutes on two cores.
 
 import json
 import shlex
+import subprocess
 import sys
 import time
 
@@ -18,18 +19,9 @@ from tests.harness.engine import ensure_engine_image
 from tests.harness.vllm_env import SMALL_MODEL, ensure_vllm
 from tests.vllm.device import PATIENCE, QUESTIONS, QUICK_FLAGS, QUICK_VARIABLES, UNIT
 from tests.vllm.head import PROMPTS, ensure_head
+from tests.vllm.test_real import EAGLE3, SETTINGS
 
 IMAGE = "local/vllm-cpu"
-SETTINGS = {
-    "speculation": {
-        "enabled": True,
-        "method": "eagle3",
-        "model": "/head",
-        "num_speculative_tokens": 3,
-    },
-    "workload": {"prompts": QUESTIONS, "output_tokens": 32},
-    "verify": {"load_concurrency": 2},
-}
 
 
 def make_image(box, vllm):
@@ -56,15 +48,15 @@ def main():
         mounts = " ".join(f"-v {folder}:{folder}:ro" for folder in vllm.binds)
         pasted = (
             "sudo docker run -it --rm --pull always --runtime=nvidia --network host --ipc host "
-            f"{mounts} -v {head}:/head:ro {IMAGE} vllm serve {SMALL_MODEL} --max-model-len 1024 "
+            f"{mounts} -v {head}:{EAGLE3['model']}:ro {IMAGE} vllm serve {SMALL_MODEL} --max-model-len 1024 "
             f"--gpu-memory-utilization 0.25 --enforce-eager --dtype float32 {QUICK_FLAGS}"
         )
         began = time.monotonic()
         done = box.run("jetspec", "init", "--now", "--", *pasted.split(), timeout=PATIENCE)
         serving = time.monotonic()
         print(done.stdout, box.read(UNIT), f"Serving after {serving - began:.0f} s.", sep="\n")
-        box.write(CONFIG, tomli_w.dumps(SETTINGS))
-        print(box.run("jetspec", "wait", check=False, timeout=PATIENCE).stdout)
+        box.write(CONFIG, tomli_w.dumps({"speculation": {"enabled": True, **EAGLE3}, **SETTINGS}))
+        subprocess.run(box.command("jetspec", "wait"), timeout=PATIENCE)
         status = json.loads(box.run("jetspec", "status", "--json").stdout)
         restarts, outage = status["run"]["restarts"], status["outage_seconds_total"]
         print(f"{status['reason']} after another {time.monotonic() - serving:.0f} s.")
