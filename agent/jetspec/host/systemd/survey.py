@@ -12,9 +12,10 @@ from jetspec.core.state.observation import KeptFile, Stamp, UnitView
 from jetspec.host.files import is_public, read_text
 from jetspec.host.locations import Locations
 from jetspec.host.service import UnitReading
-from jetspec.host.systemd.containers import Containers, suggest_adoption
+from jetspec.host.systemd.containers import Containers
 from jetspec.host.systemd.dropins import KEPT, TRIAL, Dropins, Record, is_newer, parse_record
 from jetspec.host.systemd.edits import UNIT_FILES, Edits, changed_within
+from jetspec.host.systemd.engines import suggest_adoption
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.manager import Properties, Systemd
@@ -32,7 +33,7 @@ class Survey:
         self.systemd = Systemd(locations.user)
         self.dropins = Dropins(locations, unit)
         self.lifecycle = Lifecycle(Journal(locations.user))
-        self.containers = Containers(locations, Journal(locations.user))
+        self.containers = Containers(locations.user)
         self.properties: Properties = {}
         self.source: Source | None = None
         self.edits = Edits(locations.runtime_dir / f"files-{unit}")
@@ -80,18 +81,18 @@ class Survey:
         view = self._unmask(view, source, kept)
         if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
             view = replace(view, kept=replace(view.kept, outdated=True))
-        life, ending = self.containers.follow(properties, life, ending, source.launch)
-        launch, warnings = self.containers.complete(source.launch, life)
-        self._kept_it_down &= not life.invocation
-        if self._kept_it_down and life.state == "stopped":
-            life = replace(life, state="dead")
-        view = replace(view, **asdict(life), ending=ending)
+        followed, ending = self.containers.follow(properties, life, ending, source.launch)
+        launch, warnings = self.containers.complete(source.launch, followed)
+        view = replace(view, **asdict(followed), ending=ending)
+        self._kept_it_down &= not followed.invocation
+        if self._kept_it_down and view.state == "stopped":
+            view = replace(view, state="dead")
         if not properties["SendSIGKILL"] or properties["KillMode"] == "none":
             warnings.append(_explain_no_kill(self.unit))
-            leftovers = self.systemd.list_processes(self.unit) if life.state == "dead" else []
+            leftovers = self.systemd.list_processes(self.unit) if view.state == "dead" else []
             view = replace(view, leftovers=tuple(leftovers[:3]))
-        if life.state == "up" and not (stamp or any(properties["InvocationID"])):
-            view = replace(view, stamp=self._recognize(view.kept, launch.deployment.own))
+        if followed.invocation != life.invocation:
+            view = replace(view, stamp=self._recognize(view, launch.deployment.own))
         return UnitReading(
             view, source.command, launch, source.unmanageable, (*warnings, *source.warnings)
         )
@@ -124,13 +125,16 @@ class Survey:
         self._kept_it_down |= never_ran and properties["UnitFileState"] == "enabled"
         return replace(view, orphaned=True)
 
-    def _recognize(self, file: KeptFile | None, own: Tuning) -> Stamp | None:
-        """A container that its engine started at boot has no stamp, but shows its arguments."""
+    def _recognize(self, view: UnitView, own: Tuning) -> Stamp | None:
+        """A container that the unit did not start has left no stamp, but shows its arguments."""
         container = self.containers.current
         server = find_server(container, read_text) if container else None
-        if server is None or (runs := server.deployment.own) == own:
-            return None
-        kept = file.kept.tuning if file else runs
+        if server is None:
+            return view.stamp
+        runs = server.deployment.own
+        if view.stamp or runs == own:
+            return None if runs == own else view.stamp
+        kept = view.kept.kept.tuning if view.kept else runs
         same = runs.speculative == kept.speculative and kept.share in (None, runs.share)
         return Stamp("kept", (kept if same else runs).token)
 
