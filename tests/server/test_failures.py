@@ -53,6 +53,12 @@ def test_real_failures(name, reason, remedy, share, quoted, indented):
     assert failure.finding.hint
 
 
+def test_a_workers_own_error_is_quoted_and_not_one_of_its_shutdown():
+    failure = read_failure((RECORDINGS / "0.20.0/start-warm-up-crash.log").read_text(), 1, None)
+    assert failure.finding.reason is Reason.CRASHED
+    assert failure.line.startswith("TypeError: _rejection_greedy_sample_kernel_impl")
+
+
 SIMULATED = {
     "share_too_high": (OOM, "lower"),
     "engine_budget": (OOM, "lower"),

@@ -41,7 +41,12 @@ ERRORS = {
     "does not support EAGLE3 interface": (REJECTED, "back"),
 }
 # These tell the stages of a log apart.
-LINES = ("encountered a fatal error", "failed to start", "See root cause above")
+LINES = (
+    "encountered a fatal error",
+    "failed to start",
+    "WorkerProc hit an",
+    "See root cause above",
+)
 
 
 @dataclass

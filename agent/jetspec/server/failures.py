@@ -157,7 +157,7 @@ _PREFIX = re.compile(
 _EXCEPTION = re.compile(r"(?:[\w.]+\.)?\w*(?:Error|Exception)(?:: |$)|\S+: error: ")
 _ECHO = re.compile(r"root cause|EngineDeadError|EngineGenerateError|CancelledError")
 _SERVED = re.compile(r'Application startup complete|HTTP/1\.1" 200')
-_FATAL = re.compile(r"encountered a fatal error|failed to start")
+_FATAL = re.compile(r"encountered a fatal error|failed to start|WorkerProc hit an exception")
 _LAUNCHER = re.compile(r"^docker: |^Error response|not found$|No such file|denied$")
 _SECRET = re.compile(r"(--(?:api[-_]key|hf[-_]token)[= ])(?:(?!--)\S+ ?)+|\bhf_[A-Za-z0-9]{20,}")
 _NUMBER = r"(-?\d+(?:\.\d+)?)"

@@ -100,9 +100,10 @@ def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
 def _lighten(
     situation: Situation, option: Option, tried: list[Verdict], mended: Candidate | None
 ) -> Candidate | None:
-    """A deep start that ran out of memory is tried at half the depth, as well as another share."""
+    """A deep start that lacks memory is tried at half the depth, unless a higher share may do."""
     last, depth = tried[-1], tried[-1].tuning.depth or 0
-    is_short = last.failure is not None and last.failure.remedy in ("lower", "raise")
+    remedy = last.failure.remedy if last.failure else None
+    is_short = remedy == "lower" or (remedy == "raise" and mended is None)
     if not is_short or depth < DEEP or option.fixed_depth or last.candidate.purpose != "speculate":
         return mended
     half = _round_down(situation, option, depth // 2)
