@@ -2,6 +2,22 @@
 
 It runs as the shipped unit under a real systemd, in a container, beside the simulated vLLM. Run
 it as root: `python -m benchmarks.agent [PART ...]`. `outage` and `status` need an idle machine.
+
+Each part has a container of its own, with the code compiled as the package compiles it. It exits 1
+on a missed target.
+
+    idle    A trial of eagle3 is kept, and the agent is left for three minutes at the default
+            watch_interval. Memory is the highest Rss, shared libraries included. CPU includes the
+            agent's children, and not systemd's work in answering them. Writes are the changed
+            files on the container's disk, and the agent's lines in the journal; vLLM's own log
+            of the probe is not counted.
+    growth  200 edits each open a run that ends on the remembered verdict. Then 1,000 prompts are
+            replaced by 10,000, and a whole run follows.
+    outage  Three starts fail. The figure runs from the end of one vLLM process to the start of
+            the next, by the journal's clock. Dropping caches and waiting for memory take no time
+            here, as they would on a board.
+    status  The medians of 50 alternating starts of the command and of a bare Python. Then ten
+            saves by rename, each timed until its hash is in the status.
 """
 
 import argparse

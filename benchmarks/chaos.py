@@ -5,6 +5,10 @@ be left in force; one of depth 3 may be, once the history says that it passed. T
 down after each blow, so that the first check shows what the device does without it.
 
 It exits 1 if a check fails, or a death is noticed too late.
+
+Each round waits for a phase and then for a random moment. It is clean if the running and the loaded
+command are both proven, with the agent down and again once it has settled; if the state is whole;
+and if status.json, read about every 10 ms, always parsed.
 """
 
 import argparse

@@ -2,6 +2,10 @@
 
 Both send the same prompts to one simulated server with a fixed step time. Run it as
 `python -m benchmarks.client`, on an otherwise idle machine.
+
+The step is 8 ms, and each level has 24 requests of 128 tokens. The other client needs a run for
+each level, and its CPU time is their sum. The figures must agree within 2%, for a tenth of the CPU
+time and memory.
 """
 
 import json

@@ -4,6 +4,8 @@
 
 As root, with nothing else running. A part takes 5 to 20 minutes on two cores. `release`
 needs another vLLM, whose folder JETSPEC_OTHER_VLLM names.
+
+vLLM runs in float32 and eager mode with a share of 0.25. Restarts are counted from the journal.
 """
 
 import argparse

@@ -4,6 +4,9 @@
 
 Seeded noise stands in for the server. `steady` judges one pair of measurements; `drift` takes whole
 runs through the real planner, on a machine whose speed is drawn anew for each start.
+
+In `steady`, noise is 5% a request and 5% a wave, the prompts differ in their answers' length and in
+their gain, and drift is the standard deviation of the change of speed between starts.
 """
 
 import argparse

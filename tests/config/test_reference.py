@@ -14,6 +14,7 @@ from jetspec.config.prompts import read_prompts
 ROOT = Path(__file__).parents[2]
 SHIPPED = (ROOT / "etc/jetspec.toml").read_text()
 MANUAL = (ROOT / "docs/configuration.md").read_text()
+PROMPTS = re.findall(r"(?m)\| `(.*)` \|$", (ROOT / "docs/prompts.md").read_text())
 TABLES = list_keys()
 KEYS = {f"{t}.{key}".lstrip(".") for t in TABLES for key in TABLES[t]} - set(TABLES)
 SETTING = re.compile(r"(?m)^# (([\w.]+) = .*)$")
@@ -71,9 +72,11 @@ def test_every_key_is_described():
         assert all(key.get("description") or "$ref" in key for key in table["properties"].values())
 
 
-@pytest.mark.parametrize(
-    "example", re.findall(r"(?m)\| `(.*)` \|$", MANUAL.partition("\n## Prompts")[2])
-)
+def test_the_manual_shows_each_format_of_prompts():
+    assert len(PROMPTS) >= 9
+
+
+@pytest.mark.parametrize("example", PROMPTS)
 def test_the_manuals_prompts_can_be_read(tmp_path, example):
     (tmp_path / "prompts").write_text(example)
     for prompt in read_prompts(tmp_path / "prompts").prompts:

@@ -1,4 +1,17 @@
-"""A throw-away container with a real systemd as its init, and a network of its own."""
+"""A throw-away container with a real systemd as its init, and a network of its own.
+
+A test gets one from the fixtures in fixtures.py, and drives the agent in it with agent.py:
+
+    @pytest.mark.systemd
+    def test_a_power_cut(box):  # booted, with the working tree as /usr/bin/jetspec
+        box.run("systemctl", "enable", "--now", "jetspec")
+        box.cut()
+        box.boot()
+        assert wait_for_status(box, phase="settled")["reason"] == "UnitNotFound"
+
+A box shares the host's kernel, so JETSPEC_SYSROOT is set for everything in it: no test may drop the
+host's caches.
+"""
 
 import os
 import shutil

@@ -1,4 +1,9 @@
-"""Timing the clients' own requests, by watching vLLM's counters."""
+"""Timing the clients' own requests, by watching vLLM's counters.
+
+Each rise of the counters with a new request and enough tokens is a slice. The probes, one round of
+prompts and the load check are still sent beside the traffic. The figures that are reported for
+concurrency 1 are then the traffic's own, unadjusted, with percentiles over slices.
+"""
 
 import time
 

@@ -2,6 +2,16 @@
 
 A probe that the baseline's server turns down is passed over. One that it answered, the
 candidate's server must answer too.
+
+If it turns one down, the reason is ConfigRejected; if it gives HTTP 500, BadOutput; and if it dies,
+Crashed. Each probe looks for one thing:
+
+    no sampling set   a default of the server's, such as min_p, that speculation rules out
+    tool calls        calls that are malformed, lack a required argument, or come as text
+    response_format   errors, and answers that are not JSON
+    image, adapters   errors and crashes
+    a long prompt     a crash past the window of a head
+    the same again    an answer that is broken only on a prefix-cache hit, or a lost hit
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,6 @@
 """How much to measure: the fixed sample of a baseline, and a candidate's stopping rule.
 
-It has no I/O of its own, so that the error rates in docs/verdicts.md come from this very code.
+It has no I/O of its own, so that the error rates in docs/figures.md come from this very code.
 """
 
 import math

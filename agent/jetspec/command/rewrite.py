@@ -1,4 +1,10 @@
-"""Change speculation and the memory share in a unit's command, and nothing else."""
+"""Change speculation and the memory share in a unit's command, and nothing else.
+
+A variable stays a variable, so a key in an environment file is not copied. A flag inside one, or in
+a config file, is overridden by a later flag, and `--speculative-config null` cancels speculation. A
+later flag cannot override dotted and `--spec-*` flags. If a variable holds one of those, its other
+words are written out in its place, unless one of them is a secret.
+"""
 
 import json
 import re

@@ -1,4 +1,10 @@
-"""From the measurements of two commands to a verdict, and whether more could change it."""
+"""From the measurements of two commands to a verdict, and whether more could change it.
+
+Where the machine's speed changed, the gain is an estimate with a wide error. It stands if it passes
+and is SURE_ERRORS above no gain, or if it misses the threshold by more than HOPEFUL_ERRORS.
+Anything between is in doubt, and calls for a repeat. Going back gives a second baseline at no extra
+restart.
+"""
 
 import math
 from dataclasses import replace

@@ -2,6 +2,9 @@
 
 Its keys are the fields of `Profile`. It is read again whenever it changes, so a running server
 can be made to slow down, hang or crash.
+
+With no profile, ngram, eagle3 and mtp pass, and draft_model gives no gain. `engine` has the formula
+for a step's time. A fault's `kind` is one of START_FAULTS or OTHER_FAULTS.
 """
 
 import json

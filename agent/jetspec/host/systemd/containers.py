@@ -5,6 +5,9 @@ container fails, and a restart policy starts the container again with no word to
 a boot that does not start the unit. So there the container's life stands in for the unit's: each
 start of it is an invocation of its own, and its ends are read from the engine. Whenever the engine
 cannot be asked, systemd's account stands.
+
+A container is found by its name; under compose, by the labels of its project and service; and with
+no name, by its image, model and address among those made since the unit started.
 """
 
 import time

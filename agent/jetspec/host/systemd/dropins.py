@@ -1,4 +1,14 @@
-"""Our drop-ins on disk, and the stamp that they leave when a process starts under them."""
+"""Our drop-ins on disk, and the stamp that they leave when a process starts under them.
+
+    /run  zz-jetspec-0-prepare.conf  in a run: before each start, removes the old container, drops
+                                     caches and waits for memory
+    /etc  zz-jetspec-0-boot.conf     in a run on a container with a restart policy: has the next
+                                     boot start the unit, which replaces the trial's container
+    /etc  zz-jetspec-1-kept.conf     the kept command, with enough to rebuild a lost state
+    /run  zz-jetspec-2-trial.conf    the command on trial, which a reboot removes
+
+The stamp says which invocation runs which command, so `jetspec recover` needs no state.
+"""
 
 import json
 import os
