@@ -8,14 +8,13 @@ DATA = Path(__file__).with_name("depths.json")
 CHART = Path(__file__).parents[1] / "docs/depths.svg"
 
 WIDTH, HEIGHT = 720, 340
-LEFT, RIGHT, TOP, BOTTOM = 56, 704, 72, 290
+LEFT, RIGHT, TOP, BOTTOM = 56, 704, 60, 290
 MOST_TOK_S = 50
-INK, GRID, UNTRIED, TRIED = "#1f2328", "#d8dee4", "#afb8c1", "#0b62c4"
+INK, GRID, PLAIN, SPECULATING = "#1f2328", "#d8dee4", "#8c959f", "#0b62c4"
 
 
 def draw_chart(sweep: dict) -> str:
     points = sweep["points"]
-    searched = next(point for point in points if point.get("kept"))
     slot = (RIGHT - LEFT) / (len(points) + 1)
     shapes = [
         # Its own background keeps it legible on a dark page.
@@ -24,26 +23,21 @@ def draw_chart(sweep: dict) -> str:
         _write(LEFT - 8, TOP - 16, "tok/s", anchor="end"),
         _write((LEFT + RIGHT) / 2, HEIGHT - 12, "depth (num_speculative_tokens)"),
     ]
-    for x, colour, label in ((250, TRIED, "tried by jetspec"), (400, UNTRIED, "for comparison")):
-        shapes += [_draw_box(x, 38, 12, 12, colour), _write(x + 18, 49, label, anchor="start")]
     for tok_s in range(0, MOST_TOK_S + 1, 10):
         y = _find_y(tok_s)
         shapes += [
             _draw_box(LEFT, y, RIGHT - LEFT, 1, GRID),
             _write(LEFT - 8, y + 4, str(tok_s), anchor="end"),
         ]
-    baseline = {"depth": "off", "tok_s": searched["baseline_tok_s"], "trial": 0}
+    baseline = {"depth": "off", "tok_s": points[0]["baseline_tok_s"]}
     for index, point in enumerate([baseline, *points]):
         x, y = LEFT + slot * (index + 0.5), _find_y(point["tok_s"])
-        colour = TRIED if "trial" in point else UNTRIED
+        colour = PLAIN if point is baseline else SPECULATING
         shapes += [
             _draw_box(x - slot * 0.35, y, slot * 0.7, BOTTOM - y, colour),
             _write(x, BOTTOM + 18, str(point["depth"])),
+            _write(x, y - 5, f"{point['tok_s']:.1f}", size=12),
         ]
-        if "trial" in point:
-            shapes.append(_write(x, y - 5, f"{point['tok_s']:.1f}"))
-        if point is searched:
-            shapes.append(_write(x, y - 19, "kept"))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
         f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" fill="{INK}">\n'
