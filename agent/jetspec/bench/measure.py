@@ -28,7 +28,7 @@ def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) 
     """A problem's message is a clause, like a verdict's, and never quotes a prompt."""
     began = time.monotonic()
     # Both sides must be measured at the same load.
-    admitted = job.baseline and job.baseline.admitted
+    admitted = job.baseline.admitted if job.baseline else None
     plan = Plan(job.workload, job.verify, job.baseline, job.full, job.soundness_only, admitted)
     try:
         with open_client(job.endpoint, job.stall_seconds) as client:
