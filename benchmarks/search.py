@@ -81,7 +81,7 @@ def make_driver(device: Device, method: str) -> Driver:
     driver = Driver(DeviceWorld(device), speculation={"enabled": True, "method": method})
     driver.device = facts.Device(device.board, "39.2.0", "MAXN", 64.0, 20.0)
     drafts = {name: f"example/{name}" for name in device.drafters if name != "ngram"}
-    entries = tuple(Entry(name, model, (MODEL,), rank=2) for name, model in drafts.items())
+    entries = tuple(Entry(name, model, (MODEL,)) for name, model in drafts.items())
     driver.seen = {"catalogue": Catalogue(entries)}
     driver.configs = {m: facts.ModelConfig(n, block=BLOCKS.get(n)) for n, m in drafts.items()}
     driver.oracle.errs = True

@@ -1,5 +1,7 @@
 """What the scenario tests share: files, and ways to say what happened in the operator's terms."""
 
+from dataclasses import replace
+
 from jetspec.core.summary import list_warnings
 
 HEAD = "example/head"
@@ -23,7 +25,7 @@ def run_to_trial(driver, starts=1):
 
 
 def find_warning(driver, reason):
-    warnings = list_warnings(driver.state, driver.observe())
+    warnings = list_warnings(driver.state, replace(driver.observe(), **driver.seen))
     return next((warning for warning in warnings if warning.reason is reason), None)
 
 

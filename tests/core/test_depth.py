@@ -10,6 +10,7 @@ from jetspec.core.verdict.measurement import Acceptance, Verification
 from jetspec.reasons import Finding, Reason
 
 VERIFY = Verify()
+PADDING = 0.04
 
 
 def measure(depth, chance, cost, fixed=0.0, plain=0.0, reach=1.0, prefill=0.0):
@@ -42,11 +43,15 @@ def fail(point, reason):
 @pytest.mark.parametrize("extra", [{}, {"prefill": 0.3}, {"plain": 0.4, "reach": 0.8}])
 def test_one_trial_predicts_a_lower_depth(extra):
     truth = measure(2, 0.8, 0.2, **extra).verification.throughput_gain
-    assert predict_gain([measure(6, 0.8, 0.2, **extra)], 2) == pytest.approx(truth, abs=0.002)
+    assert predict_gain([measure(6, 0.8, 0.2, PADDING, **extra)], 2) == pytest.approx(
+        truth, abs=0.002
+    )
 
 
 def test_two_trials_tell_the_fixed_cost_from_the_rest():
-    low, middle, high = (measure(depth, 0.85, 0.05, fixed=0.5) for depth in (3, 6, 11))
+    low, middle, high = (
+        measure(d, 0.85, 0.05, 0.5 + n * PADDING) for n, d in enumerate((3, 6, 11))
+    )
     truth = middle.verification.throughput_gain
     assert predict_gain([low, high], 6) == pytest.approx(truth, abs=0.002)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jetspec.core.drafts.catalogue import Catalogue, Entry
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -17,10 +18,11 @@ BACK = ("dflash", 15, 0.8)
 
 
 def run_auto(fates, own=DFLASH, **tables):
-    """The served model has a published EAGLE-3 head, which is tried first."""
+    """The served model has one published draft, an EAGLE-3 head."""
     world = World(lambda tuning: fates.get(tuning.method, "plain"), own)
-    world.model = "Qwen/Qwen3-8B"
-    return Driver(world, speculation=AUTO, **tables)
+    driver = Driver(world, speculation=AUTO, **tables)
+    driver.seen = {"catalogue": Catalogue((Entry("eagle3", HEAD, (world.model,)),))}
+    return driver
 
 
 def test_the_units_own_setting_wins_with_no_drop_in():
@@ -51,7 +53,8 @@ def test_what_runs_is_measured_before_any_restart():
 def test_a_pass_is_not_kept_in_place_of_a_faster_command_that_fails_under_load():
     driver = run_auto({"dflash": "overloaded", "eagle3": "fast"}, service={"max_restarts": 3})
     driver.world.shown = {"version": "0.20.2"}  # It has no batch limit to try first.
-    assert settle(driver) is Reason.NO_GAIN
+    assert settle(driver) is Reason.LOAD_REGRESSION
+    assert list_restarts(driver) == [OWN, ("eagle3", 5, 0.8), BACK]
     assert (driver.world.process.tuning, driver.world.kept) == (DFLASH, None)
 
 

@@ -289,7 +289,7 @@ def test_a_search_cut_short_leaves_the_best_proven_command(cut):
         driver.cut_power()
     assert settle(driver) is Reason.PASSED
     assert driver.world.process.tuning.depth == driver.world.kept[0].tuning.depth == 5
-    assert len(list_restarts(driver)) == {"window": 1, "failure": 6}.get(cut, 3)
+    assert len(list_restarts(driver)) == {"window": 1, "failure": 5}.get(cut, 3)
 
 
 @pytest.mark.parametrize(

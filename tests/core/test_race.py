@@ -91,6 +91,7 @@ def test_a_refusal_that_outlives_an_upgrade_still_lifts_by_itself():
     driver = race({"mtp": "fast"})
     assert settle(driver) is Reason.NO_DRAFT
     upgrade(driver)
+    driver.oracle.note_input()
     driver.seen = {"catalogue": Catalogue((replace(MTP, is_operators=True),), edition="second")}
     assert (settle(driver), list_methods(driver)) == (Reason.PASSED, ["mtp"])
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jetspec.config.drafts import USUAL_RANK
 from jetspec.core.drafts.recognition import recognise
 from jetspec.core.facts import ModelReport, Shape
 from jetspec.reasons import Finding
@@ -21,7 +22,7 @@ class Entry:
     depth: int | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     min_vllm_version: str | None = None
-    rank: int = 0
+    rank: int = USUAL_RANK
     """Lower is tried earlier."""
 
     source: str | None = None

@@ -113,4 +113,4 @@ def _names_a_relative(model: str, target: str) -> bool:
 def _list_numbers(name: str) -> set[str]:
     words = re.findall(r"\d+\.\d+|[a-z]+\d+\.\d+|[a-z0-9]+", name)
     kept = (word for word in words if not re.fullmatch(rf"{_BUILD_WORD.pattern}|v[\d.]+", word))
-    return set(re.findall(r"\d+(?:\.\d+)?", " ".join(kept)))
+    return set(re.findall(r"\d+(?:\.\d+)?b?", " ".join(kept)))
