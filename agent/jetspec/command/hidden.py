@@ -129,7 +129,7 @@ def _walk_compose(compose: Other, read: ReadFile) -> list[Site | Other]:
 
 
 def _list_option(argv: Sequence[str], *names: str) -> list[str]:
-    words = [part for word in argv for part in word.split("=", word.startswith("--"))]
+    words = [part for word in argv for part in (word.split("=", 1) if word[:2] == "--" else [word])]
     return [value for name, value in pairwise(words) if name in names]
 
 

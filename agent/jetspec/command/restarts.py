@@ -31,12 +31,13 @@ def find_lost_caches(launch: Launch) -> dict[str, str]:
     if variables.get("HF_HUB_OFFLINE", "").upper() not in _TRUE:
         caches = {"huggingface/hub": find_model_cache(launch), **caches}
     user = (find_value(container.options, "--user") or "root").partition(":")[0]
-    # Only the image knows where another user's home is.
-    doubtful = "/root/" if user not in ("root", "0") and "HOME" not in variables else "\0"
+    if user not in ("root", "0") and "HOME" not in variables:
+        # Only the image knows where another user's home is.
+        caches = {name: path for name, path in caches.items() if not path.startswith(launch.home)}
     return {
         name: path
         for name, path in caches.items()
-        if path.startswith("/") and not path.startswith(doubtful) and not launch.is_mounted(path)
+        if path[0] == "/" and not launch.is_mounted(path)
     }
 
 
