@@ -48,7 +48,8 @@ def main():
         mounts = " ".join(f"-v {folder}:{folder}:ro" for folder in vllm.binds)
         pasted = (
             "sudo docker run -it --rm --pull always --runtime=nvidia --network host --ipc host "
-            f"{mounts} -v {head}:{EAGLE3['model']}:ro {IMAGE} vllm serve {SMALL_MODEL} --max-model-len 1024 "
+            f"{mounts} -v {head}:{EAGLE3['model']}:ro "
+            f"{IMAGE} vllm serve {SMALL_MODEL} --max-model-len 1024 "
             f"--gpu-memory-utilization 0.25 --enforce-eager --dtype float32 {QUICK_FLAGS}"
         )
         began = time.monotonic()
