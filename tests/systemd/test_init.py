@@ -108,6 +108,8 @@ def test_a_pasted_command_takes_the_place_of_its_own_container(make_box):
 def test_the_recipe_is_started_later_and_found_again(make_box):
     scene = Docked(make_box(engine=True), board="orin-agx", l4t="36.4.3")
     box = scene.box
+    unpublished = scene.jetspec("init", "--now", "--", "docker", "run", UPSTREAM, MODEL)
+    assert unpublished.returncode == 1 and not box.exists(UNIT) and scene.inspect() == []
     box.run("jetspec", "init", "--model", MODEL, "--unit", "llm", "--", "--port", "8100")
     box.run("jetspec", "init", "--now")
     assert box.fetch("http://127.0.0.1:8100/v1/models")

@@ -38,6 +38,12 @@ def start_unit(locations: Locations, unit: str, inject: Inject, source: Inspecte
         message = f"systemd has no usable unit named {unit}."
         raise Refusal(Reason.UNIT_NOT_FOUND, message, f"See `systemctl status {unit}`.")
     launch, idle = reading.launch, reading.view.state in ("stopped", "dead")
+    if launch.container and not launch.url_known:
+        raise Refusal(
+            Reason.NOT_SERVING,
+            "vLLM's port is not published at a fixed number, so init could not see it serve.",
+            "Add `-p 127.0.0.1:8000:8000`; or leave out --now, and set service.url.",
+        )
     engine = Engine(launch.container.client) if launch.container else Engine()
     old = _find_old(engine, launch, source) if idle else []
     if idle and launch.container and not engine.inspect_image(launch.container.image):
@@ -68,7 +74,8 @@ def _find_old(engine: Engine, launch: Launch, source: Inspected | None) -> list[
     own = launch.container.name if launch.container else None
     with suppress(EngineError):
         for container, server in engine.list_servers():
-            if urlsplit(server.url).port == urlsplit(launch.url).port and container.name != own:
+            same_port = server.url_known and urlsplit(server.url).port == urlsplit(launch.url).port
+            if same_port and container.name != own:
                 old[container.id] = container
     return list(old.values())
 

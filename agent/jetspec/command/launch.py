@@ -142,6 +142,13 @@ def guess_secrets(unit: UnitCommand, read: ReadFile) -> tuple[str, ...]:
     return list_secrets(unit, reader, _survey_leniently(unit, reader)[1])
 
 
+def guess_model(unit: UnitCommand, read: ReadFile) -> str | None:
+    """None unless the unit, or a wrapper that it runs, is seen to start vLLM."""
+    survey = _survey_leniently(unit, Reader(read))[1]
+    model = read_model(survey.flags) if survey else None
+    return model and redact(model, ())
+
+
 def _survey_leniently(unit: UnitCommand, reader: Reader) -> tuple[Context, Survey | None]:
     environment = dict(unit.environment)
     for file in unit.environment_files:

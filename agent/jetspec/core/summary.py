@@ -146,8 +146,9 @@ def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
         return Summary("measuring", 0, Finding(Reason.PREPARING, "Looking at the server."))
     young = health.ready_at is None and unit.uptime <= obs.config.service.start_timeout
     starting = unit.state == "stopping" or (unit.state != "dead" and young)
-    # Its address is only a guess, so a unit that has never answered there may never do so.
-    if obs.unmanageable and unit.state == "up" and failure is None and state.identity is None:
+    # Where the unit is not even seen to start vLLM, nothing may ever answer at the guessed address.
+    unseen = obs.deployment.model is None and state.identity is None
+    if obs.unmanageable and unseen and unit.state == "up" and failure is None:
         return Summary(phase, 1 if young else 2, obs.unmanageable)
     if starting and failure is None:
         return Summary("waiting", 1, Finding(Reason.STARTING, f"{unit.name} is starting."))

@@ -6,7 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from jetspec.command.launch import Launch, guess_endpoint, guess_secrets, inspect_command
+from jetspec.command.launch import (
+    Launch,
+    guess_endpoint,
+    guess_model,
+    guess_secrets,
+    inspect_command,
+)
 from jetspec.command.unit import Inject, ReadFile, UnitCommand
 from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device
@@ -58,6 +64,7 @@ def study_command(
         return inspect_command(command, inject, read), None
     except Refusal as refusal:
         url, api_key = guess_endpoint(command, read)
-        deployment = Deployment(digest(command.lines), runtime="hidden")
+        model = guess_model(command, read)
+        deployment = Deployment(digest(command.lines), model=model, runtime="hidden")
         secrets = guess_secrets(command, read)
         return Launch(deployment, url, api_key=api_key, secrets=secrets), refusal.finding
