@@ -117,7 +117,8 @@ class Oracle:
                     state, obs
                 )
                 assert not obs.blocker and not obs.config.paused and obs.release is None
-        failed = [e for e in state.ledger if e.while_kept and e not in before.ledger]
+        known = [e.number for e in before.ledger]
+        failed = [e for e in state.ledger if e.while_kept and e.number not in known]
         if any(e.problem.reason in (Reason.HUNG, Reason.START_TIMEOUT) for e in failed):
             assert not self.world.is_making_tokens(), "a server that works was called hung"
             assert self.world.mood != "asleep"

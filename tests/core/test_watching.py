@@ -35,7 +35,7 @@ def count_probes_until_fallback(driver, answer, most=60):
         probes.append(generate)
         return answer(generate)
 
-    driver.world.probe = probe
+    driver.world.probe, driver.world.process.fate = probe, "hangs"
     driver.oracle.note_disturbance()
     while is_kept(driver) and len(probes) < most:
         driver.turn()

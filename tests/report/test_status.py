@@ -37,6 +37,7 @@ from jetspec.core.verdict.measurement import (
 from jetspec.daemon.publisher import Publisher
 from jetspec.host.locations import Locations
 from jetspec.reasons import Finding, Reason
+from jetspec.report.status import Step
 from jetspec.tuning import Tuning
 from tests.harness.agent import validate_status
 
@@ -111,7 +112,9 @@ def publish(tmp_path):
     locations = Locations(Path("/etc/jetspec/jetspec.toml"), tmp_path, tmp_path, tmp_path)
 
     def publish(state, obs=OBSERVATION, summary=SETTLED, step=None, notices=()):
-        Publisher(locations).publish(Decision(state), obs, summary, "ab" * 32, step, notices)
+        Publisher(locations).publish(
+            Decision(state), obs, summary, "ab" * 32, step and Step(*step), notices
+        )
         return validate_status(json.loads(locations.status.read_text()))
 
     return publish

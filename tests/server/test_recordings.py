@@ -85,4 +85,6 @@ def test_an_older_cache_line_with_no_share():
 def test_a_lora_adapter_is_not_the_model():
     listing = json.loads((RECORDINGS / "models.json").read_text())
     listing["data"].insert(0, {"id": "tuned", "root": "/adapter", "parent": "local"})
-    assert pick_model(listing) == ServedModel("local", "HuggingFaceTB/SmolLM2-360M-Instruct", 1024)
+    assert pick_model(listing) == ServedModel(
+        "local", "HuggingFaceTB/SmolLM2-360M-Instruct", 1024, ("tuned",)
+    )

@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness.box import wait_until
 from tests.systemd.rig import COMMAND, KEPT, NGRAM, render_unit
-from tests.systemd.scenes import Scene
+from tests.systemd.scenes import OWN, Scene
 
 pytestmark = [pytest.mark.systemd, pytest.mark.timeout(600)]
 
@@ -53,7 +53,7 @@ def test_a_full_run_and_a_process_that_systemd_may_not_kill(box):
     stubborn = [{"kind": kind, "when": "speculating"} for kind in ("garble", "ignore_sigterm")]
     scene.set_profile(faults=stubborn)
     box.sh("mount -o remount,size=200M /run")
-    wait_until(lambda: scene.read_process() and scene.read_process()[0], 120, "the candidate")
+    wait_until(lambda: (scene.read_process() or OWN)[0], 120, "the candidate")
     pid = box.show("vllm", "MainPID")
     assert f"PID {pid}" in scene.wait_for(reason="RevertFailed")["message"]
 

@@ -34,7 +34,7 @@ _SHORT = 8
 
 def mask_urls(text: str) -> str:
     """For text that may name a draft by a URL with a token in it."""
-    return re.sub(r"\w+://\S+", lambda url: redact(url[0], ()), text)
+    return re.sub(r"://\S+", lambda url: redact(url[0], ()), text)
 
 
 def is_secret(name: str, value: str) -> bool:

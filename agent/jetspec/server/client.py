@@ -77,7 +77,10 @@ class Rejected(ServerError):
 
 def open_client(endpoint: Endpoint, timeout: float) -> httpx.Client:
     with translate_errors():
-        parts = urlsplit(endpoint.url)
+        try:
+            parts = urlsplit(endpoint.url)
+        except ValueError as error:
+            raise httpx.InvalidURL(str(error)) from error
         remote_tls = parts.scheme == "https" and parts.hostname not in LOOPBACK
         key = endpoint.api_key
         return httpx.Client(
