@@ -35,7 +35,7 @@ def count_probes_until_fallback(driver, answer, most=60):
         probes.append(generate)
         return answer(generate)
 
-    driver.world.probe, driver.world.process.fate = probe, "hangs"
+    driver.world.probe = probe
     driver.oracle.note_disturbance()
     while is_kept(driver) and len(probes) < most:
         driver.turn()
@@ -50,6 +50,7 @@ def count_probes_until_fallback(driver, answer, most=60):
 )
 def test_how_many_probes_without_a_token_make_a_hang(state, counters, probes):
     driver = keep()
+    driver.world.process.fate = "hangs" if probes else "fast"
     facts = replace(driver.state.live.health.facts, tokens=counters)
     assert count_probes_until_fallback(driver, lambda _: Probe(state, facts)) == probes
     assert probes is None or driver.state.run.outcome.finding.reason is Reason.HUNG
@@ -64,6 +65,7 @@ def test_one_answer_clears_the_count_of_misses():
 def test_behind_a_wrapper_silence_may_be_a_restart_that_systemd_does_not_see():
     driver = keep(service={"start_timeout": "20m"})
     driver.world.runtime, began = "hidden", driver.world.now
+    driver.world.process.fate = "hangs"
     assert count_probes_until_fallback(driver, lambda _: Probe("down"))
     assert 20 * 60 - 120 <= driver.world.now - began <= 23 * 60
 
