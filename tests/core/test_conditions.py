@@ -164,3 +164,10 @@ def test_if_vllm_was_started_without_it_a_run_brings_it_back_inside_the_window()
     assert not isinstance(driver.decision.work, Measure)
     driver.minute = -driver.world.now / 60
     assert (settle(driver), list_restarts(driver)) == (Reason.PASSED, [TRIAL, OWN, TRIAL])
+
+
+def test_a_start_that_only_left_no_stamp_costs_nothing():
+    driver = keep()
+    driver.world.start()
+    driver.world.process.stamp = None
+    assert (describe(driver.settle()), list_restarts(driver)) == (PASSED, [TRIAL, TRIAL])

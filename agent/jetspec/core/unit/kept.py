@@ -79,9 +79,12 @@ def restore_kept(state: State, obs: Observation) -> State:
 
 def _was_passed_over(state: State, obs: Observation, kept: Kept) -> bool:
     """vLLM was started while the drop-in was missing or damaged."""
-    unit = obs.unit
-    untouched = unit.state == "up" and unit.stamp is None and not (unit.edited or obs.blocker)
-    return state.is_resting and untouched and find_running(state, unit) != kept.tuning
+    unit, facts, tuning = obs.unit, state.live.health.facts, kept.tuning
+    if unit.state != "up" or unit.stamp or unit.edited or obs.blocker or facts is None:
+        return False
+    # On a full /run a start can take the drop-in and leave no stamp, so the server is asked too.
+    shown = facts.speculating == bool(tuning.speculative) and tuning.share in (None, facts.share)
+    return state.is_resting and not shown and find_running(state, unit) != tuning
 
 
 def _let_go(state: State, obs: Observation) -> State:
