@@ -73,7 +73,8 @@ def parse_inspected(document: Document) -> Inspected:
 
 def list_ends(events: Sequence[Document], since: float) -> list[End]:
     """From Docker's or Podman's events for one container, oldest first."""
-    ends, began, asked = [], since, False
+    ends: list[End] = []
+    began, asked = since, False
     for event in events:
         action = event.get("Action") or event.get("Status")
         at = event.get("timeNano", 0) / 1e9 or _parse_time(event.get("Time", ""))
