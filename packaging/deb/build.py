@@ -38,7 +38,7 @@ COPIED = {
     "usr/share/doc/jetspec/README.md": "README.md",
     **{f"usr/share/doc/jetspec/docs/{p.name}": f"docs/{p.name}" for p in REPO.glob("docs/*.md")},
 }
-MAINTAINER_SCRIPTS = ("postinst", "prerm", "postrm")
+MAINTAINER_SCRIPTS = ("preinst", "postinst", "prerm", "postrm")
 
 
 def build_package(arch: str, version: str, output: Path, cache: Path) -> Path:

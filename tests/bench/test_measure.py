@@ -241,3 +241,17 @@ def test_the_child_process_dies_with_its_parent():
         parent.kill()
         # The pipe closes when the child is gone; had it lived, it would have reported the hang.
         assert b"result" not in parent.stdout.read()
+
+
+@pytest.mark.parametrize(("cap", "levels"), [(4, [1, 4]), (1, [1])])
+def test_load_is_measured_at_what_the_queue_admits(cap, levels):
+    # Slow enough that no request of a wave ends before the last has arrived.
+    options = {"profile": {"prefill_ms": 100}, "prompts": ask("Why?"), "soundness_only": True}
+    found = measure_server("--max-num-queued-reqs", str(cap), **options).measurement
+    assert [run.concurrency for run in found.runs] == levels
+    assert list_reasons(found.warnings) == [Reason.BUSY]
+
+
+def test_a_server_that_is_put_to_sleep_has_not_hung():
+    profile = {"faults": [{"kind": "asleep", "after_requests": 9}]}
+    assert measure_server(profile=profile, stall_seconds=1).problem.reason is Reason.ASLEEP

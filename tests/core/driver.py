@@ -34,7 +34,7 @@ class Driver:
         self.saved = State()
         self.agents = self.saves = self.effects = 0
         self.retry, self.abort, self.release = "", "", None
-        self.disk_full = False
+        self.disk_full = self.reinstalled = False
         self.kill_at = None
         """(the number of the effect, "unsaved" or "before" or "after")"""
         self.reports, self.configs, self.measured = {}, {}, []
@@ -69,6 +69,16 @@ class Driver:
             self.world.recover()
             self.oracle.check_in_force()
         self.start_agent()
+
+    def reinstall(self):
+        """Removing the package ends a trial, and takes the drop-ins and the stamp away."""
+        world = self.world
+        self.kill_agent()
+        world.kept = world.override = None
+        world.reload()
+        if world.is_ready():
+            world.process.stamp = None
+        self.reinstalled = True
 
     def cut_power(self):
         self.world.reboot()
@@ -131,7 +141,7 @@ class Driver:
 
     def observe(self):
         world, probed, self.probed = self.world, self.probed, None
-        done = self._finish_work()
+        done, reinstalled, self.reinstalled = self._finish_work(), self.reinstalled, False
         return Observation(
             now=world.now,
             now_unix=self.epoch + world.now,
@@ -145,6 +155,7 @@ class Driver:
             device=replace(self.device, memory_available_gib=self.free_gib(world.process.tuning)),
             deployment=world.describe(),
             blocker=FULL if self.disk_full or world.read_only else None,
+            reinstalled=reinstalled,
             retry=self.retry,
             abort=self.abort,
             release=self.release,
@@ -180,6 +191,10 @@ class Driver:
         process = self.world.process
         if self.benchmark_problem:
             return Done(work, self.benchmark_problem)
+        if self.world.mood == "asleep":
+            return Done(work, Finding(Reason.ASLEEP, "vLLM was put to sleep", "Wake it."))
+        if self.world.mood in ("new key", "foreign"):
+            return Done(work, Finding(Reason.BENCHMARK_FAILED, "HTTP 4xx", "Check the address."))
         if process.fate == "hangs":
             return Done(work, Finding(Reason.HUNG, "no token", "Read the log."))
         measurement = self.world.measure(work)

@@ -26,6 +26,8 @@ class Oracle:
         self.errs = False
         """Timings are noisy, so a verdict may be wrong: whatever was measured counts as proven."""
         self._last = None
+        self.answered_at = 0.0
+        """When a plain client would last have been answered, or jetspec had work under way."""
 
     # What happens.
 
@@ -65,6 +67,11 @@ class Oracle:
         assert self.quiet != self.world.process or not self.world.pays(), (
             "a restart that nothing called for"
         )
+        # 2: a server that makes tokens is restarted only in the course of a change.
+        world, kept = self.world, _kept(decision.state, obs)
+        is_change = decision.state.trial or world.process.tuning != kept
+        assert is_change or not world.is_making_tokens(), "a restart of a server that works"
+        assert not world.masked
         # 2: no run exceeds its restarts. What happens to a settled device is not the run's.
         state, run = decision.state, decision.state.run
         fell_back = run and any(
@@ -110,13 +117,22 @@ class Oracle:
                     state, obs
                 )
                 assert not obs.blocker and not obs.config.paused and obs.release is None
+        known = [e.number for e in before.ledger]
+        failed = [e for e in state.ledger if e.while_kept and e.number not in known]
+        if any(e.problem.reason in (Reason.HUNG, Reason.START_TIMEOUT) for e in failed):
+            assert not self.world.is_making_tokens(), "a server that works was called hung"
+            assert self.world.mood != "asleep"
         writes = isinstance(effect, SetKept | SetOverride) and next(iter(vars(effect).values()))
         assert not (writes and obs.unit.edited), "a drop-in would mask the operator's edit"
         if state.trial and (not before.trial or before.trial.started_at != state.trial.started_at):
             self._check_new_trial(state, obs, restarted=bool(before.trial))
 
     def check_summary(self, summary, decision, obs):
+        self._check_health(summary, obs)
         if summary.phase != "settled":
+            return
+        if self.world.masked:
+            assert summary.health == (1 if self.world.is_up() else 2)
             return
         self.check_in_force()
         # 4: a stable reason, a sentence, and a hint where the operator can act.
@@ -124,7 +140,11 @@ class Oracle:
         assert finding.message.endswith(".")
         assert (summary.health == 2) == (finding.reason in DOWN)
         assert finding.reason in AS_ASKED if summary.health == 0 else finding.hint
-        if summary.health == 2 or finding.reason is Reason.RELEASED:
+        if summary.health == 2 or finding.reason in (
+            Reason.RELEASED,
+            Reason.ASLEEP,
+            Reason.REFUSING,
+        ):
             return
         # 4: status never says what the server contradicts.
         run = decision.state.run
@@ -139,7 +159,24 @@ class Oracle:
         lifts = obs.blocker or finding.reason in (Reason.DRAFT_UNAVAILABLE, Reason.BUSY)
         self.quiet = None if lifts or process.fate == "hangs" else replace(process)
 
+    def _check_health(self, summary, obs):
+        """4: health is 0 only while a plain client would be answered, or work is under way."""
+        world = self.world
+        planned = summary.phase in ("measuring", "restarting")
+        # A paused agent sends no request, and a hang with no counters takes one to see.
+        unseen = world.process.fate == "hangs" and (obs.config.paused or world.mood)
+        if (
+            world.would_answer()
+            or planned
+            or unseen
+            or summary.health
+            or obs.now - self.answered_at > 1e5
+        ):
+            self.answered_at = obs.now
+        assert obs.now - self.answered_at <= 4 * obs.config.verify.watch_interval, "health 0"
+
     def _check_new_trial(self, state, obs, restarted):
+        assert self.world.mood != "asleep" or state.live.health.condition != "asleep"
         candidate, window = state.trial.candidate, obs.config.service.window_minutes
         in_place = candidate.tuning == self.world.process.tuning
         if window and not restarted and not (in_place and candidate.purpose == "apply"):

@@ -4,6 +4,7 @@ JETSPEC_HISTORIES sets how many are run, and JETSPEC_HISTORIES_SEED which.
 """
 
 import os
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, event, given, seed, settings
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver, Killed
-from tests.core.world import FATES, SPEEDS, WORKLOADS, World
+from tests.core.world import FATES, MOODS, SPEEDS, WORKLOADS, World
 
 HISTORIES = int(os.environ.get("JETSPEC_HISTORIES", "300"))
 SEED = int(os.environ.get("JETSPEC_HISTORIES_SEED", "1"))
@@ -121,6 +122,21 @@ def hang(driver):
         driver.world.process.fate = "hangs"
 
 
+def set_mood(driver, mood):
+    if driver.world.is_ready():
+        driver.world.mood = mood
+
+
+def delay_gpu(driver):
+    driver.world.gpu_back_at = driver.world.now + 400
+    driver.cut_power()
+
+
+def reinstall(driver):
+    if not (driver.world.read_only or driver.disk_full):
+        driver.reinstall()
+
+
 # None of these is an input or a failure.
 HARMLESS = {
     "nothing": lambda d: None,
@@ -149,6 +165,10 @@ EVENTS = {
     "edit the unit and restart": lambda d: d.world.edit_unit(restart=True),
     "delete the drop-in": delete_dropin,
     "upgrade": lambda d: setattr(d.world, "version", f"0.33.{len(d.world.starts)}"),
+    **{mood or "back to normal": partial(set_mood, mood=mood) for mood in (*MOODS, None)},
+    "the GPU is late at a boot": delay_gpu,
+    "mask or unmask": lambda d: toggle(d.world, "masked"),
+    "reinstall": reinstall,
     "traffic": lambda d: toggle(d.world, "busy"),
     "full disk": lambda d: toggle(d, "disk_full"),
     "read-only disk": lambda d: toggle(d.world, "read_only"),
@@ -193,12 +213,18 @@ def test_the_promises_hold_through_any_history(world, file, steps):
             file = {**file, **step}
             driver.edit(**file)
             continue
+        # systemd starts no masked unit.
+        world.masked &= step in ("mask or unmask", "crash", "stop", "retry", *HARMLESS)
         EVENTS[step](driver)
         if step not in HARMLESS:
             driver.oracle.note_disturbance()
 
     # Left in peace, it comes to rest on a proven command...
     driver.kill_at, driver.disk_full, world.read_only, world.busy = None, False, False, False
+    if world.mood or world.masked:
+        world.mood, world.masked = None, False
+        driver.oracle.note_disturbance()
+        world.advance(driver.config.verify.watch_interval)
     for _ in range(8):
         summary = driver.settle()
         if summary.finding.reason is not Reason.OUTSIDE_WINDOW:

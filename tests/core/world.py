@@ -40,6 +40,7 @@ SPEEDS = {
 }
 # By workload.output_tokens. Speculation loses on the second; the third is nearly all prefill.
 WORKLOADS = {128: "usual", 64: "hard to draft", 8: "prefill", 256: "usual"}
+MOODS = ("queue full", "no metrics", "asleep", "new key", "foreign")
 FATES = (*SPEEDS, *START_FAILURES, "deeper", "crashes", "hangs", "never_ready", "ignored")
 
 
@@ -79,6 +80,9 @@ class World:
         self.damaged = False
         """The kept drop-in has lost its record, and systemd still has it loaded."""
         self.prepared = self.dirty = self.stopped = self.busy = self.read_only = False
+        self.mood = None
+        """One of MOODS, until the next start."""
+        self.gpu_back_at, self.masked, self.tokens = 0.0, False, 0.0
         self.crowds = True
         """Being busy holds a measurement up."""
         self.process = self.ending = None
@@ -103,6 +107,7 @@ class World:
         tuning, stamp = self.loaded or (self.own, None)
         self.starts.append(tuning)
         name, fate = f"run-{len(self.starts)}", self.find_fate(tuning)
+        fate, self.mood = "no_gpu" if self.now < self.gpu_back_at else fate, None
         self.process = Process(name, tuning, stamp, self.loaded_files, fate, self.now, self.version)
         self.stopped = False
 
@@ -120,6 +125,17 @@ class World:
     def is_up(self):
         return not self.stopped and self.process is not None and self.process.died_at is None
 
+    def is_ready(self):
+        silent = self.process.fate in (*START_FAILURES, "never_ready", "no_gpu")
+        return self.is_up() and not silent and self.now - self.process.started_at >= START_SECONDS
+
+    def is_making_tokens(self):
+        return self.is_ready() and self.process.fate != "hangs" and self.mood != "asleep"
+
+    def would_answer(self):
+        """A plain client with the key that jetspec has, given a place in the queue."""
+        return self.is_making_tokens() and self.mood not in ("new key", "foreign")
+
     def pays(self):
         """On live traffic, which this world has none of."""
         return True
@@ -132,9 +148,10 @@ class World:
         self.now += seconds
         process = self.process
         if self.is_up():
-            if process.fate in START_FAILURES and self.now - process.started_at >= 30:
-                self.crash(START_FAILURES[process.fate])
-        elif self.is_retrying() and not self.stopped:
+            self.tokens += seconds if self.is_making_tokens() else 0
+            if process.fate in (*START_FAILURES, "no_gpu") and self.now - process.started_at >= 30:
+                self.crash(START_FAILURES.get(process.fate, CRASH))
+        elif self.is_retrying() and not (self.stopped or self.masked):
             self.start() if self.now - process.died_at >= RESTART_SECONDS else None
 
     def reload(self):
@@ -183,7 +200,7 @@ class World:
         masked = bool(self.kept) and self.kept_own != self.own and not self.is_edited()
         outdated = masked and stamp == Stamp("kept", self.kept[0].tuning.token)
         stale = bool(self.kept) and (self.kept[1] != self.files or masked or self.damaged)
-        return UnitView(
+        view = UnitView(
             "vllm.service",
             self.find_state(),
             process.invocation,
@@ -201,6 +218,8 @@ class World:
             self.read_only,
             self.damaged,
         )
+        unusable = {"state": "missing", "unusable": "masked", "lingers": self.is_up()}
+        return replace(view, **unusable) if self.masked else view
 
     def describe(self):
         return Deployment(
@@ -213,21 +232,27 @@ class World:
 
     def probe(self, generate):
         process = self.process
-        silent = process.fate in (*START_FAILURES, "never_ready")
-        if not self.is_up() or silent or self.now - process.started_at < START_SECONDS:
+        if not self.is_ready():
             return Probe("down")
+        if self.mood in ("new key", "foreign"):
+            return Probe("refused" if self.mood == "new key" else "foreign", detail="HTTP 4xx")
         tuning = process.tuning
         facts = ServerFacts(
             self.model,
             process.version,
             share=tuning.share or DEFAULT_SHARE,
             speculating=tuning.speculative is not None and process.fate != "ignored",
-            in_flight=int(self.busy),
-            tokens=self.now,
+            # A client is waiting for a server that hangs.
+            in_flight=int(self.busy or self.mood == "queue full" or process.fate == "hangs"),
+            tokens=self.tokens,
         )
+        if self.mood == "no metrics":
+            facts = ServerFacts(self.model, process.version)
         facts = replace(facts, **self.shown)
-        if not generate:
-            return Probe("healthy", facts)
+        if self.mood == "asleep" or not generate:
+            return Probe(self.mood if self.mood == "asleep" else "healthy", facts)
+        if self.mood == "queue full":
+            return Probe("full", facts)
         return Probe("stuck" if process.fate == "hangs" else "serving", facts)
 
     def find_speeds(self, tuning, fate=None):

@@ -53,9 +53,12 @@ def test_health_alone_is_not_serving(fault, state):
         assert probe(server, timeout=2).state == state
 
 
-def test_a_full_server_is_busy_not_stuck():
+@pytest.mark.parametrize(
+    ("flag", "state"), [("--max-num-seqs", "busy"), ("--max-num-queued-reqs", "full")]
+)
+def test_a_full_server_is_not_stuck(flag, state):
     profile = {"step_ms": 20, "answer_tokens": 4000}
-    with run_simulator("--max-num-seqs", "1", profile=profile) as server:
+    with run_simulator(flag, "1", profile=profile) as server:
         body = stream.build_body(stream.CHAT, MODEL, QUESTION, 4000, {})
         reply = stream.Reply()
 
@@ -66,7 +69,7 @@ def test_a_full_server_is_busy_not_stuck():
         threading.Thread(target=occupy, daemon=True).start()
         while not reply.arrivals:
             time.sleep(0.01)
-        assert probe(server, timeout=1).state == "busy"
+        assert probe(server, timeout=1).state == state
 
 
 def test_proxy_settings_are_ignored(monkeypatch):
@@ -85,3 +88,31 @@ def test_a_probes_own_request_can_be_told_from_the_clients():
         second = probe_server(Endpoint(server.url), True, 30, unless_past=0)
         assert (second.state, second.own.tokens, second.facts.usage.tokens) == ("serving", 0, 8)
         assert probe_server(Endpoint(server.url), True, 30, unless_past=7).own.tokens == 8
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "sent"),
+    [
+        ("asleep", "asleep", 0),
+        ("paused", "asleep", 0),
+        ("metrics_error", "serving", 1),
+        ("error", "failed", 1),
+    ],
+)
+def test_what_else_a_healthy_server_may_do(fault, state, sent, tmp_path):
+    log = tmp_path / "requests"
+    log.touch()
+    with run_simulator(profile={"faults": [{"kind": fault}], "requests_file": str(log)}) as server:
+        assert (probe(server).state, len(log.read_text().splitlines())) == (state, sent)
+
+
+def test_keep_alive_comments_do_not_hide_a_hang():
+    flags, profile = ("--sse-keep-alive-interval", "0.05"), {"faults": [{"kind": "hang"}]}
+    with run_simulator(*flags, profile=profile) as server:
+        assert probe(server, timeout=1).state == "stuck"
+
+
+def test_a_default_that_only_plain_clients_meet_is_seen():
+    flags = ("--override-generation-config", '{"min_p": 0.05}')
+    with run_simulator(*flags, speculative=NGRAM) as server:
+        assert probe(server).state == "refused"

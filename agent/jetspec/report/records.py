@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from typing import Any, Literal
 
+from jetspec.command.redact import mask_urls
 from jetspec.core.ledger.conditions import VERSION, Value
 from jetspec.core.ledger.entries import Candidate, Entry, Verdict
 from jetspec.core.state.model import Run, State
@@ -48,13 +49,16 @@ def shorten(text: str, most: int = MOST_TEXT) -> str:
 
 def build_note(finding: Finding) -> Note:
     hint = finding.hint and shorten(finding.hint)
-    return Note(reason=finding.reason.value, message=shorten(finding.message), hint=hint)
+    message = shorten(mask_urls(finding.message))
+    return Note(reason=finding.reason.value, message=message, hint=hint)
 
 
 def bound_config(config: dict[str, Any] | None) -> dict[str, Any] | None:
     """A long one is cut down to its main keys."""
     if config is None:
         return None
+    if isinstance(model := config.get("model"), str):
+        config = {**config, "model": mask_urls(model)}
     # Indented widely, since it sits deep in the status. JSON may hold what UTF-8 cannot.
     text = json.dumps(config, default=str, indent=8, ensure_ascii=False)
     with suppress(UnicodeEncodeError):
@@ -109,13 +113,14 @@ def build_verification(verdict: Verdict, stale: bool = False) -> VerificationSta
         throughput_gain_ceiling=result.throughput_gain_ceiling,
         machine_change=result.machine_change,
         incumbent=_build_incumbent(result.incumbent) if result.incumbent else None,
+        gain_per_concurrency={str(e.concurrency): e.throughput_gain for e in result.loads},
         source=result.source,
     )
 
 
 def build_changes(run: Run) -> list[ChangeRecord]:
     def bound(value: Value) -> Value:
-        return shorten(value, MOST_VALUE) if isinstance(value, str) else value
+        return shorten(mask_urls(value), MOST_VALUE) if isinstance(value, str) else value
 
     return [
         ChangeRecord(name=each.name, before=bound(each.before), after=bound(each.after))
@@ -180,7 +185,7 @@ def _build_attempt(verdict: Verdict) -> AttemptRecord:
     return AttemptRecord(
         **dict(build_trying(verdict.candidate)),
         reason=verdict.finding.reason.value,
-        message=shorten(verdict.finding.message),
+        message=shorten(mask_urls(verdict.finding.message)),
         log_line=shorten(line) if line else None,
         recalled=verdict.recalled,
         verification=build_verification(verdict),

@@ -27,12 +27,13 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
         situation.reports,
         in_use,
         deployment.async_scheduling,
+        deployment.tools,
     )
 
 
 def check_service(situation: Situation) -> list[guards.Check]:
     version = situation.identity.version if situation.identity else None
-    return guards.check_service(
+    checks = guards.check_service(
         situation.config,
         situation.device,
         situation.deployment,
@@ -40,6 +41,9 @@ def check_service(situation: Situation) -> list[guards.Check]:
         situation.clashing_field,
         version,
     )
+    return checks + [
+        guards.Check("restarts", "warn", w, w.message) for w in situation.unit_warnings
+    ]
 
 
 def check_baseline(situation: Situation) -> list[guards.Check]:

@@ -57,6 +57,7 @@ class Situation:
     running: Tuning | None
     kept: Kept | None
     clashing_field: str | None = None
+    unit_warnings: tuple[Finding, ...] = ()
 
     @property
     def own(self) -> Tuning:
@@ -107,4 +108,5 @@ def describe_situation(state: State, obs: Observation) -> Situation:
         find_running(state, obs.unit),
         state.kept,
         obs.clashing_field,
+        obs.unit_warnings,
     )

@@ -18,7 +18,7 @@ from jetspec.core.unit.metering import list_recent
 from jetspec.core.unit.position import find_kept, find_running
 from jetspec.core.unit.probing import MOST_MISSES, find_probe_timeout
 from jetspec.reasons import RETRY_HINT, Finding, Reason
-from jetspec.tuning import Tuning
+from jetspec.tuning import Tuning, count
 
 CRASH_GRACE_SECONDS = 3.0
 SEEN_SECONDS = 3600.0
@@ -113,7 +113,7 @@ def _check_start(state: State, obs: Observation, trial: Trial) -> Finding | None
             f"See `systemctl status {state.unit}`, then run `jetspec retry`.",
         )
     health = state.live.health
-    if trial.invocation and health.stuck and health.misses >= MOST_MISSES:
+    if trial.invocation and health.condition == "hung" and health.misses >= MOST_MISSES:
         return Finding(Reason.HUNG, "vLLM answered /health but produced no token", RETRY_HINT)
     limit = obs.config.service.start_timeout
     if obs.now - trial.started_at > limit:
@@ -208,7 +208,7 @@ def _find_mismatch(
     if tuning.speculative is None and facts.speculating and asked:
         return "the server speculates though its command does not ask for that"
     if tuning.depth and facts.depth and facts.depth != tuning.depth:
-        return f"the server drafts {facts.depth} tokens"
+        return f"the server drafts {count(facts.depth, 'token')}"
     if tuning.share and facts.share and abs(facts.share - tuning.share) > 1e-3:
         return f"the server's memory share is {facts.share:g}, not {tuning.share:g}"
     return None

@@ -35,6 +35,9 @@ class Ending:
     clean: bool = False
     """It exited as after a polite signal, such as `docker stop` sends."""
 
+    count: int = 1
+    """How many deaths it stands for: an engine can restart a container often between two looks."""
+
 
 @dataclass(frozen=True)
 class KeptFile:
@@ -76,7 +79,19 @@ class UnitView:
     """The kept drop-in could not be changed just now."""
 
     orphaned: bool = False
-    """systemd has a drop-in of ours loaded that no longer says which command it overrides."""
+    """A drop-in of ours is damaged, or no longer says which command it overrides."""
+
+    unusable: str = ""
+    """Why systemd will not start a unit that does exist, such as "masked"."""
+
+    lingers: bool = False
+    """A process of such a unit still runs."""
+
+    leftovers: tuple[str, ...] = ()
+    """Processes that outlived its stop, and keep it from starting."""
+
+    hint: str | None = None
+    """For a missing unit: how to make one of what runs on this device."""
 
     @property
     def runs_unproven(self) -> bool:
@@ -128,8 +143,12 @@ class Observation:
     device: Device = field(default_factory=Device)
     deployment: Deployment = field(default_factory=Deployment)
     unmanageable: Finding | None = None
+    unit_warnings: tuple[Finding, ...] = ()
     blocker: Finding | None = None
     """Why no trial may run now: the state or a drop-in cannot be written."""
+
+    reinstalled: bool = False
+    """Our drop-ins went with the package, since the agent last ran."""
 
     retry: str = ""
     abort: str = ""

@@ -1,11 +1,13 @@
 """What the journal knows of a unit's runs: whether one was asked to end, how, and what it said."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from signal import Signals
 from typing import Any
 
 from jetspec.host.systemd.manager import run_program
+from jetspec.host.tail import MOST_LINES, read_tail
 
 _PROCESS_EXITED = "98e322203f7a4ed290d09fe03c09fe15"
 _RESTART_SCHEDULED = "5eb03494b6584870a536b337290809b3"
@@ -15,7 +17,7 @@ _ENDED_BY_ITSELF = {
     "d9b373ed55a64feb8242e02dbe79a49c",  # Failed with result.
     _RESTART_SCHEDULED,
 }
-_MOST_LINES = 3000
+_OUTPUT_SECONDS = 20.0
 
 Event = dict[str, Any]
 
@@ -43,9 +45,11 @@ class Journal:
         return [{**e, "invocation": e.get(f"{self._prefix}INVOCATION_ID")} for e in events]
 
     def read_output(self, invocation: str) -> str:
-        arguments = ["--output=cat", "--all", f"--lines={_MOST_LINES}"]
+        arguments = ["--output=cat", "--all", f"--lines={MOST_LINES}"]
         match = f"_SYSTEMD_INVOCATION_ID={invocation}"
-        return run_program([*self._command, *arguments, match], check=False)
+        with suppress(OSError):
+            return read_tail([*self._command, *arguments, match], _OUTPUT_SECONDS)[0]
+        return ""
 
 
 def was_stopped(events: list[Event]) -> bool | None:
@@ -55,6 +59,11 @@ def was_stopped(events: list[Event]) -> bool | None:
     """
     jobs = [event["JOB_TYPE"] for event in events if "JOB_TYPE" in event]
     return jobs[-1] == "stop" if jobs else None
+
+
+def has_jobs(events: list[Event], invocation: str) -> bool:
+    """Starts and stops are logged at level info, which a unit's LogLevelMax= can leave out."""
+    return any("JOB_TYPE" in event and event["invocation"] == invocation for event in events)
 
 
 def find_last_invocation(events: list[Event]) -> str:

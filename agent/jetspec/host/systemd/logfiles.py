@@ -8,6 +8,7 @@ from string import Template
 
 from jetspec.command.launch import Launch
 from jetspec.command.unit import UnitCommand
+from jetspec.host.tail import keep_tail
 
 _MOST_BYTES = 1 << 20
 _DIRECTIVE = re.compile(r"^\s*Standard(?:Output|Error)\s*=\s*(append|file|truncate):(.+)$", re.M)
@@ -58,7 +59,7 @@ def read_logs(logs: Sequence[LogFile], starts: Sequence[int], ends: Sequence[int
             if size:
                 with Path(log.path).open("rb") as file:
                     file.seek(start)
-                    parts.append(file.read(end - start).decode(errors="replace"))
+                    parts.append(keep_tail([file.read(end - start)]))
         except OSError:
             continue
     return "\n".join(parts)

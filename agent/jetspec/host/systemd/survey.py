@@ -1,24 +1,27 @@
 """One look at a systemd unit, its files and our drop-ins. It changes nothing."""
 
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal
 
+from jetspec.command.inspected import find_server
 from jetspec.command.unit import VARIABLES, Inject
 from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import KeptFile, Stamp, UnitView
 from jetspec.host.files import is_public, read_text
 from jetspec.host.locations import Locations
 from jetspec.host.service import UnitReading
-from jetspec.host.systemd.dropins import KEPT, TRIAL, Dropins, Record, parse_record
+from jetspec.host.systemd.containers import Containers
+from jetspec.host.systemd.dropins import KEPT, TRIAL, Dropins, Record, is_newer, parse_record
 from jetspec.host.systemd.edits import UNIT_FILES, Edits, changed_within
+from jetspec.host.systemd.engines import suggest_adoption
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.manager import Properties, Systemd
 from jetspec.host.systemd.source import Source, read_source, restore_command
 from jetspec.host.systemd.unitfiles import OUR_PREFIX, hash_files, list_watched, read_files
-from jetspec.reasons import Refusal
+from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.tuning import Tuning
 
 _UNREADABLE = Stamp("trial", "")
@@ -30,12 +33,15 @@ class Survey:
         self.systemd = Systemd(locations.user)
         self.dropins = Dropins(locations, unit)
         self.lifecycle = Lifecycle(Journal(locations.user))
+        self.containers = Containers(locations.user)
         self.properties: Properties = {}
         self.source: Source | None = None
         self.edits = Edits(locations.runtime_dir / f"files-{unit}")
         self._search_path: list[str] = []
         self._watched: list[str] = []
         self._checked: tuple[object, bool] = (None, False)
+        self._kept_it_down = False
+        """The boot would have started the unit, but for a damaged drop-in of ours."""
 
     def look(self, inject: Inject) -> UnitReading:
         properties = self.properties = self.systemd.read_unit(self.unit)
@@ -54,15 +60,16 @@ class Survey:
             life.retrying,
             files=files_hash,
             override=None if trial_text is None else trial.stamp if trial else _UNREADABLE,
-            prepared=self.dropins.prepare.exists(),
+            prepared=self.dropins.prepare.exists() or self.dropins.boot.exists(),
         )
         if kept_text is not None:
-            # One that has lost its record cannot be vouched for, and is removed like a stale one.
             stale = kept is None or kept.files != files_hash
-            view = replace(view, kept=KeptFile(kept.kept if kept else Kept(Tuning()), stale))
+            file = KeptFile(kept.kept if kept else Kept(Tuning()), stale)
+            view = replace(view, kept=file, kept_locked=is_newer(kept_text))
+        damaged = kept_text is not None and kept is None and not view.kept_locked
         if life.state == "missing":
-            return UnitReading(view)
-        if self._is_overridden() and not (trial or kept or self.source):
+            return UnitReading(self._explain_missing(view, damaged))
+        if damaged or (self._is_overridden() and not (trial or kept or self.source)):
             return UnitReading(replace(view, orphaned=True))
         source, edited = self._read_source(life, files, files_hash, inject, trial or kept)
         started = self.dropins.read_started()
@@ -70,11 +77,25 @@ class Survey:
             properties, life, started, source.logs, source.launch.secrets
         )
         stamp = started.stamp if started and started.invocation == life.invocation else None
-        view = replace(view, stamp=stamp, ending=ending, edited=edited)
+        view = replace(view, stamp=stamp, edited=edited)
         view = self._unmask(view, source, kept)
         if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
             view = replace(view, kept=replace(view.kept, outdated=True))
-        return UnitReading(view, source.command, source.launch, source.unmanageable)
+        followed, ending = self.containers.follow(properties, life, ending, source.launch)
+        launch, warnings = self.containers.complete(source.launch, followed)
+        view = replace(view, **asdict(followed), ending=ending)
+        self._kept_it_down &= not followed.invocation
+        if self._kept_it_down and view.state == "stopped":
+            view = replace(view, state="dead")
+        if not properties["SendSIGKILL"] or properties["KillMode"] == "none":
+            warnings.append(_explain_no_kill(self.unit))
+            leftovers = self.systemd.list_processes(self.unit) if view.state == "dead" else []
+            view = replace(view, leftovers=tuple(leftovers[:3]))
+        if followed.invocation != life.invocation:
+            view = replace(view, stamp=self._recognize(view, launch.deployment.own))
+        return UnitReading(
+            view, source.command, launch, source.unmanageable, (*warnings, *source.warnings)
+        )
 
     def render(self, kind: Literal["trial", "kept"], kept: Kept) -> str:
         source = self.source
@@ -90,6 +111,32 @@ class Survey:
         """Our drop-ins that systemd has in force, and not the generator's stand-ins for them."""
         paths = map(Path, self.properties.get("DropInPaths", ()))
         return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
+
+    def _explain_missing(self, view: UnitView, damaged: bool) -> UnitView:
+        properties, problem = self.properties, self.properties["LoadState"]
+        if problem == "not-found":
+            return replace(view, hint=suggest_adoption(self.systemd.user))
+        view = replace(view, unusable=problem, lingers=properties["ActiveState"] == "active")
+        # The operator's files loaded when our drop-in was written, and have not changed since.
+        ours = not view.kept.stale if view.kept else KEPT in self.list_loaded()
+        if problem == "masked" or view.kept_locked or not (damaged or ours):
+            return view
+        never_ran = not properties["InactiveExitTimestampMonotonic"]
+        self._kept_it_down |= never_ran and properties["UnitFileState"] == "enabled"
+        return replace(view, orphaned=True)
+
+    def _recognize(self, view: UnitView, own: Tuning) -> Stamp | None:
+        """A container that the unit did not start has left no stamp, but shows its arguments."""
+        container = self.containers.current
+        server = find_server(container, read_text) if container else None
+        if server is None:
+            return view.stamp
+        runs = server.deployment.own
+        if view.stamp or runs == own:
+            return None if runs == own else view.stamp
+        kept = view.kept.kept.tuning if view.kept else runs
+        same = runs.speculative == kept.speculative and kept.share in (None, runs.share)
+        return Stamp("kept", (kept if same else runs).token)
 
     def _is_overridden(self) -> bool:
         return bool(self.list_loaded() & {KEPT, TRIAL})
@@ -156,6 +203,14 @@ class Survey:
                 outdated = False
             self._checked = ((self.source, text), outdated)
         return self._checked[1]
+
+
+def _explain_no_kill(unit: str) -> Finding:
+    return Finding(
+        Reason.UNIT_NOT_MANAGEABLE,
+        f"systemd is told not to kill {unit}, so a vLLM that hangs could not be replaced.",
+        "Take SendSIGKILL=no or KillMode=none out of the unit.",
+    )
 
 
 def _is_generated(path: Path) -> bool:
