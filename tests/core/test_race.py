@@ -88,11 +88,13 @@ def test_a_draft_that_an_upgrade_brings_waits_for_a_retry(before):
 
 
 def test_a_refusal_that_outlives_an_upgrade_still_lifts_by_itself():
-    driver = race({"mtp": "fast"})
-    assert settle(driver) is Reason.NO_DRAFT
-    upgrade(driver)
-    driver.oracle.note_input()
-    driver.seen = {"catalogue": Catalogue((replace(MTP, is_operators=True),), edition="second")}
+    driver = race({"mtp": "fast"}, MTP)
+    driver.edit(speculation={"enabled": True, "method": "mtp"})
+    driver.reports = {MTP.model: "absent"}
+    assert settle(driver) is Reason.DRAFT_UNAVAILABLE
+    upgrade(driver, MTP)
+    driver.reports = {}
+    let_pass(driver, 3600)
     assert (settle(driver), list_methods(driver)) == (Reason.PASSED, ["mtp"])
 
 
