@@ -15,7 +15,6 @@ from jetspec.config.syntax import parse_toml
 from jetspec.reasons import Refusal
 from jetspec.tuning import loads_weights
 
-USUAL_RANK = 2
 _METHODS = [each for each in KNOWN_METHODS if each != "auto" and loads_weights(each)]
 
 
@@ -61,7 +60,7 @@ class Draft(BaseModel):
     num_speculative_tokens: Annotated[int, _count(64)] | None = None
     extra: Annotated[dict[str, Any], BeforeValidator(_parse_extra)] = {}
     min_vllm_version: Annotated[str, BeforeValidator(_parse_release)] | None = None
-    rank: Annotated[int, _count(9)] = USUAL_RANK
+    rank: Annotated[int, _count(9)] | None = None
     source: Text | None = None
 
 

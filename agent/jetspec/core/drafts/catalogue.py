@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from jetspec.config.drafts import USUAL_RANK
 from jetspec.core.drafts.recognition import recognise
 from jetspec.core.facts import ModelReport, Shape
 from jetspec.reasons import Finding
+
+USUAL_RANK = 2
 
 
 @dataclass(frozen=True)

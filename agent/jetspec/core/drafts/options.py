@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jetspec.config.drafts import USUAL_RANK
 from jetspec.config.model import Config, Speculation
-from jetspec.core.drafts.catalogue import Catalogue, Match
+from jetspec.core.drafts.catalogue import USUAL_RANK, Catalogue, Match
 from jetspec.core.drafts.objections import Setting, count_mtp_layers, list_doubts, list_objections
 from jetspec.core.facts import Device, ModelReport
 from jetspec.core.rules.guards import lift_refusal

@@ -9,7 +9,7 @@ import tomli
 
 from jetspec import __version__
 from jetspec.config.drafts import Draft, parse_drafts, read_drafts
-from jetspec.core.drafts.catalogue import Catalogue, Entry
+from jetspec.core.drafts.catalogue import USUAL_RANK, Catalogue, Entry
 from jetspec.core.facts import Shape
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.tuning import digest
@@ -64,7 +64,7 @@ def _make_entry(method: str, draft: Draft) -> Entry:
         draft.num_speculative_tokens,
         draft.extra,
         draft.min_vllm_version,
-        draft.rank,
+        draft.rank or USUAL_RANK,
         draft.source,
     )
 
