@@ -59,6 +59,7 @@ class Reason(str, Enum):
 
     # Not settled.
     BUSY = "Busy"
+    DEFERRED = "Deferred"
     OUTSIDE_WINDOW = "OutsideWindow"
     UNIT_EDITED = "UnitEdited"
     PREPARING = "Preparing"

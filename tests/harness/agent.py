@@ -21,17 +21,22 @@ STATUS = "/run/jetspec/status.json"
 SHIPPED = {
     "/usr/bin/jetspec": "packaging/jetspec",
     "/usr/lib/systemd/system/jetspec.service": "systemd/jetspec.service",
+    "/usr/lib/systemd/system/jetspec@.service": "systemd/jetspec@.service",
     "/usr/lib/systemd/user/jetspec.service": "systemd/user/jetspec.service",
     "/usr/lib/systemd/system-generators/jetspec-generator": "systemd/jetspec-generator",
     "/usr/lib/systemd/user-generators/jetspec-generator": "systemd/jetspec-generator",
     CONFIG: "etc/jetspec.toml",
 }
 # Up to systemd 252 the sandbox's fresh /proc has the host's boot id, and not the container's.
+_BIND_BOOT_ID = (
+    "[Unit]\nRequires=boot-id.service\nAfter=boot-id.service\n"
+    "[Service]\nBindReadOnlyPaths=/run/boot-id:/proc/sys/kernel/random/boot_id\n"
+)
 OWN_BOOT_ID = {
     "boot-id.service": "[Service]\nType=oneshot\nRemainAfterExit=yes\n"
     "ExecStart=cp /proc/sys/kernel/random/boot_id /run/boot-id\n",
-    "jetspec.service.d/boot-id.conf": "[Unit]\nRequires=boot-id.service\nAfter=boot-id.service\n"
-    "[Service]\nBindReadOnlyPaths=/run/boot-id:/proc/sys/kernel/random/boot_id\n",
+    "jetspec.service.d/boot-id.conf": _BIND_BOOT_ID,
+    "jetspec@.service.d/boot-id.conf": _BIND_BOOT_ID,
 }
 SIMULATOR = """\
 #!/bin/sh

@@ -2,6 +2,7 @@
 
 import argparse
 
+from jetspec.host.locations import aim_commands
 from jetspec.host.requests import Requests
 from jetspec.host.systemd.recovery import recover_units
 
@@ -13,8 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     requests = Requests(args.locations)
     requests.ask_abort()
-    with requests.take_lock() as alone:
+    with requests.take_lock(0.2) as alone:
         if alone:
             recover_units(args.locations)
-    print("Any run under way ends, and the kept command is put back; see `jetspec wait`.")
+    said = "Any run under way ends, and the kept command is put back; see `jetspec wait`."
+    print(aim_commands(said, args.locations.instance))
     return 0

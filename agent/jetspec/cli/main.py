@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from jetspec import __version__
-from jetspec.host.locations import find_locations
+from jetspec.host.locations import INSTANCE, Locations, aim_commands, find_locations
 
 USAGE_ERROR = 3
 """argparse's own 2 would mean CRITICAL to a monitoring system."""
@@ -29,9 +29,12 @@ COMMANDS = {
     "recover": "end a trial while the daemon is down",
     "init": "write a starting file from what is found on this device",
     "config": "print the effective settings",
+    "export": "print a file that pins what this device found, for other devices",
     "schema": "print the JSON Schema of the file or of the status",
     "demo": "watch the loop run, with no root, systemd or GPU",
 }
+_NEED_AN_AGENT = ("wait", "history", "retry", "abort", "release")
+"""For a misspelt instance, these would wait for ever or seem to succeed."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,14 +60,22 @@ def build_parser(only: str | None = None) -> argparse.ArgumentParser:
             continue
         command.add_argument("--config", metavar="FILE", help="the desired-state file")
         command.add_argument("--user", action="store_true", help="work with a user's own units")
+        command.add_argument(
+            "--instance",
+            type=_read_instance,
+            metavar="NAME",
+            help="work with jetspec@NAME.service and NAME.toml",
+        )
         import_module(f"jetspec.cli.{name}").add_arguments(command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(_put_command_first(list(sys.argv[1:] if argv is None else argv)))
-    args.locations = find_locations(args.user, args.config)
+    args.locations = find_locations(args.user, args.config, instance=args.instance or "")
     try:
+        if args.instance and args.command in _NEED_AN_AGENT:
+            _check_instance(args.locations)
         code: int = import_module(f"jetspec.cli.{args.command}").run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -76,16 +87,34 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (lines := _explain(error)) is None:
             raise
-        print("jetspec:", "\n".join(filter(None, lines)), file=sys.stderr)
+        text = aim_commands("\n".join(filter(None, lines)), args.locations.instance)
+        print("jetspec:", text, file=sys.stderr)
         return 1
     return code
 
 
+def _read_instance(name: str) -> str:
+    if not INSTANCE.fullmatch(name):
+        raise argparse.ArgumentTypeError(
+            f"{name!r} cannot name an instance. Use up to 32 letters, digits, - and _, "
+            "and leave the option out for jetspec.service itself."
+        )
+    return name
+
+
+def _check_instance(locations: Locations) -> None:
+    from jetspec.reasons import Reason, Refusal
+
+    if not any(map(os.path.exists, (locations.config, locations.runtime_dir, locations.state_dir))):
+        message = f"There is no instance {locations.instance}: {locations.config} does not exist."
+        raise Refusal(Reason.INVALID_CONFIG, message, "`jetspec init --unit UNIT` makes one.")
+
+
 def _put_command_first(words: list[str]) -> list[str]:
     """`jetspec --user status` is how systemctl has taught people to write it."""
-    at = 0
-    while at < len(words) and words[at].partition("=")[0] in ("--user", "--config"):
-        at += 2 if words[at] == "--config" else 1
+    at, with_value = 0, ("--config", "--instance")
+    while at < len(words) and words[at].partition("=")[0] in ("--user", *with_value):
+        at += 2 if words[at] in with_value else 1
     return [*words[at : at + 1], *words[:at], *words[at + 1 :]]
 
 

@@ -52,6 +52,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _release_other(locations: Locations, name: str, restart: bool) -> bool:
     unit = name if name.endswith(".service") else f"{name}.service"
+    if owner := Dropins(locations, unit).find_other_owner():
+        hint = "Release it through that instance; --instance chooses one."
+        raise Refusal(Reason.BUSY, f"{unit} is managed by {owner}.", hint)
     if unit not in list_touched_units(locations):
         raise Refusal(Reason.UNIT_NOT_FOUND, f"{unit} has no drop-in of jetspec's.")
     with suppress(StatusUnreadable):
@@ -102,7 +105,8 @@ def _follow_daemon(locations: Locations, restart: bool) -> bool | None:
 
     def is_done(status: dict[str, Any]) -> bool:
         dropins = Dropins(locations, status["service"]["unit"])
-        return not (dropins.kept.exists() or dropins.trial.exists())
+        gone = not (dropins.kept.exists() or dropins.trial.exists())
+        return gone or dropins.find_other_owner() is not None
 
     status = await_status(locations, LOOK_SECONDS, is_done)
     if status is None:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from jetspec.host.locations import aim_commands
 from jetspec.host.requests import Requests
 
 
@@ -11,5 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     Requests(args.locations).ask_retry()
-    print("jetspec will try again; `jetspec wait` follows it.")
+    said = "jetspec will try again; `jetspec wait` follows it."
+    print(aim_commands(said, args.locations.instance))
     return 0

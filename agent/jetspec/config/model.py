@@ -99,6 +99,11 @@ Models = Annotated[
         }
     ),
 ]
+Command = Annotated[
+    tuple[str, ...],
+    BeforeValidator(spellings.parse_command),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}),
+]
 Depth = Annotated[
     int | Literal["auto"],
     _or_auto(lambda value: spellings.parse_count(value, 1, 64)),
@@ -298,6 +303,24 @@ class Verify(_Table):
         raise BadValue(problem, "Lower it, or raise min_throughput_gain.", "disable_below")
 
 
+class Hooks(_Table):
+    """Your own commands, run before and after each restart that jetspec makes."""
+
+    before_restart: Command = _key(
+        (),
+        "A command, or a list of words; no shell. If it fails, a trial waits and it is asked "
+        "again each watch_interval. It cannot prevent going back.",
+    )
+    after_restart: Command = _key((), "Run once vLLM serves again, or has failed to.")
+    timeout: float = _key(
+        120.0, "How long a hook may take, and the most that it delays going back.", _duration(1)
+    )
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.before_restart or self.after_restart)
+
+
 class Config(_Table):
     """How the vLLM service should run. Every key is optional."""
 
@@ -307,6 +330,7 @@ class Config(_Table):
     memory: Memory = _key(Memory(), "vLLM's share of the memory.")
     workload: Workload = _key(Workload(), "What the device serves, which the benchmark imitates.")
     verify: Verify = _key(Verify(), "What counts as faster.")
+    hooks: Hooks = _key(Hooks(), "Your own commands, run round each restart.")
 
     @property
     def asks_for_change(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import unicodedata
 from collections.abc import Callable
 from typing import Any
@@ -169,9 +170,38 @@ def parse_unit(value: object) -> str:
     if stem.endswith("@"):
         hint = f'Name one instance, such as "{stem}main.service".'
         raise BadValue(f"is {show(value)}, which is a template", hint)
-    if stem == "jetspec":
+    if stem.partition("@")[0] == "jetspec":
         raise BadValue("names jetspec's own unit", "Name the unit that runs vLLM.")
     return f"{stem}.service"
+
+
+def parse_command(value: object) -> tuple[str, ...]:
+    """Text is split as a shell would split it. No word is quoted back: it may be a secret."""
+    if isinstance(value, str):
+        words = _split_command(parse_text(value))
+    elif isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
+        words = tuple(value)
+    else:
+        hint = 'Write it like "/usr/local/bin/park --now", or as a list with each word in quotes.'
+        raise BadValue("is neither a command nor a list of words", hint)
+    if any("\0" in word for word in words) or sum(map(len, words)) > 8192:
+        raise BadValue("is too long, or holds a NUL character", "Put it in a script.")
+    if words and not re.fullmatch(r"/.+|[\w.+-]+", words[0]):
+        hint = 'Start with the program\'s whole path, such as "/usr/local/bin/park".'
+        raise BadValue("does not start with a program", hint)
+    return words
+
+
+def _split_command(text: str) -> tuple[str, ...]:
+    unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", "", text)
+    try:
+        words = tuple(shlex.split(text))
+    except ValueError:
+        raise BadValue("has a quote that is not closed", "Close it, or write a list.") from None
+    if mark := re.search(rf"[|&;<>`$]|(?<=\s)[~{SMART_QUOTES}]", unquoted):
+        hint = 'Put it in a script, or write ["sh", "-c", "..."]. Quote a word to pass it as it is.'
+        raise BadValue(f"has an unquoted {mark[0]}, and no shell reads it", hint)
+    return words
 
 
 def parse_url(value: object) -> str:

@@ -29,7 +29,7 @@ from jetspec.core.state.effects import CheckModels, Effect, Measure, SendProbe, 
 from jetspec.core.state.model import Outcome, State, update_run
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, publish_verdicts
-from jetspec.core.unit import activity
+from jetspec.core.unit import activity, hooks
 from jetspec.core.unit.condition import find_condition
 from jetspec.core.unit.converger import clear_orphans, converge
 from jetspec.core.unit.drain import begin_drain, is_busy, is_drained, may_cut_requests, stop_drain
@@ -62,8 +62,14 @@ class Decision:
     hold: bool = False
     """The next trial is moments away, so the unit does not go back in between."""
 
+    draining: bool = False
+    """The hook has allowed the next trial, which waits for live requests to end."""
+
 
 def decide(state: State, obs: Observation) -> Decision:
+    if obs.unit.claimed_by:
+        state = activity.come_to_rest(track_world(state, obs))
+        return Decision(state, hooks.conclude_outage(state, obs))
     if obs.reinstalled or (obs.unit.orphaned and obs.unit.kept):
         state = restore_kept(state, obs)
     if obs.unit.orphaned:
@@ -77,6 +83,9 @@ def decide(state: State, obs: Observation) -> Decision:
     state, closed = review_payoff(state, obs)
     planned = _work_on_run(review_kept(state, obs), obs)
     state, effect = converge(planned.state, obs, planned.hold)
+    state = hooks.end_delay(state) if state.is_resting or state.trial else state
+    concluded = None if planned.draining else hooks.conclude_outage(state, obs)
+    effect = effect or planned.effect or concluded
     work = planned.work or request_measurement(state, obs)
     look = request_probe(state, obs, measuring=isinstance(work, Measure))
     waiting = planned.waiting or closed
@@ -103,7 +112,7 @@ def _work_on_run(state: State, obs: Observation) -> Decision:
         return Decision(state, work=step, hold=is_away(state, obs))
     state, first = update_run(state, outcome=None, ended_unix=None), step.candidates[0]
     if step.fetch and first.tuning != find_running(state, obs.unit):
-        return Decision(stop_drain(state), work=step.fetch)
+        return _await_turn(state, obs) or Decision(stop_drain(state), work=step.fetch)
     return _begin_when_allowed(state, obs, first)
 
 
@@ -164,8 +173,41 @@ def _begin_when_allowed(state: State, obs: Observation, candidate: Candidate) ->
         return Decision(stop_drain(state), waiting=closed)
     if switched_off and not in_place:
         return Decision(activity.leave(state))
+    if waiting := _await_turn(state, obs):
+        return waiting
+    if not in_place and (waiting := _await_hook(state, obs, candidate)):
+        return waiting
     if not in_place:
         state = begin_drain(state, obs.now)
-    if in_place or is_drained(state, obs) or may_cut_requests(state, obs):
+    if in_place or _may_restart(state, obs):
         return Decision(activity.begin_trial(state, candidate, obs.agent, obs.now))
-    return Decision(state, waiting=_BUSY) if is_busy(state, obs) else Decision(state, hold=away)
+    # A hook may stop the clients, so each "yes" is given a whole drain.
+    draining = hooks.has_hooks(obs) and obs.now - obs.hook.since < obs.config.service.drain_timeout
+    if is_busy(state, obs):
+        return Decision(state, waiting=_BUSY, draining=draining)
+    return Decision(state, hold=away, draining=True)
+
+
+def _may_restart(state: State, obs: Observation) -> bool:
+    return is_drained(state, obs) or may_cut_requests(state, obs)
+
+
+def _await_turn(state: State, obs: Observation) -> Decision | None:
+    if obs.other_trial is None:
+        return None
+    message = f"The next trial waits for {obs.other_trial}, as a device runs one at a time."
+    return Decision(stop_drain(state), waiting=Finding(Reason.DEFERRED, message))
+
+
+def _await_hook(state: State, obs: Observation, candidate: Candidate) -> Decision | None:
+    if hooks.allows_trial(state, obs):
+        return None
+    away, refusal = is_away(state, obs), hooks.explain_refusal(obs)
+    state = stop_drain(state) if refusal else state
+    busy = _BUSY if state.is_resting and is_busy(state, obs) else None
+    if busy and not _may_restart(state, obs):
+        return Decision(state, waiting=busy)  # Its last "yes" came to nothing.
+    state = hooks.begin_delay(state, obs.now) if away else state
+    ask = hooks.ask_for_trial(state, obs, candidate.tuning)
+    hold = away and (ask is not None or hooks.may_yet_allow(state, obs))
+    return Decision(state, ask, waiting=refusal or busy, hold=hold)

@@ -38,6 +38,8 @@ class Summary:
 
 
 def summarize_decision(decision: Decision, obs: Observation) -> Summary:
+    if obs.unit.claimed_by:
+        return Summary("settled", 1, describe_claimed(obs.unit))
     if obs.unit.orphaned:
         down = obs.unit.state == "missing" and not obs.unit.lingers
         health: Literal[0, 1, 2] = 2 if down else 1 if obs.blocker else 0
@@ -51,7 +53,8 @@ def summarize_decision(decision: Decision, obs: Observation) -> Summary:
     if summary.phase in ("settled", "paused") and summary.health == 0:
         contradiction = _find_contradiction(decision.state, obs)
         summary = Summary(summary.phase, 1, contradiction) if contradiction else summary
-    if summary.phase in ("settled", "paused") and (obs.settling or decision.effect):
+    unfinished = obs.settling or decision.effect or obs.hook.stage != "idle"
+    if summary.phase in ("settled", "paused") and unfinished:
         return Summary("measuring", 2 if summary.health == 2 else 0, _PREPARING)
     return summary
 
@@ -61,6 +64,14 @@ def describe_missing(unit: str, hint: str | None = None) -> Finding:
         Reason.UNIT_NOT_FOUND,
         f"systemd has no usable unit named {unit}.",
         hint or "Set service.unit, or have `jetspec init --model MODEL` write one.",
+    )
+
+
+def describe_claimed(unit: UnitView) -> Finding:
+    return Finding(
+        Reason.UNIT_NOT_MANAGEABLE,
+        f"{unit.name} is managed by {unit.claimed_by}, and a unit can have only one agent.",
+        "Name another unit in service.unit, disable this agent, or have that one release it.",
     )
 
 
@@ -246,6 +257,8 @@ def _describe_run(decision: Decision, obs: Observation) -> Summary:
         message = f"Downloading {decision.work.report.model} while the server still serves."
         return Summary("measuring", 0, Finding(Reason.PREPARING, message))
     outcome = run.outcome if run and decision.state.unit == obs.config.service.unit else None
+    if outcome is None and obs.hook.stage == "asking":
+        return Summary("measuring", 0, Finding(Reason.PREPARING, "Running hooks.before_restart."))
     if outcome is None and obs.has_config:
         return Summary("measuring", 0, _PREPARING)
     if obs.config_error:

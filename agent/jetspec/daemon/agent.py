@@ -7,7 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from jetspec.core.loop import Decision, decide
-from jetspec.core.state.effects import Effect, Fetch, Restart, SetKept, SetOverride
+from jetspec.core.run.window import estimate_start
+from jetspec.core.state.effects import (
+    Announce,
+    Conclude,
+    Effect,
+    Fetch,
+    Restart,
+    SetKept,
+    SetOverride,
+)
 from jetspec.core.state.model import Live
 from jetspec.core.state.observation import Observation
 from jetspec.core.summary import Summary, summarize_decision
@@ -17,6 +26,7 @@ from jetspec.core.unit.probing import find_pause
 from jetspec.core.unit.tracking import note_clean_stop
 from jetspec.daemon.config_reader import ConfigReader
 from jetspec.daemon.logs import log
+from jetspec.daemon.neighbours import Neighbours
 from jetspec.daemon.observer import DEFAULTS, Observer
 from jetspec.daemon.prober import Prober
 from jetspec.daemon.publisher import Publisher
@@ -25,7 +35,7 @@ from jetspec.daemon.unit_cache import UnitCache
 from jetspec.daemon.worker import WorkContext, Worker
 from jetspec.host.locations import Locations
 from jetspec.host.requests import Requests
-from jetspec.host.service import Service
+from jetspec.host.service import HookSettings, Service
 from jetspec.host.systemd.manager import SystemdError
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.report.document import Status
@@ -46,6 +56,7 @@ class Agent:
             Requests(locations),
             "",
         )
+        self._neighbours = Neighbours(locations)
         self._state = self._state_file.load()
         self._reinstalled = self._requests.is_reinstalled()
         self._last: tuple[Decision, Observation] | None = None
@@ -73,13 +84,15 @@ class Agent:
             config_digest=reader.digest,
             config_error=reader.error,
             blocker=self._find_blocker(obs),
+            hook=self._service.observe_hooks(),
+            other_trial=self._neighbours.turn.find_other(),
             probed=self._prober.take_result(),
             work_is_busy=self._worker.busy,
             done=self._worker.take_result(),
         )
         decision, obs = self._decide_durably(obs)
         self._state, self._last = decision.state, (decision, obs)
-        self._service.save_notes()
+        self._service.save_notes(self._describe_hooks(obs, endpoint.url))
         if self._reinstalled and not obs.blocker:
             self._reinstalled = False
             self._requests.mark_reinstalled(False)
@@ -105,6 +118,7 @@ class Agent:
 
     def list_paths(self) -> list[Path]:
         requests = self._requests.list_paths()
+        requests.append(self._neighbours.turn.path)
         return [*self._config_reader.list_paths(), *requests, *self._service.list_paths()]
 
     def stop(self) -> None:
@@ -115,6 +129,7 @@ class Agent:
             self._service.recover()
         except (OSError, SystemdError) as error:
             log.error("The kept command could not be put back.", error=str(error))
+        self._neighbours.drop_leases(disturbed=not self._state.is_resting)
         if self._last:
             decision, obs = self._last
             state = decision.state
@@ -129,6 +144,8 @@ class Agent:
     def _decide_durably(self, obs: Observation) -> tuple[Decision, Observation]:
         """A decision that cannot be saved is made again, knowing that: it can then only go back."""
         before, decision = self._state, decide(self._state, obs)
+        if overtaken := self._neighbours.keep_leases(decision, obs):
+            return self._decide_durably(overtaken)
         after = decision.state
         began = (after.trial and not before.trial) or isinstance(decision.work, Fetch)
         try:
@@ -140,6 +157,18 @@ class Agent:
                 obs = replace(obs, blocker=self._block(explain_storage(error), obs))
                 return self._decide_durably(obs)
         return decision, obs
+
+    def _describe_hooks(self, obs: Observation, url: str) -> HookSettings:
+        hooks = obs.config.hooks
+        return HookSettings(
+            hooks.before_restart,
+            hooks.after_restart,
+            hooks.timeout,
+            obs.unit.name,
+            url,
+            obs.config.service.start_timeout,
+            estimate_start(self._state.start_seconds),
+        )
 
     def _check_room(self) -> None:
         self._state_file.check_room()
@@ -183,6 +212,10 @@ def _describe(effect: Effect, unit: str) -> str:
     match effect:
         case Restart():
             return f"Restarting {unit}."
+        case Announce(why):
+            return f"Running hooks.before_restart for a {why}."
+        case Conclude(result):
+            return f"Running hooks.after_restart: {result}."
         case SetKept(kept) if kept:
             return f"Writing the kept drop-in: {kept.tuning.describe()}."
         case SetOverride(tuning) if tuning:

@@ -8,7 +8,7 @@ from jetspec.core.state.observation import Observation
 from jetspec.core.summary import Summary
 from jetspec.daemon.logs import log
 from jetspec.host.files import write_file
-from jetspec.host.locations import Locations
+from jetspec.host.locations import Locations, aim_commands
 from jetspec.reasons import Finding
 from jetspec.report.document import Conditions, Status
 from jetspec.report.prometheus import render_metrics
@@ -34,11 +34,13 @@ class Publisher:
         notices: Sequence[Finding],
     ) -> Status:
         status = build_status(decision, obs, summary, sha256, step, notices, self._conditions)
+        status = _aim_hints(status, self._locations.instance)
         self._conditions = status.conditions
         self._say(status)
         try:
             document = status.model_dump_json(indent=2).encode() + b"\n"
-            write_file(self._locations.metrics, render_metrics(status), 0o644, durable=False)
+            metrics = render_metrics(status, self._locations.instance)
+            write_file(self._locations.metrics, metrics, 0o644, durable=False)
             write_file(self._locations.status, document, 0o644, durable=False)
         except OSError as error:
             log.error("The status cannot be written.", error=str(error))
@@ -57,3 +59,11 @@ class Publisher:
             if warning.reason not in self._said:
                 log.warning(warning.message, reason=warning.reason)
         self._said = {headline, *(warning.reason for warning in status.warnings)}
+
+
+def _aim_hints(status: Status, instance: str) -> Status:
+    def aim(hint: str | None) -> dict[str, object]:
+        return {"hint": hint and aim_commands(hint, instance)}
+
+    warnings = [each.model_copy(update=aim(each.hint)) for each in status.warnings]
+    return status.model_copy(update=aim(status.hint) | {"warnings": warnings})

@@ -19,9 +19,9 @@ from jetspec.config.model import Config
 from jetspec.core.facts import Device
 from jetspec.core.state.effects import Effect, Restamp, Restart, SetKept, SetOverride
 from jetspec.core.state.model import Kept
-from jetspec.core.state.observation import Ending, KeptFile, Stamp, UnitView
+from jetspec.core.state.observation import Ending, HookView, KeptFile, Stamp, UnitView
 from jetspec.host.files import read_text
-from jetspec.host.service import UnitReading, study_command
+from jetspec.host.service import HookSettings, UnitReading, study_command
 from jetspec.host.systemd.journal import Exit
 from jetspec.host.systemd.lifecycle import explain_exit
 from jetspec.host.systemd.logfiles import LogFile, read_logs
@@ -98,7 +98,11 @@ class ChildService:
                 self.recover()
                 self._start()
 
-    def save_notes(self) -> None:
+    def observe_hooks(self) -> HookView:
+        """The hooks are about the device's real server, so the demo runs none."""
+        return HookView()
+
+    def save_notes(self, hooks: HookSettings) -> None:
         """No later agent finds this server."""
 
     def check_room(self) -> None:

@@ -23,7 +23,7 @@ class Requests:
         # Under /run, so that a full disk cannot stand in its way.
         self._abort = self.folder / "abort"
         self._released_for_now = self.folder / "released"
-        self._lock = locations.runtime_dir / "lock"
+        self._lock = locations.lock
 
     def read_retry(self) -> str:
         return read_text(self._retry) or ""

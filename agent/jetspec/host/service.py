@@ -11,7 +11,7 @@ from jetspec.command.unit import Inject, ReadFile, UnitCommand
 from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device
 from jetspec.core.state.effects import Effect
-from jetspec.core.state.observation import UnitView
+from jetspec.core.state.observation import HookView, UnitView
 from jetspec.reasons import Finding, Refusal
 from jetspec.tuning import digest
 
@@ -27,11 +27,27 @@ class UnitReading:
     warnings: tuple[Finding, ...] = ()
 
 
+@dataclass(frozen=True)
+class HookSettings:
+    """All that it takes to run the hooks, and to see an outage to its end with no agent."""
+
+    before_restart: Sequence[str]
+    after_restart: Sequence[str]
+    timeout: float
+    unit: str
+    url: str
+    start_timeout: float
+    outage_seconds: float
+
+
 class Service(Protocol):
     def observe(self, unit: str, inject: Inject) -> UnitReading:
         """It changes nothing."""
 
-    def save_notes(self) -> None:
+    def observe_hooks(self) -> HookView:
+        """It changes nothing either, and is cheap while no hook runs."""
+
+    def save_notes(self, hooks: HookSettings) -> None:
         """Store what the last observation learnt, and a later agent could not."""
 
     def apply(self, effect: Effect, config: Config, device: Device) -> None:

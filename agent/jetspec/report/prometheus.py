@@ -11,10 +11,17 @@ from jetspec.report.document import Status
 
 
 class _StatusCollector(Collector):
-    def __init__(self, status: Status) -> None:
+    def __init__(self, status: Status, instance: str) -> None:
         self._status = status
+        # Prometheus has its own use for the label "instance".
+        self._labels = {"jetspec_instance": instance} if instance else {}
 
     def collect(self) -> Iterator[Metric]:
+        for metric in self._list_metrics():
+            metric.samples = [s._replace(labels=s.labels | self._labels) for s in metric.samples]
+            yield metric
+
+    def _list_metrics(self) -> Iterator[Metric]:
         status, result = self._status, self._status.verification
         info = GaugeMetricFamily(
             "jetspec_status_info", "The phase and the reason.", labels=("phase", "reason")
@@ -60,7 +67,7 @@ class _StatusCollector(Collector):
         )
 
 
-def render_metrics(status: Status) -> bytes:
+def render_metrics(status: Status, instance: str = "") -> bytes:
     registry = CollectorRegistry()
-    registry.register(_StatusCollector(status))
+    registry.register(_StatusCollector(status, instance))
     return generate_latest(registry)

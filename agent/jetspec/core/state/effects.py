@@ -52,7 +52,30 @@ class RemovePreparation:
     """Remove the drop-in that prepares memory for our restarts."""
 
 
-Effect = SetKept | SetOverride | Restamp | Reload | Restart | RemovePreparation
+Why = Literal["trial", "revert"]
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Start the before_restart hook. Only a trial's can refuse."""
+
+    why: Why
+    command: str
+    """What vLLM is to run next, in words."""
+
+    patience: float
+
+
+@dataclass(frozen=True)
+class Conclude:
+    """Start the after_restart hook."""
+
+    result: Literal["serving", "down", "cancelled"]
+
+
+Effect = (
+    SetKept | SetOverride | Restamp | Reload | Restart | RemovePreparation | Announce | Conclude
+)
 
 
 @dataclass(frozen=True)

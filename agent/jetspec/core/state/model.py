@@ -238,6 +238,9 @@ class Live:
     last_dead_invocation: str = ""
     last_failure: Failure | None = None
     drain_since: float | None = None
+    delayed_since: float | None = None
+    """When going back began to wait for a hook."""
+
     reports: dict[str, ModelReport] = field(default_factory=dict)
     fetched: dict[str, Finding | None] = field(default_factory=dict)
     checked_at: float = NEVER

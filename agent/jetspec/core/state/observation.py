@@ -7,7 +7,7 @@ from jetspec.config.model import Config
 from jetspec.core.drafts.catalogue import Catalogue
 from jetspec.core.facts import Deployment, Device, Failure, ModelReport, Probe
 from jetspec.core.ledger.conditions import FIELDS, VERSION, Conditions
-from jetspec.core.state.effects import Work
+from jetspec.core.state.effects import Why, Work
 from jetspec.core.state.model import Identity, Kept
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.reasons import Finding
@@ -93,9 +93,31 @@ class UnitView:
     hint: str | None = None
     """For a missing unit: how to make one of what runs on this device."""
 
+    claimed_by: str = ""
+    """The unit of another agent, which manages this one. Nothing else is then known of it."""
+
     @property
     def runs_unproven(self) -> bool:
         return self.stamp is not None and self.stamp.kind == "trial" and self.state != "stopped"
+
+
+@dataclass(frozen=True)
+class HookView:
+    """How far the hooks of the latest outage have come."""
+
+    available: bool = False
+    """The service manager can run hooks."""
+
+    stage: Literal["idle", "asking", "open", "closing"] = "idle"
+    """asking: before_restart runs. open: after_restart is owed. closing: that runs."""
+
+    why: Why = "trial"
+    invocation: str = ""
+    """Of the unit, when before_restart was started."""
+
+    since: float = 0.0
+    refusal: str | None = None
+    """How before_restart last failed, until it has another answer."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +171,10 @@ class Observation:
 
     reinstalled: bool = False
     """Our drop-ins went with the package, since the agent last ran."""
+
+    hook: HookView = field(default_factory=HookView)
+    other_trial: str | None = None
+    """The unit of another agent on this device, whose turn it is to run trials."""
 
     retry: str = ""
     abort: str = ""

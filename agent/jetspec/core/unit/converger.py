@@ -18,7 +18,7 @@ from jetspec.core.state.effects import (
 )
 from jetspec.core.state.model import Intent, Kept, State, update_live
 from jetspec.core.state.observation import Observation, Stamp, UnitView
-from jetspec.core.unit import activity
+from jetspec.core.unit import activity, hooks
 from jetspec.core.unit.drain import begin_drain, is_drain_over, is_drained
 from jetspec.core.unit.position import find_kept, find_running
 from jetspec.core.unit.tracking import count_restart
@@ -103,10 +103,13 @@ def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | N
     if state.is_resting:
         state = activity.leave(state)
     if state.trial is None:
+        state = hooks.begin_delay(state, obs.now)
+        if hooks.delays_going_back(state, obs):
+            return state, hooks.announce_going_back(state, obs)
         state = begin_drain(state, obs.now)
         if not (is_drained(state, obs) or is_drain_over(state, obs)):
             return state, None
-    state = count_restart(update_live(state, drain_since=None), obs.now)
+    state = count_restart(update_live(hooks.end_delay(state), drain_since=None), obs.now)
     state = activity.note_restart(state, Intent(wanted, unit.invocation, obs.now))
     return state, _restart(state, obs, wanted)
 

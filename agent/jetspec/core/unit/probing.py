@@ -61,11 +61,13 @@ def find_pause(state: State, obs: Observation, working: bool) -> float:
     """How long the loop may sleep. A file, a probe or a result wakes it sooner."""
     if obs.settling or (_is_moving(state) and not working):
         return EAGER_SECONDS
-    if working or obs.unit.state in ("stopping", "launching"):
+    if working or obs.hook.stage != "idle" or obs.unit.state in ("stopping", "launching"):
         return 1.0
     if obs.unit.state != "up":
         return IMPATIENT_SECONDS if obs.unit.state == "dead" else LONGEST_PAUSE
     due = state.live.health.probed_at + find_probe_interval(state, obs) - obs.now
+    asks_again = obs.hook.since + obs.config.verify.watch_interval - obs.now
+    due = min(due, asks_again) if obs.hook.refusal and asks_again > 0 else due
     # A probe that is overdue is under way.
     return min(due, LONGEST_PAUSE) if due > 0 else IMPATIENT_SECONDS
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,7 +15,8 @@ from jetspec.core.state.format1 import migrate_kept
 from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import Stamp
 from jetspec.host.files import read_text, remove_file
-from jetspec.host.locations import Locations
+from jetspec.host.leases import Lease
+from jetspec.host.locations import Locations, aim_commands, name_agent
 from jetspec.host.store import FORMAT_VERSION
 from jetspec.host.systemd import scripts
 from jetspec.host.systemd.unitfiles import OUR_PREFIX
@@ -25,7 +27,7 @@ BOOT = f"{OUR_PREFIX}0-boot.conf"
 KEPT = f"{OUR_PREFIX}1-kept.conf"
 TRIAL = f"{OUR_PREFIX}2-trial.conf"
 
-_NOTICE = "# Written by jetspec. Change jetspec.toml instead, or run `jetspec release`."
+_WRITER = re.compile(r"# Written by jetspec(?:@([\w-]+))?\. ")
 _RECORD = "# record: "
 _STAMP_PREFIX = "started-"
 _IN_BACKGROUND = '"$0" "$@" &'
@@ -65,12 +67,22 @@ class Started:
 
 class Dropins:
     def __init__(self, locations: Locations, unit: str) -> None:
+        self._locations, self._lease = locations, Lease(locations, unit)
         self.kept = locations.unit_dir / f"{unit}.d" / KEPT
         self.trial = locations.runtime_unit_dir / f"{unit}.d" / TRIAL
         self.prepare = self.trial.with_name(PREPARE)
         self.boot = self.kept.with_name(BOOT)
         self.container_id = locations.runtime_dir / f"container-{unit}"
         self.stamp = locations.runtime_dir / f"{_STAMP_PREFIX}{unit}"
+
+    def find_other_owner(self) -> str | None:
+        """The other agent that has this unit: by its drop-ins, which last, or else by its lease."""
+        texts = (read_text(path) or "" for path in (self.kept, self.trial, self.prepare, self.boot))
+        writer = next(filter(None, map(_WRITER.match, texts)), None)
+        if writer is None:
+            return self._lease.find_other()
+        owner = name_agent(writer[1] or "")
+        return None if owner == self._locations.agent else owner
 
     def read_started(self) -> Started | None:
         try:
@@ -104,7 +116,7 @@ class Dropins:
         body = asdict(record) | {"kept": _dump_kept(record.kept), "version": FORMAT_VERSION}
         stamping = _format_script(scripts.STAMP, words, optional=record.kind == "kept")
         lines = [
-            _NOTICE,
+            _write_notice(self._locations),
             f"{_RECORD}{json.dumps(body)}",
             f"# files: {record.files}",
             *(f"# watch: {path}" for path in watched),
@@ -118,9 +130,9 @@ class Dropins:
 
 
 def render_prepare(
-    sysroot: Path, drop_caches: bool, need_kib: int, tries: int, for_container: list[str]
+    locations: Locations, drop_caches: bool, need_kib: int, tries: int, for_container: list[str]
 ) -> str:
-    lines = [_NOTICE, "[Service]", *for_container]
+    sysroot, lines = locations.sysroot, [_write_notice(locations), "[Service]", *for_container]
     drop = str(sysroot / "proc/sys/vm/drop_caches") if drop_caches else ""
     words = (str(sysroot / "proc/meminfo"), drop, str(need_kib), str(tries))
     return "\n".join([*lines, _format_script(scripts.PREPARE, words, optional=True)]) + "\n"
@@ -138,10 +150,11 @@ def list_container_directives(container: Container, id_file: Path, lasts: bool) 
     return lines
 
 
-def render_boot(container: Container, id_file: Path) -> str:
+def render_boot(locations: Locations, container: Container, id_file: Path) -> str:
     """The engine would start a trial's container again after a power cut. While this drop-in is
     there, the generator has the boot start the unit, which replaces that container."""
-    return f"{_NOTICE}\n[Service]\nExecStartPre={_format_removal(container, id_file)}\n"
+    removal = _format_removal(container, id_file)
+    return f"{_write_notice(locations)}\n[Service]\nExecStartPre={removal}\n"
 
 
 def parse_record(text: str) -> Record | None:
@@ -182,7 +195,7 @@ def remove_dropin(path: Path) -> bool:
 
 
 def list_touched_units(locations: Locations) -> list[str]:
-    """Every unit with a trace of ours, found without the state or the TOML file."""
+    """Every unit with a trace of this instance, found without the state or the TOML file."""
     units = {
         path.parent.name.removesuffix(".d")
         for folder in (locations.unit_dir, locations.runtime_unit_dir)
@@ -191,7 +204,14 @@ def list_touched_units(locations: Locations) -> list[str]:
     with suppress(OSError):
         names = os.listdir(locations.runtime_dir)  # noqa: PTH208 (the stamps point nowhere)
         units |= {n.removeprefix(_STAMP_PREFIX) for n in names if n.startswith(_STAMP_PREFIX)}
-    return sorted(units)
+    return sorted(unit for unit in units if not Dropins(locations, unit).find_other_owner())
+
+
+def _write_notice(locations: Locations) -> str:
+    """It also tells the instances whose drop-in this is."""
+    writer, name = locations.agent.removesuffix(".service"), locations.instance or "jetspec"
+    notice = f"# Written by {writer}. Change {name}.toml instead, or run `jetspec release`."
+    return aim_commands(notice, locations.instance)
 
 
 def _read_body(text: str) -> Any:

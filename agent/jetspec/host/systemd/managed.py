@@ -11,6 +11,8 @@ from jetspec.command.unit import Inject
 from jetspec.config.model import Config
 from jetspec.core.facts import Device
 from jetspec.core.state.effects import (
+    Announce,
+    Conclude,
     Effect,
     Reload,
     RemovePreparation,
@@ -20,9 +22,10 @@ from jetspec.core.state.effects import (
     SetOverride,
 )
 from jetspec.core.state.model import Kept
+from jetspec.core.state.observation import HookView
 from jetspec.host.files import check_room, read_text, write_file
 from jetspec.host.locations import Locations
-from jetspec.host.service import UnitReading
+from jetspec.host.service import HookSettings, UnitReading
 from jetspec.host.systemd.dropins import (
     Dropins,
     list_container_directives,
@@ -31,6 +34,7 @@ from jetspec.host.systemd.dropins import (
     render_boot,
     render_prepare,
 )
+from jetspec.host.systemd.hooks import Hooks
 from jetspec.host.systemd.manager import SystemdError, check_reload_room
 from jetspec.host.systemd.recovery import recover_units
 from jetspec.host.systemd.survey import Survey
@@ -45,6 +49,8 @@ class ManagedUnit:
     def __init__(self, locations: Locations) -> None:
         self._locations = locations
         self._survey = Survey(locations, "")
+        self._hooks = Hooks(locations)
+        self._invocation = ""
         self._dirty = False
         self._locked_until = 0.0
 
@@ -53,7 +59,7 @@ class ManagedUnit:
         if first:
             self._survey = Survey(self._locations, unit)
         reading = self._survey.look(inject)
-        view = reading.view
+        view, self._invocation = reading.view, reading.view.invocation
         if not view.edited and view.state != "missing":
             self._dirty |= self._is_loaded_wrong(reading, first)
         locked = view.kept_locked or time.monotonic() < self._locked_until
@@ -62,8 +68,12 @@ class ManagedUnit:
         left = [each for each in others if Dropins(self._locations, each).kept.exists()]
         return replace(reading, view=view, warnings=(*reading.warnings, *map(_explain_left, left)))
 
-    def save_notes(self) -> None:
+    def observe_hooks(self) -> HookView:
+        return self._hooks.observe()
+
+    def save_notes(self, hooks: HookSettings) -> None:
         survey = self._survey
+        self._hooks.note_settings(hooks)
         survey.edits.save()
         if container := survey.containers.current:
             with suppress(OSError):
@@ -95,6 +105,10 @@ class ManagedUnit:
                 self._reload()
             case Restart():
                 self._restart(effect, config, device)
+            case Announce():
+                self._hooks.announce(effect, self._invocation)
+            case Conclude():
+                self._hooks.conclude(effect)
 
     def check_room(self) -> None:
         check_room(self._locations.unit_dir)
@@ -113,7 +127,8 @@ class ManagedUnit:
         # systemd makes and removes this link as a unit starts and ends, which saves polling it.
         invocation = self._locations.runtime_unit_dir.parent / "units" / f"invocation:{unit}"
         theirs = map(Path, survey.source.files) if survey.source else ()
-        return [invocation, self._locations.unit_dir / survey.unit, survey.dropins.kept, *theirs]
+        ours = (survey.dropins.kept, self._hooks.stage)
+        return [invocation, self._locations.unit_dir / survey.unit, *ours, *theirs]
 
     def _set_dropin(self, path: Path, text: str | None) -> None:
         if text is None:
@@ -127,7 +142,7 @@ class ManagedUnit:
         survey = self._survey
         container = survey.source.launch.container if survey.source else None
         if container and container.restarts:
-            text = render_boot(container, survey.dropins.container_id)
+            text = render_boot(self._locations, container, survey.dropins.container_id)
             self._set_dropin(survey.dropins.boot, text)
 
     def _is_loaded_wrong(self, reading: UnitReading, first: bool) -> bool:
@@ -177,7 +192,7 @@ class ManagedUnit:
             lasts = survey.properties["RemainAfterExit"] or not container.detached
             for_container = list_container_directives(container, survey.dropins.container_id, lasts)
         return render_prepare(
-            self._locations.sysroot,
+            self._locations,
             drop_caches=device.board != "unknown" or bool(device.l4t)
             if setting == "auto"
             else setting,

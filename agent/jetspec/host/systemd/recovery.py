@@ -12,10 +12,11 @@ from jetspec.host.systemd.dropins import (
     read_record,
     remove_dropin,
 )
+from jetspec.host.systemd.hooks import Hooks
 from jetspec.host.systemd.journal import Journal
-from jetspec.host.systemd.lifecycle import Lifecycle
+from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.manager import Systemd, SystemdError
-from jetspec.host.systemd.transient import stop_transient
+from jetspec.host.systemd.transient import name_transient, stop_transient
 
 
 def recover_units(locations: Locations) -> list[str]:
@@ -23,7 +24,7 @@ def recover_units(locations: Locations) -> list[str]:
     if (locations.runtime_dir / "fetch.env").exists():
         # A download that will not stop must not keep an unproven command in force.
         with suppress(OSError, SystemdError):
-            stop_transient(Systemd(locations.user))
+            stop_transient(Systemd(locations.user), name_transient(locations, "fetch"))
             (locations.runtime_dir / "fetch.env").unlink()
     return _visit_all(list_touched_units(locations), lambda unit: _recover_unit(locations, unit))
 
@@ -84,16 +85,25 @@ def _recover_unit(
     # A run that was cut short may have removed the file, and not told systemd.
     if had_trial or reload or (str(dropins.kept) in loaded and not dropins.kept.exists()):
         systemd.reload()
-    life = Lifecycle(Journal(locations.user)).read_life(systemd.read_unit(unit))
+    life = _read_life(systemd, unit)
     started = dropins.read_started()
     stamp = started.stamp if started and started.invocation == life.invocation else None
     unproven = needs_restart(life.state, stamp, kept_token or _find_kept_token(dropins), had_trial)
     if unproven or (evict and stamp and life.state == "up"):
-        systemd.restart(unit, revive=life.state == "dead")
+        kept = read_record(dropins.kept)
+        command = kept.kept.tuning.describe() if kept else "the unit's own command"
+        Hooks(locations).warn_of_recovery(unit, life.invocation, command)
+        # Someone may have stopped it while the hook ran.
+        dead = life.state == "dead" and _read_life(systemd, unit).state == "dead"
+        systemd.restart(unit, revive=dead)
         return True
     if stamp and stamp.kind == "trial" and life.state == "up":
         dropins.mark_proven()
     return False
+
+
+def _read_life(systemd: Systemd, unit: str) -> Life:
+    return Lifecycle(Journal(systemd.user)).read_life(systemd.read_unit(unit))
 
 
 def _find_kept_token(dropins: Dropins) -> str | None:

@@ -28,7 +28,7 @@ _UNREADABLE = Stamp("trial", "")
 
 class Survey:
     def __init__(self, locations: Locations, unit: str) -> None:
-        self.unit = unit
+        self.unit, self._locations = unit, locations
         self.systemd = Systemd(locations.user)
         self.dropins = Dropins(locations, unit)
         self.lifecycle = Lifecycle(Journal(locations.user))
@@ -44,6 +44,10 @@ class Survey:
 
     def look(self, inject: Inject) -> UnitReading:
         properties = self.properties = self.systemd.read_unit(self.unit)
+        # Under any of its names, since an alias has the same process and drop-ins.
+        owners = (Dropins(self._locations, name).find_other_owner() for name in self.list_names())
+        if owner := next(filter(None, owners), None):
+            return UnitReading(UnitView(self.unit, "missing", claimed_by=owner))
         life = self.lifecycle.read_life(properties)
         self._search_path = self._search_path or self.systemd.read_manager("UnitPath")
         self._watched = list_watched(properties, self._search_path)
@@ -105,6 +109,9 @@ class Survey:
         record = Record(kind, kept, files, source.inject, command.lines, variables, source.basis)
         directives = source.build_directives(kept.tuning)
         return self.dropins.render(record, self._watched, directives, [x.path for x in source.logs])
+
+    def list_names(self) -> list[str]:
+        return list(dict.fromkeys((self.unit, *self.properties["Names"])))
 
     def list_loaded(self) -> set[str]:
         """Our drop-ins that systemd has in force, and not the generator's stand-ins for them."""

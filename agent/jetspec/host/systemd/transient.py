@@ -12,13 +12,12 @@ from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
 from jetspec.host.systemd.manager import Systemd, SystemdError
 
-UNIT = "jetspec-fetch.service"
-
 
 class _Transient(subprocess.Popen[bytes]):
     """The program is systemd's child, so ending its client would leave it running."""
 
     systemd: Systemd
+    unit: str
     variables: Path
 
     def wait(self, timeout: float | None = None) -> int:
@@ -27,15 +26,19 @@ class _Transient(subprocess.Popen[bytes]):
         return code
 
     def terminate(self) -> None:
-        stop_transient(self.systemd)
+        stop_transient(self.systemd, self.unit)
         super().terminate()
+
+
+def name_transient(locations: Locations, job: str) -> str:
+    return "-".join(filter(None, ("jetspec", job, locations.instance))) + ".service"
 
 
 def spawn_transient(
     locations: Locations, launch: Launch, argv: Sequence[str], environment: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
-    systemd = Systemd(locations.user)
-    stop_transient(systemd)
+    systemd, unit = Systemd(locations.user), name_transient(locations, "fetch")
+    stop_transient(systemd, unit)
     # In a file, since anyone can read a command line or a unit's Environment=.
     variables = locations.runtime_dir / "fetch.env"
     text = format_environment_file(environment)
@@ -50,7 +53,7 @@ def spawn_transient(
         remove = format_optional(*launch.container.client, "rm", "-f", FETCH_CONTAINER)
         properties += [f"ExecStartPre={remove}", f"ExecStopPost={stop}", f"ExecStopPost={remove}"]
     command = ["systemd-run", systemd.scope, "--quiet", "--pipe", "--wait", "--collect"]
-    command += [f"--unit={UNIT}", "--description=Download a draft model for jetspec"]
+    command += [f"--unit={unit}", "--description=Download a draft model for jetspec"]
     command += [f"--property={each}" for each in properties]
     process = _Transient(
         [*command, "--", "/usr/bin/env", *map(escape_literal, argv)],
@@ -58,10 +61,10 @@ def spawn_transient(
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-    process.systemd, process.variables = systemd, variables
+    process.systemd, process.unit, process.variables = systemd, unit, variables
     return process
 
 
-def stop_transient(systemd: Systemd) -> None:
+def stop_transient(systemd: Systemd, unit: str) -> None:
     with suppress(SystemdError):
-        systemd.control("stop", UNIT)
+        systemd.control("stop", unit)
