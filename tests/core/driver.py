@@ -11,6 +11,7 @@ from jetspec.core.state.observation import Done, Observation, Probed
 from jetspec.core.summary import summarize_decision
 from jetspec.host.models.catalogue import read_catalogue
 from jetspec.reasons import Finding, Reason
+from tests.core.hooks import TURN_SECONDS, Runner
 from tests.core.oracle import Oracle
 from tests.core.world import WORKLOADS, World
 
@@ -42,7 +43,7 @@ class Driver:
         self.seen = {}
         """Fields of the observation that the world does not model."""
         self.free_gib = lambda tuning: 20.0
-        self.oracle = Oracle(self.world)
+        self.oracle, self.runner = Oracle(self.world), Runner(self.world)
         self.summary = self.decision = None
         self.edit(**tables)
         self.start_agent()
@@ -82,6 +83,7 @@ class Driver:
 
     def cut_power(self):
         self.world.reboot()
+        self.runner.reboot()
         self.oracle.note_disturbance()
         self.oracle.check_in_force()
         self.start_agent()
@@ -100,6 +102,7 @@ class Driver:
         if decision.effect:
             self.oracle.note_effect(decision, obs)
             self.world.apply(decision.effect)
+            self.runner.apply(decision.effect, obs)
             self.oracle.check_durable()
         self._die("after", decision)
         self.effects += decision.effect is not None
@@ -109,9 +112,14 @@ class Driver:
             self.probed = Probed(look.invocation, self.world.probe(look.generate))
         self.summary = summarize_decision(decision, obs)
         self.oracle.check_summary(self.summary, decision, obs)
+        self.runner.check(decision, self.summary, obs)
+        most_seconds = min(most_seconds, TURN_SECONDS) if self.hook_runs() else most_seconds
         hurried = decision.effect or (self.probed and self.probed.probe.state != "down")
         drains = decision.state.live.drain_since is not None
         self.world.advance(0.5 if hurried or (drains and not self.world.busy) else most_seconds)
+
+    def hook_runs(self):
+        return self.runner.view.stage in ("asking", "closing")
 
     def settle(self, turns=400):
         """Until it has been at rest for a few turns; returns the standing."""
@@ -121,6 +129,8 @@ class Driver:
             resting = self.summary.phase in ("settled", "paused", "waiting")
             # Busy must pass too, once the traffic has: it is looked at every few seconds.
             passing = STARTS if self.world.busy else {*STARTS, Reason.BUSY}
+            if self.runner.manner == "allows":
+                passing = {*passing, Reason.DEFERRED}
             starting = self.summary.phase == "waiting" and self.summary.finding.reason in passing
             calm = calm + 1 if resting and not starting else 0
             if calm == 3:
@@ -156,6 +166,7 @@ class Driver:
             deployment=world.describe(),
             blocker=FULL if self.disk_full or world.read_only else None,
             reinstalled=reinstalled,
+            hook=self.runner.observe(),
             retry=self.retry,
             abort=self.abort,
             release=self.release,

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver, Killed
+from tests.core.hooks import HOOKS, MANNERS
 from tests.core.world import FATES, MOODS, SPEEDS, WORKLOADS, World
 
 HISTORIES = int(os.environ.get("JETSPEC_HISTORIES", "300"))
@@ -40,6 +41,7 @@ tables = {
     "service": service,
     "verify": st.sampled_from([{}, {}, {"on_marginal": "keep"}, {"min_throughput_gain": 0.7}]),
     "workload": st.sampled_from([{}, {}, {}, *({"output_tokens": n} for n in WORKLOADS)]),
+    "hooks": st.sampled_from([{}, HOOKS]),
     "paused": st.sampled_from([False] * 7 + [True]),
 }
 files = st.fixed_dictionaries(tables)
@@ -127,6 +129,10 @@ def set_mood(driver, mood):
         driver.world.mood = mood
 
 
+def set_manner(driver, manner):
+    driver.runner.manner = manner
+
+
 def delay_gpu(driver):
     driver.world.gpu_back_at = driver.world.now + 400
     driver.cut_power()
@@ -173,6 +179,7 @@ EVENTS = {
     "full disk": lambda d: toggle(d, "disk_full"),
     "read-only disk": lambda d: toggle(d.world, "read_only"),
     "lose the state": lose_state,
+    **{f"the hook {each}": partial(set_manner, manner=each) for each in MANNERS},
     "retry": lambda d: d.ask_retry(),
     "abort": lambda d: setattr(d, "abort", str(d.world.now)),
     "release": lambda d: setattr(d, "release", ""),
@@ -201,9 +208,10 @@ def survive(driver, act):
 @settings(
     max_examples=HISTORIES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-@given(draw_world(), files, steps)
-def test_the_promises_hold_through_any_history(world, file, steps):
+@given(draw_world(), files, st.sampled_from(("allows", *MANNERS)), steps)
+def test_the_promises_hold_through_any_history(world, file, manner, steps):
     driver = Driver(world, **file)
+    set_manner(driver, manner)
     for turns, step in steps:
         for turn in range(150 if turns is None else turns):
             survive(driver, driver.turn)
@@ -225,6 +233,11 @@ def test_the_promises_hold_through_any_history(world, file, steps):
         world.mood, world.masked = None, False
         driver.oracle.note_disturbance()
         world.advance(driver.config.verify.watch_interval)
+    if driver.config.hooks.is_set:
+        # Whatever the hook says.
+        driver.settle()
+        driver.oracle.check_in_force()
+    set_manner(driver, "allows")
     for _ in range(8):
         summary = driver.settle()
         if summary.finding.reason is not Reason.OUTSIDE_WINDOW:
@@ -235,10 +248,10 @@ def test_the_promises_hold_through_any_history(world, file, steps):
     assert summary.phase != "waiting" or summary.finding.reason is Reason.UNIT_EDITED
     if summary.health == 2 or world.process.fate == "hangs":
         return
-    # ...where no remark in the file, restart of the agent or length of time costs anything.
-    starts = len(world.starts)
-    driver.saves += 1
+    # ...where no edit of the hooks, restart of the agent or length of time costs anything.
+    starts, runs = len(world.starts), driver.state.runs
+    driver.edit(**{**file, "hooks": {} if file["hooks"] else HOOKS})
     driver.kill_agent()
     pass_weeks(driver)
     assert driver.settle().finding.reason is summary.finding.reason
-    assert len(world.starts) == starts
+    assert (len(world.starts), driver.state.runs) == (starts, runs)

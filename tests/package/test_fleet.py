@@ -1,4 +1,7 @@
-"""The playbook against three containers. The second is slower with speculation, and rejects it."""
+"""The playbook against three containers. The canary searches, and the others get its export.
+
+The second is slower with speculation, and rejects it.
+"""
 
 import json
 import os
@@ -14,6 +17,8 @@ from tests.harness.tiers import REPO
 from tests.package.device import SLOW, SPECULATE, list_starts
 
 pytestmark = pytest.mark.package
+
+SEARCH = SPECULATE.replace("num_speculative_tokens = 3\n", "") + "\n[service]\nmax_restarts = 3\n"
 
 
 def write_ssh(path, boxes):
@@ -42,7 +47,8 @@ def test_a_rejection_stops_the_rollout_and_a_second_run_changes_nothing(
             "ansible_pipelining": True,
             "jetspec_version": __version__,
             "jetspec_package_dir": str(build_deb().parent),
-            "jetspec_config": SPECULATE,
+            "jetspec_config": SEARCH,
+            "jetspec_search_on_canary": True,
         } | variables
         inventory = tmp_path / "inventory.json"
         group = {"hosts": dict.fromkeys(boxes), "vars": variables}
@@ -69,15 +75,14 @@ def test_a_rejection_stops_the_rollout_and_a_second_run_changes_nothing(
     lenient = {"jetspec_accepted_reasons": ["Passed", "NoGain"]}
     assert roll_out(**lenient) == ({"last"}, set())
     assert roll_out(**lenient) == (set(), set())
-    assert roll_out("--check", "--limit=canary", jetspec_config="paused = true") == (
-        {"canary"},
-        set(),
-    )
+    alike = {"jetspec_config": SEARCH, "jetspec_search_on_canary": False}
+    assert roll_out("--check", "--limit=canary,last", **alike) == ({"last"}, set())
     assert roll_out(jetspec_config="[speculation]\nenabeld = true\n") == (set(), {"canary"})
 
-    assert {box.read(CONFIG) for box in boxes.values()} == {SPECULATE}
-    assert [list_starts(box) for box in boxes.values()] == [
-        [False, True],
-        [False, True, False],
-        [False, True],
-    ]
+    canary, slow, last = boxes.values()
+    export = canary.run("jetspec", "export").stdout
+    assert [box.read(CONFIG) for box in boxes.values()] == [SEARCH, export, export]
+    found, verified = (read_status(box)["service"]["speculative_config"] for box in (canary, last))
+    assert (verified, read_status(last)["reason"]) == (found, "Passed")
+    assert len(list_starts(canary)) > 2
+    assert (list_starts(slow), list_starts(last)) == ([False, True, False], [False, True])

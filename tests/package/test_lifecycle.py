@@ -76,6 +76,35 @@ def test_install_keep_upgrade_reboot_remove_purge(make_device, build_deb):
     assert box.show("vllm", "InvocationID") == vllm
 
 
+def test_instances_are_upgraded_removed_and_purged_too(make_device, build_deb):
+    box = make_device()
+    install_package(box, build_deb())
+    box.write("/etc/jetspec/llm.toml", SPECULATE)
+    box.write("/etc/jetspec/idle.toml", 'service.unit = "other"\n')
+    box.sh("systemctl disable --now jetspec; systemctl enable --now jetspec@llm")
+    box.run("systemctl", "start", "jetspec@idle")
+    wait = ("jetspec", "wait", "--instance", "llm", "--timeout", "90")
+    box.run(*wait)
+    dropins, units = list_dropins(box), ("jetspec@llm", "jetspec@idle")
+    agents = {box.show(unit, "InvocationID") for unit in units}
+
+    install_package(box, build_deb(version=NEXT_VERSION))
+    assert agents.isdisjoint(box.show(unit, "InvocationID") for unit in units)
+    assert [box.show(unit, "ActiveState") for unit in units] == ["active", "active"]
+    box.run(*wait)
+
+    assert box.run("dpkg", "--remove", "jetspec").stderr == ""
+    assert [box.show(unit, "ActiveState") for unit in units] == ["inactive", "inactive"]
+    assert list_dropins(box) == []
+    install_package(box, build_deb(version=NEXT_VERSION))
+    box.run(*wait)
+    assert (list_starts(box), list_dropins(box)) == ([False, True], dropins)
+
+    box.run("dpkg", "--purge", "jetspec")
+    yours = {"/etc/jetspec", "/etc/jetspec/llm.toml", "/etc/jetspec/idle.toml"}
+    assert set(list_leftovers(box)) <= yours and box.exists("/etc/jetspec/llm.toml")
+
+
 @pytest.mark.parametrize("change", ["upgrade", "remove"])
 def test_the_last_good_command_comes_back_mid_trial(make_device, build_deb, change):
     box = make_device()

@@ -3,3 +3,4 @@ jetspec_package_dir: "{{ playbook_dir }}/../../dist"
 jetspec_prompts: ""
 jetspec_accepted_reasons: [Observing, Applied, Passed]
 jetspec_wait_minutes: 180
+jetspec_search_on_canary: false

@@ -23,3 +23,6 @@ argument_specs:
       jetspec_wait_minutes:
         type: int
         description: How long one device may take to settle.
+      jetspec_search_on_canary:
+        type: bool
+        description: Give jetspec_config to the first device only, and its export to the others.

@@ -1,0 +1,5 @@
+jetspec_canary: "{{ ansible_play_hosts_all[0] }}"
+jetspec_follows_canary: "{{ jetspec_search_on_canary | bool and inventory_hostname != jetspec_canary }}"
+jetspec_canary_export: "{{ hostvars[jetspec_canary].jetspec_export | default({}) }}"
+jetspec_has_file: "{{ not jetspec_follows_canary or jetspec_canary_export.rc | default(1) == 0 }}"
+jetspec_file: "{{ jetspec_canary_export.stdout ~ '\n' if jetspec_follows_canary else jetspec_config }}"
