@@ -5,6 +5,7 @@ jetsons:
     third.example.org:
   vars:
     jetspec_version: 0.1.0
+    jetspec_search_on_canary: true
     jetspec_config: |
       [speculation]
       enabled = true

@@ -42,6 +42,9 @@ def collect_statuses(box, stop):
 def scrape_node_exporter(box, exporter):
     box.write("/usr/local/bin/node_exporter", Path(exporter).read_bytes(), mode=0o755)
     box.sh(f"mkdir -p {TEXTFILES}; ln -s /run/jetspec/jetspec.prom {TEXTFILES}/")
+    # An instance's file beside it must not clash with it.
+    box.sh("echo 'service.unit = \"other\"' >/etc/jetspec/vlm.toml; systemctl start jetspec@vlm")
+    box.run("ln", "-s", "/run/jetspec/instances/vlm/jetspec.prom", f"{TEXTFILES}/jetspec-vlm.prom")
     options = ["--collector.disable-defaults", "--collector.textfile"]
     options += [
         f"--collector.textfile.directory={TEXTFILES}",
@@ -49,7 +52,9 @@ def scrape_node_exporter(box, exporter):
     ]
     box.run("systemd-run", "--uid=nobody", "node_exporter", *options)
     page = wait_until(lambda: box.fetch("http://127.0.0.1:9100/metrics"), what="node_exporter")
-    return {s.name: s for family in text_string_to_metric_families(page) for s in family.samples}
+    assert 'jetspec_health{jetspec_instance="vlm"} 1' in page
+    samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
+    return {s.name: s for s in samples if not s.labels.get("jetspec_instance")}
 
 
 def test_a_run_as_a_poller_node_exporter_and_nagios_see_it(make_device, build_deb, program):

@@ -3,9 +3,10 @@
 import argparse
 import json
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from jetspec.host.locations import aim_commands
 from jetspec.report.reader import StatusUnreadable, is_stale, read_status
 
 STATES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
@@ -40,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         # A traceback would exit 1, which Nagios takes for a mere warning.
         result = Result(UNKNOWN, f"{path} is not a status that this jetspec knows.", LOOK_AT_AGENT)
+    if result.hint == LOOK_AT_AGENT:
+        result = replace(result, hint=aim_commands(LOOK_AT_AGENT, args.locations.instance))
     if args.json:
         print(json.dumps({"state": STATES[result.code], **asdict(result)}))
     else:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     except Refusal as refusal:
         errors = refusal.findings if isinstance(refusal, InvalidFile) else [refusal.finding]
     else:
-        notes += _list_notes(config)
+        notes += _list_notes(config) + _list_missing_hooks(config)
         prompts = _check_named_files(config, path, args.locations.config, errors, notes)
     if args.json:
         rows = [{"reason": e.reason.value, "message": e.message, "hint": e.hint} for e in errors]
@@ -105,6 +106,16 @@ def _list_notes(config: Config) -> list[str]:
     if asked.enabled and asked.model and not loads_weights(asked.method):
         return [f"speculation.model has no effect, since {asked.method} needs no draft."]
     return []
+
+
+def _list_missing_hooks(config: Config) -> list[str]:
+    """Only a note: the program may be installed after the file, or be hidden from this user."""
+    hooks = {name: getattr(config.hooks, name) for name in ("before_restart", "after_restart")}
+    return [
+        f"hooks.{name} would fail, since {words[0]} is not an executable program here."
+        for name, words in hooks.items()
+        if words and not shutil.which(words[0])
+    ]
 
 
 def _print_result(

@@ -9,6 +9,7 @@ to a kill is therefore only late.
     watch      has the kept command failed, or stopped paying? So does that.
     plan       from the ledger: which command is kept, and what is next?
     converge   which one effect brings the unit nearer the wanted command?
+    hooks      is an outage over, so that after_restart is due?
 
 The wanted command is the trial's while there is a trial, and the kept one otherwise. So an
 unproven command is wanted only while something is proving it, and every way for a trial to end

@@ -16,6 +16,7 @@ Properties = dict[str, Any]
 
 _BUS = "org.freedesktop.systemd1"
 _ROOT = "/org/freedesktop/systemd1"
+_PASSES_RESTART = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf")
 _TIMEOUT = 60.0
 _RELOAD_MIB = 17
 """systemd wants 16 MiB free under /run for a reload, and our own files take a little."""
@@ -73,6 +74,16 @@ class Systemd:
         text = self.control("list-unit-files", *flags) + self.control("list-units", *flags)
         names = {line.split()[0] for line in text.splitlines() if line.strip()}
         return sorted(name for name in names if not name.endswith("@.service"))
+
+    def list_dependents(self, unit: str) -> list[str]:
+        """The running units that systemd restarts with this one, at any remove."""
+        found, queue = {unit}, [self.read_unit(unit)]
+        for properties in queue:
+            for name in {name for link in _PASSES_RESTART for name in properties[link]} - found:
+                found.add(name)
+                if (each := self.read_unit(name))["ActiveState"] not in ("inactive", "failed"):
+                    queue.append(each)
+        return sorted(properties["Id"] for properties in queue[1:])
 
     def reload(self) -> None:
         self.control("daemon-reload")

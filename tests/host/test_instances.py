@@ -1,0 +1,64 @@
+"""What keeps the instances of one device apart."""
+
+from pathlib import Path
+
+import pytest
+
+from jetspec.cli.main import main
+from jetspec.host import leases
+from jetspec.host.leases import TURN, Lease
+from jetspec.host.locations import find_locations
+from jetspec.host.systemd.dropins import Dropins, list_touched_units, render_prepare
+from tests.harness.tiers import REPO
+
+
+@pytest.fixture
+def locate(tmp_path):
+    folders = {name: str(tmp_path / name) for name in ("HOME", "XDG_RUNTIME_DIR")}
+    return lambda instance: find_locations(True, environ=folders, instance=instance)
+
+
+def test_a_lease_has_one_holder_until_it_is_dropped_or_lapses(locate, monkeypatch):
+    plain, vlm = Lease(locate(""), TURN), Lease(locate("vlm"), TURN)
+    assert (vlm.take(), vlm.take(), plain.take()) == (None, None, "jetspec@vlm.service")
+    plain.drop()
+    assert plain.find_other() == "jetspec@vlm.service"
+    vlm.drop()
+    assert (plain.take(), vlm.take()) == (None, "jetspec.service")
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0)
+    assert vlm.take() is None
+
+
+def test_a_drop_in_belongs_to_the_instance_that_wrote_it(locate):
+    released = Dropins(locate(""), "old.service").kept
+    released.parent.mkdir(parents=True)
+    released.write_text((REPO / "tests/formats/1/kept.conf").read_text())
+    prepared = Dropins(locate("vlm"), "vlm.service").prepare
+    prepared.parent.mkdir(parents=True)
+    prepared.write_text(render_prepare(locate("vlm"), False, 0, 1, []))
+    touched = [list_touched_units(locate(name)) for name in ("", "vlm", "vl")]
+    assert touched == [["old.service"], ["vlm.service"], []]
+
+
+@pytest.mark.parametrize("folder", ["systemd", "systemd/user"])
+def test_the_template_is_the_plain_unit_with_a_name(folder):
+    plain, template = (Path(REPO, folder, f"jetspec{at}.service").read_text() for at in ("", "@"))
+    assert template.count(" --instance=%i") == 2
+    assert template.replace(" --instance=%i", "").replace(" (%i)", "") == plain
+
+
+@pytest.mark.parametrize("name", ["", "jetspec", "../x", "a b", "vlm.toml", "x" * 33])
+def test_a_bad_name_is_a_usage_error(name):
+    with pytest.raises(SystemExit) as ended:
+        main(["--instance", name, "status"])
+    assert ended.value.code == 3
+
+
+def test_a_request_reaches_only_an_instance_that_exists(tmp_path, monkeypatch, capsys):
+    for name, path in (("CONFIG", "jetspec.toml"), ("STATE_DIR", "state"), ("RUNTIME_DIR", "run")):
+        monkeypatch.setenv(f"JETSPEC_{name}", str(tmp_path / path))
+    assert (main(["retry", "--instance", "vlm"]), list(tmp_path.iterdir())) == (1, [])
+    (tmp_path / "vlm.toml").write_text("paused = true\n")
+    assert main(["--instance", "vlm", "retry"]) == 0
+    assert list(tmp_path.rglob("retry")) == [tmp_path / "state/instances/vlm/retry"]
+    assert "`jetspec wait --instance vlm`" in capsys.readouterr().out
