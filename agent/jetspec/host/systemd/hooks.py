@@ -29,7 +29,7 @@ class Hooks:
         self._unit = name_transient(locations, "hook")
         self._folder = folder = locations.runtime_dir / "hooks"
         self._job, self._result = folder / "job.json", folder / "result"
-        self.stage = folder / "stage.json"
+        self._stage = folder / "stage.json"
         self._note = folder / "settings.json"
         self._settings: HookSettings | None = None
         self._over: HookView | None = None
@@ -55,6 +55,9 @@ class Hooks:
             refusal = "was cut short" if view.stage == "asking" else None
             view = self._over = replace(view, stage="idle", since=time.monotonic(), refusal=refusal)
         return view
+
+    def list_paths(self) -> list[Path]:
+        return [self._stage] if self._folder.is_dir() else []
 
     def announce(self, effect: Announce, invocation: str) -> None:
         """A hook that cannot be started has failed like any other."""
@@ -97,7 +100,7 @@ class Hooks:
                 time.sleep(0.1)
 
     def _read_view(self) -> HookView:
-        job, stage = _read_json(self._job), _read_json(self.stage)
+        job, stage = _read_json(self._job), _read_json(self._stage)
         if not (job and stage):
             return HookView(available=True)
         view = HookView(True, why=job["variables"]["JETSPEC_WHY"], invocation=job["invocation"])
@@ -126,7 +129,7 @@ class Hooks:
         stop_transient(self._systemd, self._unit)
         self._result.unlink(missing_ok=True)
         write_file(self._job, json.dumps(job).encode(), durable=False)
-        write_file(self.stage, json.dumps(stage).encode(), durable=False)
+        write_file(self._stage, json.dumps(stage).encode(), durable=False)
         command = [
             "systemd-run",
             self._systemd.scope,

@@ -127,7 +127,7 @@ class ManagedUnit:
         # systemd makes and removes this link as a unit starts and ends, which saves polling it.
         invocation = self._locations.runtime_unit_dir.parent / "units" / f"invocation:{unit}"
         theirs = map(Path, survey.source.files) if survey.source else ()
-        ours = (survey.dropins.kept, self._hooks.stage)
+        ours = (survey.dropins.kept, *self._hooks.list_paths())
         return [invocation, self._locations.unit_dir / survey.unit, *ours, *theirs]
 
     def _set_dropin(self, path: Path, text: str | None) -> None:
