@@ -72,12 +72,13 @@ def test_off_a_jetson_there_is_only_a_warning():
             (NEW, container(UPSTREAM_IMAGE), "0.19.0", "refuse"),
             (NEW, container("vllm/vllm-openai:v0.19.1"), None, "refuse"),
             (NEW, container("mirror:5000/vllm/vllm-openai@sha256:ab"), None, "ok"),
-            (NEW, container(ORIN_IMAGE), "0.32.0", "refuse"),
+            (["thor"], container(ORIN_IMAGE), "0.32.0", "refuse"),
+            (["agx-r39"], container(ORIN_IMAGE), "0.19.0", "warn"),
             (NEW + OLD, container("example/my-vllm:1"), "0.32.0", "warn"),
             (["thor"], container(THOR_IMAGE), "0.32.0", "warn"),
             (["agx-r39", *OLD], container(THOR_IMAGE), "0.32.0", "refuse"),
             (OLD, container(ORIN_IMAGE), "0.16.0", "ok"),
-            (OLD, container(UPSTREAM_IMAGE), "0.32.0", "refuse"),
+            (OLD, container(UPSTREAM_IMAGE), "0.32.0", "warn"),
             (OLD, NATIVE, "0.32.0", "warn"),
             (OLD, Deployment(runtime="hidden"), "0.16.0", "warn"),
         ]
@@ -91,9 +92,7 @@ def test_runtime(name, deployment, version, result):
     assert_result(judge("runtime", want(force=True), *facts), forced, Reason.WRONG_RUNTIME)
 
 
-@pytest.mark.parametrize(
-    ("l4t", "result"), [("38.9.0", "refuse"), ("39.0.0", "ok"), (None, "warn")]
-)
+@pytest.mark.parametrize(("l4t", "result"), [("38.9.0", "warn"), ("39.0.0", "ok"), (None, "warn")])
 def test_upstream_suits_an_orin_from_r39(l4t, result):
     check = judge("runtime", want(), Device("orin-agx", l4t), container(UPSTREAM_IMAGE))
     assert_result(check, result, Reason.WRONG_RUNTIME)
@@ -203,5 +202,5 @@ def test_no_means_to_download_matters_only_for_a_draft_on_the_hub(asked, result)
 
 
 def test_batch_limit():
-    versions = ["0.20.2", "0.31.9", "0.32.0+cpu", "1.0", None, "dev"]
-    assert [v for v in versions if has_batch_limit(v)] == ["0.32.0+cpu", "1.0"]
+    versions = ["0.20.2", "0.23.9", "0.24.0+cpu", "1.0", None, "dev"]
+    assert [v for v in versions if has_batch_limit(v)] == ["0.24.0+cpu", "1.0"]

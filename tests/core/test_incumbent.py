@@ -2,6 +2,7 @@
 
 import pytest
 
+from jetspec.core.drafts.catalogue import Catalogue, Entry
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -17,18 +18,19 @@ BACK = ("dflash", 15, 0.8)
 
 
 def run_auto(fates, own=DFLASH, **tables):
-    """The served model has a published EAGLE-3 head, which is tried first."""
+    """The served model has one published draft, an EAGLE-3 head."""
     world = World(lambda tuning: fates.get(tuning.method, "plain"), own)
-    world.model = "Qwen/Qwen3-8B"
-    return Driver(world, speculation=AUTO, **tables)
+    driver = Driver(world, speculation=AUTO, **tables)
+    driver.seen = {"catalogue": Catalogue((Entry("eagle3", HEAD, (world.model,)),))}
+    return driver
 
 
 def test_the_units_own_setting_wins_with_no_drop_in():
-    driver = run_auto({"dflash": "faster", "eagle3": "fast"})
+    driver = run_auto({"dflash": "fast", "eagle3": "marginal"})
     assert settle(driver) is Reason.PASSED
     assert list_restarts(driver) == [OWN, ("eagle3", 5, 0.8), BACK]
     assert driver.world.kept is None
-    assert driver.state.run.outcome.verdict.verification.throughput_gain == 3.2
+    assert driver.state.run.outcome.verdict.verification.throughput_gain == 0.6
 
 
 def test_a_faster_method_replaces_the_units_own():
@@ -50,7 +52,9 @@ def test_what_runs_is_measured_before_any_restart():
 
 def test_a_pass_is_not_kept_in_place_of_a_faster_command_that_fails_under_load():
     driver = run_auto({"dflash": "overloaded", "eagle3": "fast"}, service={"max_restarts": 3})
-    assert settle(driver) is Reason.NO_GAIN
+    driver.world.shown = {"version": "0.20.2"}  # It has no batch limit to try first.
+    assert settle(driver) is Reason.LOAD_REGRESSION
+    assert list_restarts(driver) == [OWN, ("eagle3", 5, 0.8), BACK]
     assert (driver.world.process.tuning, driver.world.kept) == (DFLASH, None)
 
 

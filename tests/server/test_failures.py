@@ -53,6 +53,12 @@ def test_real_failures(name, reason, remedy, share, quoted, indented):
     assert failure.finding.hint
 
 
+def test_a_workers_own_error_is_quoted_and_not_one_of_its_shutdown():
+    failure = read_failure((RECORDINGS / "0.20.0/start-warm-up-crash.log").read_text(), 1, None)
+    assert failure.finding.reason is Reason.CRASHED
+    assert failure.line.startswith("TypeError: _rejection_greedy_sample_kernel_impl")
+
+
 SIMULATED = {
     "share_too_high": (OOM, "lower"),
     "engine_budget": (OOM, "lower"),
@@ -145,6 +151,53 @@ def test_memory_lines(line, remedy, share):
     assert (failure.finding.reason, failure.remedy) == (OOM, remedy)
     assert (failure.line, failure.fitting_share) == (line, share)
     assert "jetson-inference-mem-tune" in failure.finding.hint
+
+
+VALIDATING = (
+    "Traceback (most recent call last):\n"
+    '  File "vllm/engine/arg_utils.py", line 1, in create_engine_config\n    config = VllmConfig(\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason", "remedy"),
+    [
+        ("ValueError: max_num_seqs (256) exceeds available Mamba cache blocks (90).", OOM, "raise"),
+        ("ValueError: Cannot auto-fit max_model_len: not enough GPU memory", OOM, "raise"),
+        ("ValueError: A new sentence. Try increasing `gpu_memory_utilization`.", OOM, "raise"),
+        ("ValueError: A new sentence. Decrease --gpu-memory-utilization.", OOM, "lower"),
+        ("RuntimeError: GPU driver error 2: out of memory", OOM, "lower"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling it", OOM, "lower"),
+        (
+            "CalledProcessError: Command '['ninja', '-v']' returned non-zero exit status 137.",
+            OOM,
+            "lower",
+        ),
+        (
+            "ValueError: MTP speculative decoding layer 4 weights missing from checkpoint.",
+            DRAFT,
+            "back",
+        ),
+        ("pydantic_core.ValidationError: 1 validation error for VllmConfig", REJECTED, "back"),
+        ("NotImplementedError: Unsupported speculative method: 'mtp'", REJECTED, "back"),
+        ("RuntimeError: Model does not support EAGLE3 interface", REJECTED, "back"),
+        ("ModuleNotFoundError: No module named 'arctic_inference'", REJECTED, "back"),
+        (
+            "ValueError: moe_backend='marlin' is not supported for unquantized MoE.",
+            REJECTED,
+            "back",
+        ),
+        (VALIDATING + "KeyError: 'a sentence that no release has had'", REJECTED, "back"),
+        (VALIDATING + "OSError: the hub could not be reached", Reason.CRASHED, "back"),
+        ("RuntimeError: CUDA error: operation not supported", Reason.CRASHED, "back"),
+        ("ImportError: no optional kernels\nKeyError: 'x'", Reason.CRASHED, "back"),
+    ],
+    ids=range(17),
+)
+def test_a_failed_start_is_read_by_its_kind(ending, reason, remedy):
+    failure = read_failure(STARTING + ending, 1, None)
+    assert (failure.finding.reason, failure.remedy) == (reason, remedy)
+    assert failure.line in ending
 
 
 def test_a_short_cache_gives_a_share_once_the_total_is_known():

@@ -28,7 +28,7 @@ def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) 
     """A problem's message is a clause, like a verdict's, and never quotes a prompt."""
     began = time.monotonic()
     # Both sides must be measured at the same load.
-    admitted = job.baseline and job.baseline.admitted
+    admitted = job.baseline.admitted if job.baseline else None
     plan = Plan(job.workload, job.verify, job.baseline, job.full, job.soundness_only, admitted)
     try:
         with open_client(job.endpoint, job.stall_seconds) as client:
@@ -143,9 +143,7 @@ def _warn(job: MeasureJob, session: Session) -> list[Finding]:
         message = "The server has no metrics, so other traffic and acceptance could not be seen."
         warnings.append(Finding(Reason.NO_METRICS, message, "Remove --disable-log-stats."))
     if admitted := session.plan.admitted:
-        message = (
-            f"The server admits only {admitted} requests at once, so no higher load was tried."
-        )
+        message = f"The server's queue holds only {admitted} at once, so no higher load was tried."
         hint = "Raise its --max-num-queued-reqs, or lower verify.load_concurrency."
         warnings.append(Finding(Reason.BUSY, message, hint))
     if session.skipped and job.prompts:

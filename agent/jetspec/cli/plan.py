@@ -5,6 +5,7 @@ import errno
 import json
 import os
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from jetspec.cli.plan_view import show_plan
 from jetspec.cli.views import Document, make_console
@@ -12,6 +13,7 @@ from jetspec.command.redact import describe_command, redact
 from jetspec.command.rewrite import retune_command
 from jetspec.config.file import read_config
 from jetspec.core.forecast import Forecast, forecast_run
+from jetspec.core.ledger.conditions import JUDGING
 from jetspec.core.rules.guards import Check
 from jetspec.core.state.effects import CheckModels
 from jetspec.core.state.model import State
@@ -23,7 +25,7 @@ from jetspec.daemon.observer import Observer
 from jetspec.daemon.state_file import open_store
 from jetspec.host.files import read_text
 from jetspec.host.locations import Locations
-from jetspec.host.models.check import check_model
+from jetspec.host.models.check import check_models
 from jetspec.host.service import UnitReading
 from jetspec.host.store import Corrupt, TooNew
 from jetspec.host.systemd.survey import Survey
@@ -33,25 +35,31 @@ from jetspec.server.probe import probe_server
 from jetspec.tuning import Tuning
 
 PROBE_SECONDS = 10.0
+_THRESHOLDS = {name.removeprefix("verify.") for name in JUDGING} | {"load_concurrency"}
 
-_UNMEASURED = Check("bottleneck", "ok", None, "Judged once the baseline has been measured.")
+_UNMEASURED = Check("bottleneck", "ok", None, "Judged once the baseline has been measured.", False)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="the file to plan; else the one in use"
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.epilog = "It exits 1 if the file would be refused or has been rejected."
 
 
 def run(args: argparse.Namespace) -> int:
     state, warnings = _load_state(args.locations)
-    obs, reading = _look(args.locations)
+    obs, reading = _look(replace(args.locations, config=args.file or args.locations.config))
     state = track_world(state, obs)
     forecast = forecast_run(state, obs)
-    if isinstance(forecast, CheckModels):
-        reports = tuple(check_model(model, reading.launch) for model in forecast.models)
+    # The served model's config and card can show drafts that its name did not.
+    while isinstance(forecast, CheckModels):
+        known = state.live.reports
+        found = check_models(forecast.models, reading.launch)
+        reports = tuple(known.get(report.model, report) for report in found)
         state = track_world(state, replace(obs, done=Done(forecast, reports=reports)))
         forecast = forecast_run(state, obs)
-    assert isinstance(forecast, Forecast)
     plan = _build_plan(state, obs, reading, forecast, warnings)
     if args.json:
         print(json.dumps(plan, indent=2))
@@ -132,7 +140,7 @@ def _build_plan(
         "unit": obs.unit.name,
         "enabled": obs.config.speculation.enabled,
         "rules": [
-            {"rule": check.rule, "result": check.result}
+            {"rule": check.rule, "result": check.result, "judged": check.judged}
             | (note(check.finding) if check.finding else {"reason": None, "hint": None})
             | {"message": redact(check.detail, secrets)}
             for check in checks
@@ -143,12 +151,14 @@ def _build_plan(
                 "model": option.model,
                 "num_speculative_tokens": option.fixed_depth or "auto",
                 "starts_at": depth or option.fixed_depth,
+                "source": option.source,
                 "download": option.needs_fetch and obs.deployment.can_fetch,
                 "refusal": option.refusal and note(option.refusal),
                 "warnings": [*map(note, option.warnings)],
             }
             for option, depth in forecast.options
         ],
+        "thresholds": obs.config.verify.model_dump(include=_THRESHOLDS),
         "command": {"before": describe(forecast.before), "after": describe(forecast.after)},
         "outcome": forecast.outcome and note(forecast.outcome.finding),
         "restarts": {
@@ -157,7 +167,7 @@ def _build_plan(
             "at_most": forecast.restarts_at_most,
         },
         "waits_for": [*map(note, _list_holds(state, obs, forecast))],
-        "warnings": [*map(note, warnings)],
+        "warnings": [*map(note, (*warnings, *obs.catalogue.problems))],
     }
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from jetspec.config.file import InvalidFile, read_api_key, read_config
 from jetspec.config.model import Config
 from jetspec.config.prompts import PromptSet, read_prompts
+from jetspec.host.models.catalogue import read_catalogue
 from jetspec.reasons import Finding, Refusal
-from jetspec.tuning import loads_weights
+from jetspec.tuning import count, loads_weights
 
 _FORMAT_NAMES = {
     "json": "JSON",
@@ -40,6 +41,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         notes += _list_notes(config) + _list_missing_hooks(config)
         prompts = _check_named_files(config, path, args.locations.config, errors, notes)
+    # A copy that is checked elsewhere, as Ansible makes, does not answer for the installed drafts.
+    if path.absolute().parent == args.locations.config.parent:
+        errors += read_catalogue(args.locations.catalogue_dir).problems
     if args.json:
         rows = [{"reason": e.reason.value, "message": e.message, "hint": e.hint} for e in errors]
         result = {"file": str(path), "valid": not errors, "errors": rows, "notes": notes}
@@ -132,7 +136,8 @@ def _print_result(
 
 
 def _print_prompts(prompts: dict[str, Any]) -> None:
-    print(f"The benchmark draws on {prompts['sampled']} of {prompts['total']:,} prompts.")
+    total = count(prompts["total"], "prompt")
+    print(f"The benchmark draws on {prompts['sampled']} of {total}.")
     lengths = "{shortest:,} to {longest:,} characters, {mean:,} on average"
     rows = {
         "format": _FORMAT_NAMES[prompts["format"]],

@@ -142,6 +142,13 @@ def guess_secrets(unit: UnitCommand, read: ReadFile) -> tuple[str, ...]:
     return list_secrets(unit, reader, _survey_leniently(unit, reader)[1])
 
 
+def guess_model(unit: UnitCommand, read: ReadFile) -> str | None:
+    """None unless the unit, or a wrapper that it runs, is seen to start vLLM."""
+    survey = _survey_leniently(unit, Reader(read))[1]
+    model = read_model(survey.flags) if survey else None
+    return model and redact(model, ())
+
+
 def _survey_leniently(unit: UnitCommand, reader: Reader) -> tuple[Context, Survey | None]:
     environment = dict(unit.environment)
     for file in unit.environment_files:
@@ -205,9 +212,9 @@ def _describe(survey: Survey | None, outside: Context, read: ReadFile) -> Launch
 def _check_container(container: Container | None) -> None:
     if container is None or container.is_composed or find_value(container.options, "--name"):
         return
-    if container.detached or container.restarts:
+    if container.restarts:
         raise Unmanageable(
-            "The container has no name and outlives the unit, so each start would add another.",
+            "The container has a restart policy and no name, so each boot would add another.",
             "Add `--name vllm` to the run command, and `docker rm -f vllm` before it.",
         )
 

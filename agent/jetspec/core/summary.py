@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from jetspec.core.drafts.options import Option, is_option
 from jetspec.core.ledger.conditions import holds
 from jetspec.core.ledger.entries import Verdict
 from jetspec.core.loop import Decision
 from jetspec.core.run.checks import check_baseline, check_service, find_options
 from jetspec.core.run.regression import find_regression
 from jetspec.core.run.situation import Situation, describe_situation
+from jetspec.core.run.untried import warn_of_untried
 from jetspec.core.state.effects import Fetch, Measure
 from jetspec.core.state.model import NEVER, Down, State
 from jetspec.core.state.observation import Observation, UnitView, read_conditions
@@ -121,11 +123,19 @@ def _warn_of_speculation(situation: Situation, measured: bool) -> list[Finding]:
     options = find_options(situation)
     if isinstance(options, list):
         usable = [option for option in options if option.refusal is None]
-        warnings += usable[0].warnings if usable else ()
+        warnings += _find_in_focus(situation, usable).warnings if usable else ()
+        warnings += filter(None, [warn_of_untried(situation, options)])
         if not any(option.model for option in usable):
             # With no draft to download, it is no matter that one could not be.
             warnings = [w for w in warnings if w.reason is not Reason.DRAFT_NOT_FETCHED]
+    warnings += situation.catalogue.problems
     return warnings + [problem for problem in situation.fetched.values() if problem]
+
+
+def _find_in_focus(situation: Situation, options: list[Option]) -> Option:
+    """The one that runs or is kept, else the first."""
+    tunings = [each for each in (situation.running, situation.kept_tuning) if each]
+    return next((o for each in tunings for o in options if is_option(each, o)), options[0])
 
 
 def _describe_motion(decision: Decision, obs: Observation) -> Summary | None:
@@ -184,8 +194,9 @@ def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
         return Summary("measuring", 0, Finding(Reason.PREPARING, "Looking at the server."))
     young = health.ready_at is None and unit.uptime <= obs.config.service.start_timeout
     starting = unit.state == "stopping" or (unit.state != "dead" and young)
-    # Its address is only a guess, so a unit that has never answered there may never do so.
-    if obs.unmanageable and unit.state == "up" and failure is None and state.identity is None:
+    # Where the unit is not even seen to start vLLM, nothing may ever answer at the guessed address.
+    unseen = obs.deployment.model is None and state.identity is None
+    if obs.unmanageable and unseen and unit.state == "up" and failure is None:
         return Summary(phase, 1 if young else 2, obs.unmanageable)
     if starting and failure is None:
         return Summary("waiting", 1, Finding(Reason.STARTING, f"{unit.name} is starting."))

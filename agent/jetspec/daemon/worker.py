@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from jetspec.core.facts import ModelReport
 from jetspec.core.state.effects import CheckModels, Fetch, Measure, Work
 from jetspec.core.state.observation import Done
 from jetspec.daemon.logs import log
-from jetspec.host.models.check import check_model
+from jetspec.host.models.check import check_models
 from jetspec.host.models.fetch import Spawn, fetch_model
 from jetspec.reasons import Finding, Reason
 from jetspec.report.status import Step
@@ -83,6 +84,7 @@ class _Job:
     def __init__(self, work: Work, context: WorkContext, wake: Callable[[], None]) -> None:
         self.work = work
         self.step: Step | None = None
+        self._counted_from = (0.0, 0)
         self.busy = False
         self.done: Done | None = None
         self._context, self._wake = context, wake
@@ -94,6 +96,15 @@ class _Job:
         self._cancelled.set()
         if self._child:
             self._child.kill()
+
+    def _note_step(self, name: str, done: int, total: int | None) -> None:
+        """The time left is at the pace since this count began."""
+        now = time.monotonic()
+        if self.step is None or done < (self.step.done or 0):
+            self._counted_from = (now, done)
+        since, first = self._counted_from
+        left = (now - since) * (total - done) / (done - first) if total and done > first else None
+        self.step = Step(name, done, total, left)
 
     def _run(self) -> None:
         try:
@@ -112,12 +123,12 @@ class _Job:
     def _do(self, work: Work) -> Done:
         launch = self._context.launch
         if isinstance(work, CheckModels):
-            return Done(work, reports=tuple(check_model(model, launch) for model in work.models))
+            return Done(work, reports=check_models(work.models, launch))
         if isinstance(work, Measure):
             return self._measure(work)
 
         def tell(done: int, total: int | None) -> None:
-            self.step = (f"downloading {work.report.model}", done, total)
+            self._note_step(f"downloading {work.report.model}", done, total)
 
         tell(0, work.report.size_bytes)
         with _FETCHING:
@@ -136,7 +147,7 @@ class _Job:
             for line in child.stdout:
                 message = json.loads(line) if line.endswith(b"\n") else {}
                 if progress := message.get("progress"):
-                    self.step = (progress["step"], progress["done"], progress["total"])
+                    self._note_step(progress["step"], progress["done"], progress["total"])
                     self.busy = progress["busy"]
                 elif "result" in message:
                     result = _adapt(MeasureResult).validate_python(message["result"])

@@ -1,4 +1,4 @@
-"""The rules that can be judged before any restart. Those about a draft are in drafts.py."""
+"""The rules that can be judged before any restart. Those about a draft are in drafts/."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,6 +19,8 @@ from jetspec.tuning import loads_weights
 _WARN_STREAMS = 3
 _REFUSE_STREAMS = 8
 _WARN_PREFILL = 0.5
+_STARTING_DEPTHS = {"mtp": 3, "dspark": 4, "dflash": 15}
+"""From NVIDIA's tutorial for Jetson. The other methods start by board."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,12 @@ class Check:
     detail: str
     """One sentence for `plan`, whatever the result."""
 
+    judged: bool = True
+    """False: what it needs is not known, so it objects to nothing."""
 
-def starting_depth(device: Device) -> int:
-    return 5 if device.board == "thor" else 3
+
+def starting_depth(device: Device, method: str = "eagle3") -> int:
+    return _STARTING_DEPTHS.get(method, 5 if device.board == "thor" else 3)
 
 
 def lift_refusal(finding: Finding) -> Finding:
@@ -45,11 +50,15 @@ def check_service(
     deployment: Deployment,
     server: ServerFacts | None,
     clashing_field: str | None = None,
+    last_version: str | None = None,
 ) -> list[Check]:
-    """Rules about speculation apply only when it is asked for: nothing blocks the off switch."""
+    """Rules about speculation apply only when it is asked for: nothing blocks the off switch.
+
+    `last_version` stands in while the server restarts, and so does not say its own.
+    """
     speculation = [
         _check_board(device),
-        _check_runtime(config, device, deployment, server),
+        _check_runtime(config, device, deployment, (server and server.version) or last_version),
         _check_concurrency(config),
         _check_power_mode(device),
         _check_request(config, deployment, server, clashing_field),
@@ -66,7 +75,7 @@ def check_headroom(config: Config, available_gib: float | None) -> Check:
     """`available_gib` is the figure seen while the service ran without speculation."""
     needed = config.memory.min_free_gib
     if available_gib is None:
-        return _ok("headroom", "Available memory without speculation is not known.")
+        return _skip("headroom", "Available memory without speculation is not known.")
     if available_gib >= needed:
         return _ok("headroom", f"{available_gib:.1f} GiB is available; {needed:g} is needed.")
     finding = Finding(
@@ -103,14 +112,14 @@ def _check_board(device: Device) -> Check:
         return _warn("board", Finding(Reason.UNSUPPORTED_BOARD, message))
     name = BOARD_NAMES[device.board]
     if device.board in SMALL_BOARDS:
-        return _ok("board", f"{name} has room only for methods with no weights, such as ngram.")
+        return _ok("board", f"{name} has room only for mtp and for methods with no weights.")
     return _ok("board", f"{name} supports speculative decoding.")
 
 
 def _check_runtime(
-    config: Config, device: Device, deployment: Deployment, server: ServerFacts | None
+    config: Config, device: Device, deployment: Deployment, version: str | None
 ) -> Check:
-    result, message = judge_runtime(device, deployment, server.version if server else None)
+    result, message = judge_runtime(device, deployment, version)
     if result == "ok":
         return _ok("runtime", message)
     finding = Finding(Reason.WRONG_RUNTIME, message, describe_runtime(device))
@@ -136,7 +145,7 @@ def _check_concurrency(config: Config) -> Check:
 def _check_power_mode(device: Device) -> Check:
     mode = device.power_mode
     if mode is None:
-        return _ok("power mode", "The power mode is not known.")
+        return _skip("power mode", "The power mode is not known.")
     if mode.upper() == "MAXN" or mode.upper().startswith("MAXN_"):
         return _ok("power mode", f"The power mode is {mode}.")
     finding = Finding(
@@ -198,7 +207,7 @@ def _check_container(deployment: Deployment) -> Check:
 
 def _check_metrics(config: Config, server: ServerFacts | None) -> Check:
     if server is None:
-        return _ok("metrics", "The server has not answered yet.")
+        return _skip("metrics", "The server has not answered yet.")
     needed = config.verify.source == "traffic" and bool(config.speculation.enabled)
     if server.in_flight is not None and not (needed and server.usage is None):
         return _ok("metrics", "The server publishes its metrics.")
@@ -218,6 +227,10 @@ def _limit_to_speculation(config: Config, check: Check) -> Check:
 
 def _ok(rule: str, detail: str) -> Check:
     return Check(rule, "ok", None, detail)
+
+
+def _skip(rule: str, detail: str) -> Check:
+    return Check(rule, "ok", None, detail, judged=False)
 
 
 def _warn(rule: str, finding: Finding) -> Check:
