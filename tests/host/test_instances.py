@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jetspec.cli.main import main
+from jetspec.cli.main import build_parser, main
 from jetspec.host import leases
 from jetspec.host.leases import TURN, Lease
 from jetspec.host.locations import find_locations
@@ -52,6 +52,10 @@ def test_a_bad_name_is_a_usage_error(name):
     with pytest.raises(SystemExit) as ended:
         main(["--instance", name, "status"])
     assert ended.value.code == 3
+
+
+def test_the_shortest_form_of_image_still_works():
+    assert build_parser("init").parse_args(["init", "--i", "a:b"]).image == "a:b"
 
 
 def test_a_request_reaches_only_an_instance_that_exists(tmp_path, monkeypatch, capsys):

@@ -46,6 +46,8 @@ def test_a_hook_defers_allows_and_encloses_and_cannot_keep_a_rejected_command(bo
     assert "not docked" in deferred["message"]
     wait_until(lambda: len(box.read("/srv/calls").splitlines()) >= 2)
     assert (set(take_calls(box)), scene.count_restarts()) == ({"before|trial||1"}, 0)
+    outage = json.loads(scene.jetspec("plan", "--json").stdout)["outage"]
+    assert (outage["units"], outage["minutes"]["if_rejected"]) == (["app.service"], 16)
     variables = set(box.read("/srv/variables").splitlines())
     assert {"JETSPEC_UNIT=vllm.service", "JETSPEC_OUTAGE_SECONDS=480"} <= variables
 

@@ -48,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--from-container", metavar="NAME", help="do what this container does")
     group.add_argument("--model", help="serve this repo id or folder by NVIDIA's recipe")
     group.add_argument("--image", help="with --model: the image (default: the board's)")
+    # It was short for --image before there was an --instance.
+    group.add_argument("--i", dest="image", help=argparse.SUPPRESS)
     group.add_argument("--host", help="with --model: listen here (default: 127.0.0.1)")
     group.add_argument("--port", type=int, help="with --model: on this port (default: 8000)")
     group.add_argument("--cache", type=Path, metavar="DIR", help="holds huggingface/ (~/.cache)")
@@ -69,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
         name = name or DEFAULT_UNIT
         new = plan_unit(args, name)
         scope = " --user" if user else ""
+        scope += f" --instance {args.locations.instance}" if args.locations.instance else ""
         choice = Choice(name, note=f"Start vLLM with: jetspec init{scope} --unit {name} --now")
     config: Path = args.locations.config
     tables = build_tables(choice.unit, choice.inject, args.enable)
@@ -100,6 +103,10 @@ def run(args: argparse.Namespace) -> int:
         print(f"{config} has settings and is left as it is. A new one would hold:\n\n{settings}")
     if not args.now:
         print(choice.note)
+    if args.locations.instance:
+        print(
+            f"Start its agent with: systemctl{' --user' * user} enable --now {args.locations.agent}"
+        )
     return 0 if after or new or args.now else 1
 
 

@@ -15,10 +15,11 @@ from jetspec.config.file import read_config
 from jetspec.core.forecast import Forecast, forecast_run
 from jetspec.core.ledger.conditions import JUDGING
 from jetspec.core.rules.guards import Check
+from jetspec.core.run.window import estimate_start
 from jetspec.core.state.effects import CheckModels
 from jetspec.core.state.model import State
 from jetspec.core.state.observation import Done, Observation, Probed
-from jetspec.core.summary import describe_missing
+from jetspec.core.summary import describe_claimed, describe_missing
 from jetspec.core.unit.tracking import track_world
 from jetspec.daemon.config_reader import load_config, read_key
 from jetspec.daemon.observer import Observer
@@ -28,6 +29,7 @@ from jetspec.host.locations import Locations
 from jetspec.host.models.check import check_models
 from jetspec.host.service import UnitReading
 from jetspec.host.store import Corrupt, TooNew
+from jetspec.host.systemd.manager import Systemd
 from jetspec.host.systemd.survey import Survey
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.report.records import build_note
@@ -50,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     state, warnings = _load_state(args.locations)
-    obs, reading = _look(replace(args.locations, config=args.file or args.locations.config))
+    obs, reading = _look(args.locations._replace(config=args.file or args.locations.config))
     state = track_world(state, obs)
     forecast = forecast_run(state, obs)
     # The served model's config and card can show drafts that its name did not.
@@ -61,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
         state = track_world(state, replace(obs, done=Done(forecast, reports=reports)))
         forecast = forecast_run(state, obs)
     plan = _build_plan(state, obs, reading, forecast, warnings)
+    plan["outage"] = _estimate_outage(state, args.locations, plan["restarts"])
     if args.json:
         print(json.dumps(plan, indent=2))
     else:
@@ -90,7 +93,9 @@ def _look(locations: Locations) -> tuple[Observation, UnitReading]:
         message = f"systemd still has a drop-in of jetspec's loaded for {unit} that is gone."
         raise Refusal(Reason.NOT_APPLIED, message, "Run `systemctl daemon-reload`.")
     if reading.view.state == "missing":
-        missing = describe_missing(unit)
+        missing = (
+            describe_claimed(reading.view) if reading.view.claimed_by else describe_missing(unit)
+        )
         raise Refusal(missing.reason, missing.message, missing.hint)
     obs, endpoint = Observer(locations).observe(reading, load_config(config), read_key(config))
     probe = probe_server(endpoint, generate=False, timeout=PROBE_SECONDS)
@@ -171,6 +176,15 @@ def _build_plan(
     }
 
 
+def _estimate_outage(state: State, locations: Locations, restarts: dict[str, int]) -> Document:
+    minutes = estimate_start(state.start_seconds) / 60
+    return {
+        "minutes": {case: round(count * minutes, 1) for case, count in restarts.items()},
+        "timed": state.start_seconds is not None,
+        "units": Systemd(locations.user).list_dependents(state.unit),
+    }
+
+
 def _check_unit(obs: Observation, reading: UnitReading) -> list[Check]:
     """What can be said of the command itself."""
     launch, service = reading.launch, obs.config.service
@@ -202,6 +216,9 @@ def _list_holds(state: State, obs: Observation, forecast: Forecast) -> list[Find
         message = f"{unit} has an edit that vLLM has not taken up, and that may change this plan."
         hint = f"Run `systemctl daemon-reload` and `systemctl restart {unit}`, then plan again."
         holds.append(Finding(Reason.UNIT_EDITED, message, hint))
+    if obs.config.hooks.before_restart and forecast.outcome is None and forecast.restarts_if_kept:
+        message = "hooks.before_restart is asked first, and can make a trial wait."
+        holds.append(Finding(Reason.DEFERRED, message))
     if state.trial:
         message = f"{state.trial.candidate.tuning.describe()} is on trial now."
         holds.append(Finding(Reason.MEASURING, message, "See `jetspec status`."))

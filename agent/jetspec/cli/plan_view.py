@@ -1,6 +1,7 @@
 """The document that `jetspec plan --json` prints, for a person to read."""
 
 import difflib
+import math
 
 from rich.console import Console
 from rich.padding import Padding
@@ -38,6 +39,8 @@ def show_plan(console: Console, plan: Document) -> None:
         console.print(f"Restarts: {plan['restarts']['at_most'] or 'none'}.", style="bold")
     else:
         console.print(_describe_restarts(plan), style="bold")
+    if plan["restarts"]["at_most"]:
+        console.print(_describe_outage(plan["outage"]), soft_wrap=True)
     for note in (*plan["waits_for"], *plan["warnings"]):
         console.print()
         _show_note(console, note, "yellow")
@@ -82,6 +85,14 @@ def _describe_restarts(plan: Document) -> str:
     name = "the first candidate" if plan["enabled"] and (several or search) else "the change"
     text = "Restarts: {if_kept} if {name} is kept, {if_rejected} if not, {at_most} at most."
     return text.format(name=name, **plan["restarts"])
+
+
+def _describe_outage(outage: Document) -> str:
+    kept, most = (math.ceil(outage["minutes"][case]) for case in ("if_kept", "at_most"))
+    basis = "Going by the last restart." if outage["timed"] else "No restart has been timed yet."
+    more = f" if it is kept, {most} at most" if most > kept else ""
+    units = ", ".join(outage["units"]) or "no other unit"
+    return f"Outage: about {count(kept, 'minute')}{more}. {basis}\nRestarts with vLLM: {units}."
 
 
 def _show_note(console: Console, note: Document, style: str) -> None:
