@@ -14,6 +14,7 @@ from jetspec.cli.main import build_parser
 from jetspec.config.model import Config
 
 TEMPLATES = Path(__file__).parent / "templates"
+_COMMON = ("help", "user", "config", "instance")
 
 
 def render_command_page(version: str, date: str) -> str:
@@ -21,7 +22,7 @@ def render_command_page(version: str, date: str) -> str:
     for name, summary, parser in _list_commands(build_parser()):
         lines += [f".SS jetspec {_escape(name)}", _escape(_as_sentence(summary))]
         for action in parser._actions:
-            if action.dest not in ("help", "user", "config") and action.help != argparse.SUPPRESS:
+            if action.dest not in _COMMON and action.help != argparse.SUPPRESS:
                 explanation = (action.help or "") % vars(action)
                 lines += [".TP", _name_argument(action), _escape(_as_sentence(explanation))]
     return _fill("jetspec.1", version=version, date=date, commands="\n".join(lines))
