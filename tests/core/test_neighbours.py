@@ -80,8 +80,7 @@ def test_a_hook_cannot_refuse_the_off_switch():
 
 def test_a_server_that_never_falls_idle_is_resumed_and_not_asked_about_again():
     driver = hooked(verify={"source": "benchmark"})
-    driver.run_until(lambda: driver.runner.calls)
-    driver.world.busy = True
+    driver.world.busy, driver.world.crowds = True, False
     assert settle(driver) is Reason.BUSY
     let_pass(driver, 600)
     assert (driver.runner.calls, list_restarts(driver)) == (["trial", "cancelled"], [])
