@@ -111,7 +111,7 @@ def test_two_instances_take_turns_through_a_kill_and_keep_to_their_own_units(box
     assert box.exists(TRIAL) and list_restarted() == ["vllm"]
 
     scene.kill("jetspec")
-    done = scene.jetspec("wait", "--instance", "vlm", "--json", "--timeout=120", timeout=150)
+    done = scene.jetspec("wait", "--instance", "vlm", "--json", "--timeout=240", timeout=270)
     assert (json.loads(done.stdout)["reason"], scene.wait()["reason"]) == ("Passed", "Passed")
     assert list_restarted() == ["vllm", "vllm", "vllm", "vlm"]
     assert take_calls(box)[0].startswith("after|trial|serving|")

@@ -268,7 +268,7 @@ def _describe_run(decision: Decision, obs: Observation) -> Summary:
         message = f"Downloading {decision.work.report.model} while the server still serves."
         return Summary("measuring", 0, Finding(Reason.PREPARING, message))
     outcome = run.outcome if run and decision.state.unit == obs.config.service.unit else None
-    if outcome is None and obs.hook.stage == "asking":
+    if outcome is None and obs.hook.stage == "asking" and obs.config.hooks.before_restart:
         return Summary("measuring", 0, Finding(Reason.PREPARING, "Running hooks.before_restart."))
     if outcome is None and obs.has_config:
         return Summary("measuring", 0, _PREPARING)
