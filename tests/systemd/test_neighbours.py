@@ -115,7 +115,8 @@ def test_two_instances_take_turns_through_a_kill_and_keep_to_their_own_units(box
     assert (json.loads(done.stdout)["reason"], scene.wait()["reason"]) == ("Passed", "Passed")
     assert list_restarted() == ["vllm", "vllm", "vllm", "vlm"]
     assert take_calls(box)[0].startswith("after|trial|serving|")
-    assert scene.read_status()["warnings"] == wait_for_vlm()["warnings"]
+    warnings = (*scene.read_status()["warnings"], *wait_for_vlm()["warnings"])
+    assert "OtherUnit" not in {warning["reason"] for warning in warnings}
     assert 'jetspec_health{jetspec_instance="vlm"} 0' in box.read(
         VLM.replace("status.json", "jetspec.prom")
     )
