@@ -79,8 +79,8 @@ def make_devices(case, chance):
     )
 
 
-def take_measurement(source, baseline=None, **options):
-    sampler = Sampler(source, Plan(Workload(), VERIFY, baseline, **options))
+def take_measurement(source, baseline=None, request=None, **options):
+    sampler = Sampler(source, Plan(Workload(request=request or {}), VERIFY, baseline, **options))
     sampler.run()
     levels = tuple(Level(level, sampler.get_rounds(level)) for level in sampler.kept)
     runs = tuple(summarize(level.concurrency, level.rounds, []) for level in levels)

@@ -50,8 +50,9 @@ def test_a_baseline_takes_its_whole_sample(prompts, requests):
 @pytest.mark.parametrize(
     ("speed", "options", "expected"),
     [
-        (1.6, {}, (12, 2)),
-        (0.9, {}, (12, 1)),
+        (1.6, {}, (24, 2)),
+        (1.6, {"request": {"temperature": 0}}, (12, 2)),
+        (0.9, {"request": {"temperature": 0}}, (12, 1)),
         (1.3, {}, (48, 2)),
         (1.6, {"full": True}, (24, 3)),
         (1.3, {"soundness_only": True}, (12, 1)),
@@ -62,7 +63,7 @@ def test_a_candidate_stops_when_clear_or_at_the_cap(speed, options, expected):
 
 
 def test_out_of_time_a_close_call_is_left_to_the_estimate():
-    assert count(Scripted(lambda n: 1.3, late=True), take_measurement(Scripted())) == (12, 2)
+    assert count(Scripted(lambda n: 1.3, late=True), take_measurement(Scripted())) == (24, 2)
 
 
 @pytest.mark.parametrize("prompts", [12, 3])

@@ -41,7 +41,11 @@ def test_a_valid_file_and_its_prompts(config, jetspec):
 
 def test_it_shows_what_was_read_and_what_was_not(config, jetspec):
     config.write_text('workload.prompts = "p.txt"')
-    rows = [{"turns": ["marzipan", "b"], "tools": [1]}, {"prompt": "ab", "seed": 0}, {"text": ""}]
+    rows = [
+        {"turns": ["marzipan", "b"], "tools": [1]},
+        {"prompt": "ab", "seed": 0, "n": 2},
+        {"text": ""},
+    ]
     config.with_name("p.txt").write_text("\n".join(map(json.dumps, rows)))
     prompts = json.loads(jetspec("validate", "--json").stdout)["prompts"]
     assert prompts.pop("digest")
@@ -50,7 +54,8 @@ def test_it_shows_what_was_read_and_what_was_not(config, jetspec):
         "sampled": 2,
         "format": "json",
         "characters": {"shortest": 2, "mean": 5, "longest": 8},
-        "unused_fields": ["seed", "tools"],
+        "request_fields": ["seed", "tools"],
+        "unused_fields": ["n"],
         "unused_turns": 1,
         "skipped_records": 1,
     }

@@ -284,14 +284,14 @@ def test_a_command_left_running_without_its_drop_in_goes_if_it_no_longer_passes(
     assert (settle(driver), list_restarts(driver)) == (Reason.MARGINAL, [TRIAL, OWN])
 
 
-def test_a_drop_in_that_has_lost_its_record_is_removed_by_an_effect():
+def test_a_drop_in_that_has_lost_its_record_is_replaced_by_effects():
     driver = Driver(speculation=EAGLE)
     settle(driver)
     driver.world.damaged = True
     driver.start_agent()
     driver.turn()
     assert driver.decision.effect == SetKept(None)
-    assert (settle(driver), list_restarts(driver)) == (Reason.NOT_APPLIED, [TRIAL])
+    assert (settle(driver), list_restarts(driver)) == (Reason.PASSED, [TRIAL])
 
 
 def test_a_start_that_masks_an_edited_environment_is_marked_unproven_first():
