@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-PYTHONS = ("3.10", "3.11", "3.12")
+PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}
 GLIBC_MINOR = 35  # JetPack 6
 # Optional accelerators that have a pure-Python twin, and what only an installer needs.

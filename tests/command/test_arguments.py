@@ -138,3 +138,10 @@ def test_a_fixed_cache_and_a_download_folder_are_noticed():
 )
 def test_a_default_min_p_is_noticed(words, expected):
     assert inspect(shlex.join(["vllm", "serve", "m", *words])).deployment.default_min_p == expected
+
+
+@pytest.mark.parametrize("flag", ["--async-scheduling", "--no-async-scheduling", ""])
+def test_asynchronous_scheduling_is_noticed_only_where_it_is_asked_for(flag):
+    assert inspect(f"vllm serve m {flag}").deployment.async_scheduling == (
+        flag == "--async-scheduling"
+    )

@@ -94,7 +94,9 @@ def _look(locations: Locations) -> tuple[Observation, UnitReading]:
         raise Refusal(Reason.NOT_APPLIED, message, "Run `systemctl daemon-reload`.")
     if reading.view.state == "missing":
         missing = (
-            describe_claimed(reading.view) if reading.view.claimed_by else describe_missing(unit)
+            describe_claimed(reading.view)
+            if reading.view.claimed_by
+            else describe_missing(unit, reading.view.hint)
         )
         raise Refusal(missing.reason, missing.message, missing.hint)
     obs, endpoint = Observer(locations).observe(reading, load_config(config), read_key(config))

@@ -225,6 +225,7 @@ def _read_deployment(flags: Sequence[Flag]) -> Deployment:
         model=read_model(flags),
         max_model_len=read_max_model_len(flags),
         tools=has_flag(flags, "--enable-auto-tool-choice"),
+        async_scheduling=has_flag(flags, "--async-scheduling"),
         default_min_p=has_default_min_p(flags),
         fixed_kv_cache=has_flag(flags, "--kv-cache-memory-bytes", "--kv-cache-memory"),
     )
