@@ -6,6 +6,7 @@ import sys
 import time
 from typing import Any
 
+from jetspec.host.locations import aim_commands
 from jetspec.report.reader import StatusUnreadable, is_stale, read_status
 
 UNKNOWN = 3
@@ -19,7 +20,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         status = read_status(args.locations.status)
     except StatusUnreadable as problem:
-        print(f"jetspec: {problem}\nSee `systemctl status jetspec`.", file=sys.stderr)
+        hint = aim_commands("See `systemctl status jetspec`.", args.locations.instance)
+        print(f"jetspec: {problem}\n{hint}", file=sys.stderr)
         return UNKNOWN
     print_status(status, args.json)
     if is_stale(status, time.time()) and status["phase"] != "stopped":

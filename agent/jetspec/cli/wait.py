@@ -11,7 +11,7 @@ from typing import Any
 from jetspec.cli.progress import ProgressView
 from jetspec.cli.status import UNKNOWN, print_status
 from jetspec.config.spellings import BadValue, parse_duration
-from jetspec.host.locations import Locations
+from jetspec.host.locations import Locations, aim_commands
 from jetspec.host.requests import Requests
 from jetspec.reasons import Reason, Refusal
 from jetspec.report.reader import StatusUnreadable, read_status
@@ -77,7 +77,8 @@ def await_status(
             return None
         if not heard and waited > SILENCE_SECONDS:
             heard = True
-            print("jetspec: the agent is silent; see `systemctl status jetspec`.", file=sys.stderr)
+            hint = aim_commands("see `systemctl status jetspec`", locations.instance)
+            print(f"jetspec: the agent is silent; {hint}.", file=sys.stderr)
         time.sleep(POLL_SECONDS)
 
 
