@@ -29,8 +29,11 @@ def render_unit(command=COMMAND, service=""):
 
 
 def render_config(**tables):
-    """Short answers and a quick watch, unless the tables say otherwise."""
-    quick = {"workload": {"output_tokens": 16}, "verify": {"watch_interval": 1}}
+    """Few and short answers and a quick watch, unless the tables say otherwise."""
+    quick = {
+        "workload": {"output_tokens": 16, "request": {"temperature": 0}},
+        "verify": {"watch_interval": 1, "load_concurrency": 4},
+    }
     merged = {name: {**keys, **tables.get(name, {})} for name, keys in quick.items()}
     return tomli_w.dumps({**tables, **merged})
 
