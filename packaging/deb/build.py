@@ -38,7 +38,7 @@ COPIED = {
     "usr/share/lintian/overrides/jetspec": "packaging/deb/lintian-overrides",
     "usr/share/python3/runtime.d/jetspec.rtupdate": "packaging/deb/scripts/rtupdate",
     "usr/share/doc/jetspec/README.md": "README.md",
-    **{f"usr/share/doc/jetspec/docs/{p.name}": f"docs/{p.name}" for p in REPO.glob("docs/*.md")},
+    **{f"usr/share/doc/jetspec/docs/{p.name}": f"docs/{p.name}" for p in REPO.glob("docs/*.*")},
 }
 MAINTAINER_SCRIPTS = ("preinst", "postinst", "prerm", "postrm")
 
