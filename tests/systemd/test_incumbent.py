@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from tests.harness.box import wait_until
 from tests.systemd.rig import COMMAND, KEPT, NGRAM, render_unit
 from tests.systemd.scenes import OWN, Scene
 
@@ -70,15 +69,15 @@ def test_saves_that_each_cut_a_trial_short_share_one_limit(box):
     assert (status["run"]["inherited_restarts"], scene.read_process()) == (2, OWN)
 
 
-def test_looking_at_a_unit_changes_nothing_and_the_agent_clears_a_damaged_drop_in(box):
+def test_looking_at_a_unit_changes_nothing_and_the_agent_repairs_a_damaged_drop_in(box):
     scene = Scene(box)
     scene.keep()
     scene.systemctl("stop", "jetspec")
-    damaged = box.read(KEPT).replace("# record: {", "# record: ")
+    whole = box.read(KEPT)
+    damaged = whole.replace("# record: {", "# record: ")
     box.write(KEPT, damaged)
     assert scene.jetspec("plan").returncode == 1
     assert box.read(KEPT) == damaged
 
     scene.systemctl("start", "jetspec")
-    wait_until(lambda: not box.exists(KEPT))
-    assert (scene.wait()["reason"], scene.take_restarts()) == ("NotApplied", 0)
+    assert (scene.wait()["reason"], scene.take_restarts(), box.read(KEPT)) == ("Passed", 0, whole)

@@ -23,7 +23,7 @@ class Gatherer:
         """The counters on either side of each slice that was gathered here."""
 
     def gather(self) -> bool:
-        """Until there are enough slices; False if the clients fall silent first."""
+        """Until there are enough slices; False if no request ends for a while first."""
         session, traffic = self._session, self._session.sender.traffic
         pause = session.job.verify.watch_interval / SLICES_AN_INTERVAL
         patience = max(session.job.patience_seconds, SLICES_AN_INTERVAL * pause)
@@ -35,7 +35,7 @@ class Gatherer:
                 return False
             time.sleep(pause)
             now = traffic.refresh()
-            moved, last = time.monotonic() if now.tokens != last.tokens else moved, now
+            moved, last = time.monotonic() if now.finished != last.finished else moved, now
             if now.usage and first.usage and (rise := now.usage.minus(first.usage)).is_slice(0):
                 self.slices.append(rise)
                 self.readings.append((first, now))

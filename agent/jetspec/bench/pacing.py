@@ -17,7 +17,7 @@ class Pacing:
         self._job, self._tell = job, tell
         self._began = self._advanced = time.monotonic()
         self._step, self._done, self._lost = "starting", 0, 0.0
-        self._stalled = False
+        self._stalled, self._others = False, 0
         self.total = 0
         self.may_give_way = False
         """To live traffic, rather than wait on."""
@@ -37,10 +37,12 @@ class Pacing:
         self._done += requests
         self._report(self._step)
 
-    def note_waiting(self) -> None:
+    def note_waiting(self, others: int) -> None:
+        """`others` rises as other requests end. One that only goes on gives nothing to time."""
         stall = time.monotonic() - self._advanced
         if stall >= self._job.patience_seconds or self._lost + stall > self._job.budget_seconds / 2:
-            if self.may_give_way:
+            if self.may_give_way and others > self._others:
+                self._others, self._stalled = others, False
                 raise Crowded
             # It stays set, so that the health does not change with every gap.
             self._stalled = True
@@ -48,10 +50,8 @@ class Pacing:
 
     def note_slices(self, count: int, wanted: int) -> None:
         self._advanced, self._lost = time.monotonic(), 0.0
-        # Requests that neither end nor leave a gap give nothing to time.
-        self._stalled |= self.is_late() and self._job.source == "auto"
         step = "waiting for live requests to time"
-        self._tell(Progress(step, count, max(count, wanted), self._stalled))
+        self._tell(Progress(step, count, max(count, wanted)))
 
     def _report(self, step: str) -> None:
         self._tell(Progress(step, self._done, max(self.total, self._done), self._stalled))

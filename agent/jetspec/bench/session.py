@@ -44,7 +44,7 @@ class Session:
         self.answers: dict[Answer, None] = {}
         self.output_tokens = self.fit(job.workload.output_tokens)
         self.pacing = Pacing(job, tell)
-        self.sender = Sender(client, job.stall_seconds, self.pacing.note_waiting)
+        self.sender = Sender(client, job.stall_seconds, self._note_waiting)
         self._beside_traffic = False
 
     def go_beside_traffic(self) -> None:
@@ -103,6 +103,9 @@ class Session:
         is_about_key = isinstance(error, Rejected) and error.is_about_key
         hint = "Check service.api_key_file." if is_about_key else "Check workload.request."
         return Refusal(Reason.BENCHMARK_FAILED, message, hint)
+
+    def _note_waiting(self) -> None:
+        self.pacing.note_waiting(self.sender.traffic.others)
 
     def _take_first_round(self) -> Recorded:
         """It also settles the prompts: one that a baseline turns down gives way to a spare."""

@@ -30,6 +30,8 @@ class Traffic:
         self._lag = LAG
         self.metrics = look()
         self._finished = self._generated = 0
+        self.others = 0
+        """Requests of others that were seen to end."""
 
     def wait_until_idle(self, quiet: float = QUIET) -> None:
         """Until `on_busy` raises, if it never is."""
@@ -39,6 +41,7 @@ class Traffic:
             time.sleep(min(0.1 + (time.monotonic() - began) / 20, 1.0))
             last, now = self.metrics, time.monotonic()
             self.refresh()
+            self.others += (self.metrics.finished or 0) > (last.finished or 0)
             if (self.metrics.tokens, self.metrics.finished) != (last.tokens, last.finished):
                 since = moved = now
                 self._on_busy()
@@ -70,6 +73,7 @@ class Traffic:
         seen = self.metrics
         touched = (seen.finished or 0) > finished or (seen.generated_tokens or 0) > generated
         if touched and not waited:
+            self.others += 1
             self._on_busy()
             self.wait_until_idle()
         # Counters that trail stay owed, or they would look like someone else's next time.
