@@ -34,7 +34,7 @@ def test_a_download_that_is_cut_short_leaves_no_container_and_no_partial_file(ma
     def is_clean():
         return len(scene.engine("ps", "-aq").split()) == 1 and len(list_blobs()) == 1
 
-    scene.ask(speculation={"enabled": True, "num_speculative_tokens": 3})
+    scene.ask(speculation={"enabled": True, "method": "eagle3", "num_speculative_tokens": 3})
     scene.wait_for(is_downloading)
     wait_until(lambda: len(list_blobs()) == 2, what="the config, and part of the weights")
     scene.jetspec("abort")

@@ -161,6 +161,8 @@ class Evidence:
         earlier = self.judge_on_earlier_vllm(entry.tuning)
         if not (earlier and earlier.verification and earlier.is_acceptable(self.verify)):
             return None
+        if earlier.power_mode != entry.power_mode:
+            return None  # The two measurements say nothing of the new vLLM then.
         now = _get_measurement(entry)
         check = judge_upgrade(make_side(self.get_entries(earlier.entries)[-1:]), make_side([entry]))
         # The earlier gain must still be possible with the tokens that a step yields now.

@@ -49,7 +49,8 @@ def open_option(situation: Situation, option: Option) -> Candidate:
     incumbent = situation.incumbent
     if situation.run.incumbent_has_share and candidate.tuning.speculative == incumbent.speculative:
         return replace(candidate, tuning=incumbent)
-    return candidate if known else _reuse_share(situation, candidate)
+    is_raced = situation.config.speculation.is_open and not known
+    return _reuse_share(situation, candidate) if is_raced else candidate
 
 
 def continue_option(situation: Situation, option: Option, tried: list[Verdict]) -> Candidate | None:
