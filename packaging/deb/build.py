@@ -23,10 +23,9 @@ from jetspec.cli.schema import build_config_schema, build_status_schema
 HERE = Path(__file__).resolve().parent
 REPO = HERE.parents[1]
 LIBRARY = "usr/lib/jetspec"
-CONFFILE = "etc/jetspec/jetspec.toml"
 COPIED = {
     "usr/bin/jetspec": "packaging/jetspec",
-    CONFFILE: "etc/jetspec.toml",
+    "usr/share/jetspec/jetspec.toml": "etc/jetspec.toml",
     "lib/systemd/system/jetspec.service": "systemd/jetspec.service",
     "lib/systemd/system/jetspec@.service": "systemd/jetspec@.service",
     "lib/systemd/system-generators/jetspec-generator": "systemd/jetspec-generator",
@@ -114,10 +113,8 @@ def _add_control(tree: Path, values: dict[str, str]) -> None:
     sums = [
         f"{hashlib.md5(path.read_bytes()).hexdigest()}  {path.relative_to(tree)}\n"
         for path in files
-        if path != tree / CONFFILE
     ]
     _write(tree / "DEBIAN/control", _fill("control", values | {"size": str(size)}))
-    _write(tree / "DEBIAN/conffiles", f"/{CONFFILE}\n")
     _write(tree / "DEBIAN/md5sums", "".join(sums))
     for name in MAINTAINER_SCRIPTS:
         _write(tree / "DEBIAN" / name, (HERE / "scripts" / name).read_text())
