@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from benchmarks.timings import Case, make_devices, take_measurement
+from benchmarks.timings import GREEDY, Case, make_devices, take_measurement
 from jetspec.core.verdict.measurement import Acceptance
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -61,7 +61,7 @@ class DriftingWorld(World):
         device = speculating if tuning.speculative else plain
         device.chance, device.speed = random.Random(f"{self.seed} {self.now}"), speed
         device.prefill_time = prefill * (1 + machine.prefill_cost * bool(tuning.speculative))
-        measurement = take_measurement(device, work.baseline)
+        measurement = take_measurement(device, work.baseline, request=GREEDY)
         self.requests += device.requests
         if not tuning.speculative:
             return measurement

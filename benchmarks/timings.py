@@ -9,6 +9,9 @@ from jetspec.config.model import Verify, Workload
 from jetspec.core.verdict.measurement import Level, Measurement, Sample
 
 VERIFY = Verify()
+GREEDY = {"temperature": 0}
+"""It allows the smallest sample, and so gives the most errors."""
+
 NOISE = 0.05
 TTFT, TPOT = 0.1, 0.04
 UNTIMED = VERIFY.load_concurrency + 9

@@ -16,7 +16,7 @@ from dataclasses import replace
 from statistics import mean
 
 from benchmarks.drift import Machine, run_once
-from benchmarks.timings import NOISE, VERIFY, Case, make_devices, take_measurement
+from benchmarks.timings import GREEDY, NOISE, VERIFY, Case, make_devices, take_measurement
 from jetspec.core.verdict.judge import judge_speculation
 from jetspec.core.verdict.machine import Side
 from jetspec.reasons import Reason
@@ -27,8 +27,11 @@ def run_case(case, runs):
     results = []
     for seed in range(runs):
         before, after = make_devices(case, random.Random(f"{case} {seed}"))
-        baseline = take_measurement(before)
-        sides = Side((baseline,)), Side((take_measurement(after, baseline),), "eagle3")
+        baseline = take_measurement(before, request=GREEDY)
+        sides = (
+            Side((baseline,)),
+            Side((take_measurement(after, baseline, request=GREEDY),), "eagle3"),
+        )
         verification = judge_speculation(*sides, VERIFY)
         results.append((verification, before.requests + after.requests))
     return results
