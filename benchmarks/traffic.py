@@ -4,6 +4,7 @@ import argparse
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import count
 
 from benchmarks.clients import STEP_COST, VERIFY, Clients, Server, find_yield, measure_traffic
 from jetspec.core.unit.metering import MOST_SLICES
@@ -42,10 +43,16 @@ def count_verdicts(before, after, gain, runs):
     return wrong / runs, doubtful / runs
 
 
+def measure_kept_cost(seed):
+    """A true +60% is tried until it passes, since only a kept change can be `Regressed`."""
+    trials = (judge_once(USUAL, USUAL, 0.6, f"{seed} {n}" if n else seed) for n in count())
+    verdict, candidate = next(each for each in trials if each[0].finding.reason == Reason.PASSED)
+    return find_draft_cost(verdict, candidate.prefill_fraction)
+
+
 def count_looks_until_regressed(decoding_gain, looks, seed):
-    """A device passes its trial at +60%, and its clients' requests then change. None: never."""
-    verdict, candidate = judge_once(USUAL, USUAL, 0.6, seed)
-    cost = find_draft_cost(verdict, candidate.prefill_fraction)
+    """A device keeps a change, and its clients' requests then change. None: never."""
+    cost = measure_kept_cost(seed)
     server = Server(SPARSE, random.Random(seed), _find_yield(USUAL, 0.6))
     slices = [server.serve(VERIFY.watch_interval) for _ in range(LOOKS_A_SPAN)]
     server.tokens_per_step = STEP_COST * (1 + decoding_gain)
