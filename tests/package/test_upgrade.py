@@ -32,8 +32,6 @@ from tests.package.device import (
 pytestmark = pytest.mark.package
 
 RELEASE = "f1706c03edb3ab43a75e13a44341ca87a947373f"
-# Later than the release's, and the one that other tests have built already.
-NEXT_VERSION = f"{__version__}+next"
 
 FASTER = SPECULATE.replace("output_tokens = 32", "output_tokens = 16")
 SLOWER = FASTER.replace('"ngram"', '"mtp"')
@@ -69,6 +67,10 @@ def released_deb():
 
     with skip_if_unavailable():
         (package,) = build_once("released-deb", f"{RELEASE} {HOST_ARCH}", build).glob("*.deb")
+    # apt and the Ansible role would take the same version for one that is installed already.
+    subprocess.run(
+        ["dpkg", "--compare-versions", __version__, "gt", package.name.split("_")[1]], check=True
+    )
     return package
 
 
@@ -84,7 +86,7 @@ def box(make_device, released_deb):
 @pytest.fixture
 def upgrade(box, build_deb):
     """Returns the first status that the new agent settles on."""
-    package = build_deb(version=NEXT_VERSION)
+    package = build_deb()
 
     def install():
         box.write("/var/tmp/next.deb", package.read_bytes())
