@@ -58,6 +58,16 @@ def check_with_no_agent_no_wish_and_no_server(rig):
     assert box.sh(listing).stdout == files and box.show("vllm", "ActiveState") == "inactive"
 
 
+def check_a_copy_has_the_installed_drafts_and_prompts(rig):
+    box, drafts = rig.box, "/etc/jetspec/catalogue.d/own.toml"
+    box.write(drafts, '[[eagle3]]\nmodel = "example/own"\ntargets = ["example/model"]\n')
+    box.write("/etc/jetspec/own.txt", "Say hello.\n")
+    box.write(NEXT, render_config(workload={"prompts": "own.txt"}))
+    plan = json.loads(box.run("jetspec", "plan", "--json", NEXT).stdout)
+    assert "example/own" in [each["model"] for each in plan["candidates"]]
+    box.run("rm", drafts)
+
+
 def check_with_no_rights_or_a_lost_drop_in(rig, **tables):
     box = rig.box
     public = ask_plan(rig, user="nobody", **tables)
@@ -76,6 +86,7 @@ def check_with_no_rights_or_a_lost_drop_in(rig, **tables):
 def test_the_restarts_and_the_command_are_as_foretold(box):
     rig = Rig(box, "thor", power_mode="MODE_30W", available_gib=120)
     check_with_no_agent_no_wish_and_no_server(rig)
+    check_a_copy_has_the_installed_drafts_and_prompts(rig)
     rig.start(render_unit(f"{COMMAND} --speculative-config '{OWN}'"))
     # The unit's own speculation has to make way for a baseline, once.
     check_foretold(rig, "NoGain", "if_rejected", 3, speculation=SLOW)

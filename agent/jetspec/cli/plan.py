@@ -11,6 +11,7 @@ from jetspec.cli.plan_view import show_plan
 from jetspec.cli.views import Document, make_console
 from jetspec.command.redact import describe_command, redact
 from jetspec.command.rewrite import retune_command
+from jetspec.config.copies import use_installed_files
 from jetspec.config.file import read_config
 from jetspec.core.forecast import Forecast, forecast_run
 from jetspec.core.ledger.conditions import JUDGING
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     state, warnings = _load_state(args.locations)
-    obs, reading = _look(args.locations._replace(config=args.file or args.locations.config))
+    obs, reading = _look(args.locations, args.file or args.locations.config)
     state = track_world(state, obs)
     forecast = forecast_run(state, obs)
     # The served model's config and card can show drafts that its name did not.
@@ -83,8 +84,8 @@ def _load_state(locations: Locations) -> tuple[State, list[Finding]]:
         return State(), [Finding(Reason.STORAGE_FAILED, message, hint)]
 
 
-def _look(locations: Locations) -> tuple[Observation, UnitReading]:
-    config = read_config(locations.config)
+def _look(locations: Locations, path: Path) -> tuple[Observation, UnitReading]:
+    config, _ = use_installed_files(read_config(path), path, locations.config)
     unit = config.service.unit
     survey = Survey(locations, unit)
     reading = survey.look(config.service.inject)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jetspec.config.copies import use_installed_files
 from jetspec.config.file import InvalidFile, read_api_key, read_config
 from jetspec.config.model import Config
 from jetspec.config.prompts import PromptSet, read_prompts
@@ -39,8 +40,9 @@ def run(args: argparse.Namespace) -> int:
     except Refusal as refusal:
         errors = refusal.findings if isinstance(refusal, InvalidFile) else [refusal.finding]
     else:
-        notes += _list_notes(config) + _list_missing_hooks(config)
-        prompts = _check_named_files(config, path, args.locations.config, errors, notes)
+        config, replaced = use_installed_files(config, path, args.locations.config)
+        notes += _list_notes(config) + _list_missing_hooks(config) + replaced
+        prompts = _check_named_files(config, errors, notes)
     # A copy that is checked elsewhere, as Ansible makes, does not answer for the installed drafts.
     if path.absolute().parent == args.locations.config.parent:
         errors += read_catalogue(args.locations.catalogue_dir).problems
@@ -54,26 +56,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_named_files(
-    config: Config, path: Path, installed: Path, errors: list[Finding], notes: list[str]
+    config: Config, errors: list[Finding], notes: list[str]
 ) -> dict[str, Any] | None:
-    def locate(name: str) -> Path:
-        """A temporary copy, as Ansible makes, has its relative files by the installed one."""
-        named, folder = Path(name), path.absolute().parent
-        if named.is_relative_to(folder) and not _exists(named):
-            beside = installed.absolute().parent / named.relative_to(folder)
-            if _exists(beside):
-                notes.append(f"{named} does not exist, so {beside} was checked in its place.")
-                return beside
-        return named
-
     try:
         if config.service.api_key_file:
-            read_api_key(locate(config.service.api_key_file))
+            read_api_key(config.service.api_key_file)
     except Refusal as refusal:
         errors.append(refusal.finding)
     try:
         if config.workload.prompts:
-            found = read_prompts(locate(config.workload.prompts))
+            found = read_prompts(config.workload.prompts)
             notes += found.layout.notes
             return _describe_prompts(found)
     except Refusal as refusal:
@@ -93,13 +85,6 @@ def _describe_prompts(found: PromptSet) -> dict[str, Any]:
         "unused_turns": found.left.later_turns,
         "skipped_records": found.left.records,
     }
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False
 
 
 def _list_notes(config: Config) -> list[str]:

@@ -17,7 +17,7 @@ from jetspec.reasons import Finding, Reason, Refusal
 MAX_BYTES = 1 << 20
 _MAX_KEY_BYTES = 16 << 10
 _MAX_PROBLEMS = 20
-_PATH_KEYS = (("service", "api_key_file"), ("workload", "prompts"))
+PATH_KEYS = (("service", "api_key_file"), ("workload", "prompts"))
 _LOOKS_SECRET = re.compile(r"(sk-|hf_|nvapi-)[\w-]{6,}|(?=.*\d)[\w+=-]{24,}")
 
 
@@ -88,7 +88,7 @@ def _find_undecoded(value: object, key: tuple[str, ...]) -> list[_Problem]:
 
 def _anchor_paths(tables: dict[str, Any], folder: Path) -> list[_Problem]:
     problems: list[_Problem] = []
-    for name, key in _PATH_KEYS:
+    for name, key in PATH_KEYS:
         table = tables.get(name)
         value = table.get(key) if isinstance(table, dict) else None
         if not isinstance(value, str) or not (value := value.strip()):

@@ -128,7 +128,7 @@ class Service(_Table):
     ] = _key(
         "auto",
         'How settings reach vLLM: "command" rewrites ExecStart in a drop-in; "environment" sets '
-        'variables for a wrapper script or compose file; "auto" decides from the unit.',
+        'variables for a wrapper script or compose file; "auto" is the same as "command".',
     )
     start_timeout: float = _key(
         2700.0, "How long vLLM may take from a restart to its first answer.", _duration(0.1)
