@@ -14,10 +14,10 @@ KEPT = json.loads((Path(__file__).parents[1] / "report/kept.json").read_text())
 
 
 class CountingService:
-    looks = 0
+    looks, frequent = 0, None
 
-    def observe(self, unit, inject):
-        self.looks += 1
+    def observe(self, unit, inject, frequent):
+        self.looks, self.frequent = self.looks + 1, frequent
         return UnitReading(UnitView(unit, "up"))
 
 
@@ -49,3 +49,12 @@ def test_a_quiet_cycle_at_rest_reuses_it_while_it_is_young(monkeypatch):
 )
 def test_any_other_looks_afresh(change):
     assert count_looks(**change) == 2
+
+
+@pytest.mark.parametrize("phase", ["settled", "paused", "restarting", "waiting"])
+def test_a_status_that_ends_a_wait_rests_on_no_earlier_answer_of_the_engine(phase):
+    service = CountingService()
+    eyes = unit_cache.UnitCache(service)
+    eyes.note(Status(**KEPT | {"phase": phase}))
+    eyes.look("vllm.service", "auto", woken=True)
+    assert service.frequent == (phase in ("restarting", "waiting"))

@@ -17,7 +17,7 @@ class UnitCache:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._last: tuple[tuple[str, Inject], UnitReading, float] | None = None
-        self._at_rest = False
+        self._at_rest = self._working = False
 
     def look(self, unit: str, inject: Inject, woken: bool) -> UnitReading:
         # A cycle that fails never calls `note`, so the next one looks afresh.
@@ -26,10 +26,12 @@ class UnitCache:
             asked, reading, at = self._last
             if asked == (unit, inject) and time.monotonic() - at < MOST_AGE_SECONDS:
                 return reading
-        reading = self._service.observe(unit, inject)
+        reading = self._service.observe(unit, inject, frequent=self._working)
         self._last = ((unit, inject), reading, time.monotonic())
         return reading
 
     def note(self, status: Status) -> None:
         # Only as asked: a refusal may lift by itself, and no trial may begin on an old look.
         self._at_rest = status.phase == "settled" and status.health == 0
+        # `jetspec wait` returns a settled status, which must not be older than the command.
+        self._working = status.phase not in ("settled", "paused")

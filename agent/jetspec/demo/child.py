@@ -69,7 +69,7 @@ class ChildService:
         """The latest process's, without its key."""
         return redact(self._read_raw_log(), self._launch.secrets)
 
-    def observe(self, unit: str, inject: Inject) -> UnitReading:
+    def observe(self, unit: str, inject: Inject, frequent: bool = False) -> UnitReading:
         self._study(inject)
         if self._process is None:
             self._start()

@@ -47,8 +47,8 @@ class HookSettings:
 
 
 class Service(Protocol):
-    def observe(self, unit: str, inject: Inject) -> UnitReading:
-        """It changes nothing."""
+    def observe(self, unit: str, inject: Inject, frequent: bool = False) -> UnitReading:
+        """It changes nothing. `frequent`: what is costly to ask may be a second old."""
 
     def observe_hooks(self) -> HookView:
         """It changes nothing either, and is cheap while no hook runs."""

@@ -67,7 +67,12 @@ class Containers:
         return self._followed.container if self._followed else None
 
     def follow(
-        self, properties: Properties, life: Life, ending: Ending | None, launch: Launch
+        self,
+        properties: Properties,
+        life: Life,
+        ending: Ending | None,
+        launch: Launch,
+        frequent: bool,
     ) -> tuple[Life, Ending | None]:
         """systemd's `life` and latest `ending`, corrected by what the engine knows."""
         spec, began = launch.container, properties["InactiveExitTimestamp"] / 1e6
@@ -80,7 +85,7 @@ class Containers:
         unnamed = spec is not None and not (spec.name or spec.is_composed or followed.container)
         moment, now = properties["StateChangeTimestampMonotonic"], time.monotonic()
         fresh = followed.looked[0] == moment and now - followed.looked[1] < _FRESH_SECONDS
-        if (by_engine or (unnamed and life.state == "up")) and not fresh:
+        if (by_engine or (unnamed and life.state == "up")) and not (frequent and fresh):
             followed.looked, followed.answered = (moment, now), False
             with suppress(EngineError):
                 self._look(followed, open_engine(launch, self._user), launch, began, by_engine)

@@ -54,11 +54,11 @@ class ManagedUnit:
         self._dirty = False
         self._locked_until = 0.0
 
-    def observe(self, unit: str, inject: Inject) -> UnitReading:
+    def observe(self, unit: str, inject: Inject, frequent: bool = False) -> UnitReading:
         first = unit != self._survey.unit
         if first:
             self._survey = Survey(self._locations, unit)
-        reading = self._survey.look(inject)
+        reading = self._survey.look(inject, frequent)
         view, self._invocation = reading.view, reading.view.invocation
         if not view.edited and view.state != "missing":
             self._dirty |= self._is_loaded_wrong(reading, first)

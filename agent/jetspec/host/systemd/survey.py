@@ -43,7 +43,7 @@ class Survey:
         self._kept_it_down = False
         """The boot would have started the unit, but for a damaged drop-in of ours."""
 
-    def look(self, inject: Inject) -> UnitReading:
+    def look(self, inject: Inject, frequent: bool = False) -> UnitReading:
         properties = self.properties = self.systemd.read_unit(self.unit)
         # Under any of its names, since an alias has the same process and drop-ins.
         owners = (Dropins(self._locations, name).find_other_owner() for name in self.list_names())
@@ -85,7 +85,7 @@ class Survey:
         view = self._unmask(view, source, kept)
         if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
             view = replace(view, kept=replace(view.kept, outdated=True))
-        followed, ending = self.containers.follow(properties, life, ending, source.launch)
+        followed, ending = self.containers.follow(properties, life, ending, source.launch, frequent)
         launch, warnings = self.containers.complete(source.launch, followed)
         view = replace(view, **asdict(followed), ending=ending)
         self._kept_it_down &= not followed.invocation
