@@ -20,11 +20,17 @@ from tests.harness.box import Box
 from tests.harness.vllm_env import LARGE_MODEL, SMALL_MODEL, VllmEnv
 from tests.vllm.device import EDITING, QUESTIONS, UNIT, RealDevice
 from tests.vllm.head import ensure_head
+from tests.vllm.recorder import Recorder
 
 NGRAM = {"enabled": True, "method": "ngram"}
 DEPTHS = range(1, 17)
 CATALOGUE = f'[[eagle3]]\nmodel = "/srv/head"\ntargets = ["{SMALL_MODEL}"]\n'
 LIGHT_LOAD = {"load_concurrency": 2}
+
+
+def make_workload(prompts, output_tokens):
+    """Greedy: the toy head knows no other answers, and the CPU build accepts few sampled drafts."""
+    return {"prompts": prompts, "output_tokens": output_tokens, "request": {"temperature": 0}}
 
 
 def try_edit(device, title, expected, **tables):
@@ -55,7 +61,7 @@ def print_figures(result):
 def run_loop(box):
     device = RealDevice(box, LARGE_MODEL)
     unit = box.read(UNIT)
-    editing, questions = ({"prompts": p, "output_tokens": 48} for p in (EDITING, QUESTIONS))
+    editing, questions = make_workload(EDITING, 48), make_workload(QUESTIONS, 48)
     ngram = {**NGRAM, "num_speculative_tokens": 5}
     draft = {**NGRAM, "method": "draft_model", "model": SMALL_MODEL, "num_speculative_tokens": 3}
     return [
@@ -68,7 +74,7 @@ def run_loop(box):
 
 def run_failures(box):
     device = RealDevice(box, SMALL_MODEL, unseen_offline=True)
-    quick = {"workload": {"prompts": QUESTIONS, "output_tokens": 16}}
+    quick = {"workload": make_workload(QUESTIONS, 16)}
     unknown = {**NGRAM, "extra": {"no_such_key": 2}}
     missing = {**NGRAM, "method": "draft_model", "model": "example/missing-draft"}
     high = {"gpu_memory_utilization": 0.99}
@@ -84,7 +90,7 @@ def run_sweep(box):
     device = RealDevice(box, SMALL_MODEL)
     # The load is kept light, and marginal gains are kept, so that no depth costs a way back.
     common = {
-        "workload": {"prompts": EDITING, "output_tokens": 48},
+        "workload": make_workload(EDITING, 48),
         "verify": {"load_concurrency": 2, "on_marginal": "keep"},
     }
     status, restarts = device.apply(speculation=NGRAM, **common)
@@ -103,7 +109,7 @@ def run_race(box, prompts, output_tokens, expected):
     box.bind(ensure_head(), "/srv/head")
     box.write("/etc/jetspec/catalogue.d/head.toml", CATALOGUE)
     device = RealDevice(box, SMALL_MODEL, quick=True)
-    workload = {"prompts": prompts, "output_tokens": output_tokens}
+    workload = make_workload(prompts, output_tokens)
     status, restarts = device.apply(
         speculation={"enabled": True}, workload=workload, verify=LIGHT_LOAD
     )
@@ -115,16 +121,25 @@ def run_race(box, prompts, output_tokens, expected):
 
 
 def run_release(box, folder):
-    """A pass, a failed start and the way back, on another release than the pinned one."""
+    """A pass, a failed start and the way back, on another release than the pinned one.
+
+    What the server said is saved in tests/recordings, where the tests of the readers find it.
+    """
+    # Some releases compile their sampler even in eager mode, and a box has no compiler.
+    box.write(f"{UNIT}.d/eager.conf", "[Service]\nEnvironment=TORCHDYNAMO_DISABLE=1\n")
     device = RealDevice(box, SMALL_MODEL, quick=True, vllm=VllmEnv(folder))
-    print(f"vLLM {device.wait()['service']['vllm_version']}")
-    common = {"workload": {"prompts": EDITING, "output_tokens": 32}, "verify": LIGHT_LOAD}
+    version = device.wait()["service"]["vllm_version"].partition("+")[0]
+    print(f"vLLM {version}")
+    recorder = Recorder(box, version, SMALL_MODEL, folder)
+    recorder.save_server("plain")
+    common = {"workload": make_workload(EDITING, 32), "verify": LIGHT_LOAD}
     ngram = {**NGRAM, "num_speculative_tokens": 5}
     unknown = {**ngram, "extra": {"no_such_key": 2}}
-    return [
-        try_edit(device, "ngram", ("Passed", 1), speculation=ngram, **common),
-        try_edit(device, "unknown key", ("ConfigRejected", 2), speculation=unknown, **common),
-    ]
+    if passed := try_edit(device, "ngram", ("Passed", 1), speculation=ngram, **common):
+        recorder.save_server("ngram")
+    back = try_edit(device, "unknown key", ("ConfigRejected", 2), speculation=unknown, **common)
+    recorder.save_start("unknown-key", "no_such_key")
+    return [passed, back]
 
 
 def print_attempt(attempt):

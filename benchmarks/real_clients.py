@@ -13,7 +13,7 @@ import time
 import zlib
 from pathlib import Path
 
-from benchmarks.real import NGRAM, run_parts, try_edit
+from benchmarks.real import NGRAM, make_workload, run_parts, try_edit
 from tests.harness.agent import read_status
 from tests.harness.box import wait_until
 from tests.harness.vllm_env import DOWNLOAD, SMALL_MODEL, ensure_vllm
@@ -25,7 +25,6 @@ HEAD = {"enabled": True, "method": "eagle3", "model": "/srv/head", "num_speculat
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ASKED, LOG = "/srv/asked.txt", "/srv/client.log"
 WATCHED_SECONDS = 30
-GREEDY = {"temperature": 0}
 
 
 def time_client(box):
@@ -50,7 +49,7 @@ def run_traffic(box):
         ("Passed", 1),
         speculation=HEAD,
         service={"drain_timeout": "10s"},
-        workload={"prompts": QUESTIONS, "output_tokens": 16, "request": GREEDY},
+        workload=make_workload(QUESTIONS, 16),
         verify={"watch_interval": "4s", "regression_after": "40s", "load_concurrency": 2},
     )
     after, status = time_client(box), read_status(box)
@@ -102,7 +101,7 @@ def run_vision(box):
         "camera frames",
         None,
         speculation={**NGRAM, "num_speculative_tokens": 3},
-        workload={"prompts": "frames.jsonl", "output_tokens": 32, "request": GREEDY},
+        workload=make_workload("frames.jsonl", 32),
         verify={"load_concurrency": 2},
     )
     memory = box.sh("grep VmRSS /proc/$(systemctl show -P MainPID jetspec)/status").stdout
