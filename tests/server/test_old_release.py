@@ -1,4 +1,4 @@
-"""The readers, on what vLLM 0.21.0 sent: the oldest release whose CPU build can speculate."""
+"""The readers, on what old releases sent. The CPU build of 0.20.0 cannot speculate."""
 
 import json
 from pathlib import Path
@@ -11,36 +11,46 @@ from jetspec.server.failures import read_failure
 from jetspec.server.metrics import Drafting, Metrics, parse_metrics
 from jetspec.server.stream import Reply, read_stream
 
-RECORDINGS = Path(__file__).parents[1] / "recordings/0.21.0"
+RECORDINGS = Path(__file__).parents[1] / "recordings"
+each_release = pytest.mark.parametrize("version", ["0.20.0", "0.21.0"])
 
 
-def read(name):
-    return (RECORDINGS / name).read_text()
+def read(version, name):
+    return (RECORDINGS / version / name).read_text()
 
 
-@pytest.mark.parametrize(("name", "chunks"), [("plain", 12), ("ngram", 5)])
-def test_a_stream(name, chunks):
+@pytest.mark.parametrize(
+    ("version", "name", "chunks"),
+    [("0.20.0", "plain", 12), ("0.21.0", "plain", 12), ("0.21.0", "ngram", 5)],
+)
+def test_a_stream(version, name, chunks):
     reply = Reply()
-    read_stream([read(f"chat-stream-{name}.sse").encode()], reply)
+    read_stream([read(version, f"chat-stream-{name}.sse").encode()], reply)
     assert reply.text == "The belt sensor reported a jam in hall four this morning."
     assert (reply.tokens, reply.prompt_tokens, len(reply.arrivals)) == (12, 46, chunks)
 
 
-def test_the_metrics():
-    metrics = parse_metrics(read("metrics-ngram.prom"))
+def test_the_metrics_of_a_speculating_server():
+    metrics = parse_metrics(read("0.21.0", "metrics-ngram.prom"))
     drafting = Drafting(79, 395, 296, (63, 60, 59, 58, 56))
     assert metrics == Metrics(0, 1996, 584, 19, drafting, 0.25, 32 * 128)
     assert metrics.usage.is_timed and metrics.usage.accepted == 296
-    plain = parse_metrics(read("metrics-plain.prom"))
-    assert (plain.speculating, plain.usage.tokens_per_step) == (False, 1)
 
 
-def test_the_model():
+@each_release
+def test_the_metrics_of_a_plain_server(version):
+    metrics = parse_metrics(read(version, "metrics-plain.prom"))
+    assert (metrics.speculating, metrics.share, metrics.usage.is_timed) == (False, 0.25, True)
+
+
+@each_release
+def test_the_model(version):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert pick_model(json.loads(read("models.json"))) == ServedModel(name, name, 1024)
+    assert pick_model(json.loads(read(version, "models.json"))) == ServedModel(name, name, 1024)
 
 
-def test_a_failed_start():
-    failure = read_failure(read("start-unknown-key.log"), 1, None)
+@each_release
+def test_a_failed_start(version):
+    failure = read_failure(read(version, "start-unknown-key.log"), 1, None)
     assert failure.finding.reason is Reason.CONFIG_REJECTED
     assert "no_such_key" in failure.line
