@@ -233,7 +233,6 @@ def measure_status(rig):
     yield Row("status --json against python3 -c pass", ours / bare, 5)
     waits = []
     for turn in range(1, SAVES + 1):
-        time.sleep(turn / 25)  # At every point of the watcher's step.
         began, is_read = time.monotonic(), save(rig, ask(memory={"min_free_gib": 2 + turn / 100}))
         rig.wait_for(is_read)
         waits.append(time.monotonic() - began)

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from jetspec.daemon.watcher import STEP_MS
+from jetspec.daemon.watcher import SETTLE_SECONDS
 from tests.harness.agent import validate_status
 from tests.harness.boards import make_sysroot
 from tests.harness.box import wait_until
@@ -127,7 +127,7 @@ class Stage:
 
     def wait_until_asleep(self):
         """Past the cycle that follows the setting up of a watch."""
-        return self.wait_for(lambda s: time.time() - s["observed_at_unix"] > 2 * STEP_MS / 1000)
+        return self.wait_for(lambda s: time.time() - s["observed_at_unix"] > 2 * SETTLE_SECONDS)
 
     def wait_for_file(self, text, phase="settled", **options):
         sha256 = None if text is None else hash_text(text)

@@ -109,8 +109,8 @@ def test_the_arm64_package_runs_under_qemu(unpacked, program, tmp_path, version)
         variables = os.environ | {"JETSPEC_SYSROOT": str(tmp_path)}
         return subprocess.run(command, capture_output=True, text=True, env=variables)
 
-    # The daemon's own imports load both compiled libraries.
-    imports = "import platform, jetspec.cli.run, watchfiles._rust_notify, pydantic_core, yaml"
+    # The daemon's own imports load the compiled library.
+    imports = "import platform, jetspec.cli.run, pydantic_core, yaml"
     found = run_arm(f"{imports}; print(platform.machine(), platform.python_version())")
     assert found.stdout.startswith(f"aarch64 {version}."), found.stderr
 

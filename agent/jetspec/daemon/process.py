@@ -7,7 +7,6 @@ otherwise waits on inotify.
 """
 
 import os
-import select
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,14 +49,14 @@ class Daemon:
                     f"Another jetspec is running on {self._locations.runtime_dir}.",
                     "See `jetspec status`.",
                 )
-            agent, watcher = Agent(self._locations, self._service, self.wake), Watcher(self.wake)
+            agent, watcher = Agent(self._locations, self._service, self.wake), Watcher()
             try:
                 while not self._stopping:
-                    self._sleep(self._turn(agent, watcher, on_status))
+                    self._sleep(watcher, self._turn(agent, watcher, on_status))
             finally:
                 self._notify("STOPPING=1")
                 agent.stop()
-                watcher.stop()
+                watcher.close()
 
     def stop(self) -> None:
         self._stopping = True
@@ -91,10 +90,9 @@ class Daemon:
             on_status(status)
         return pause
 
-    def _sleep(self, seconds: float) -> None:
-        timeout = min(seconds, self._longest_sleep)
-        self._woken = bool(select.select([self._alarm], [], [], timeout)[0])
-        if self._woken:
+    def _sleep(self, watcher: Watcher, seconds: float) -> None:
+        self._woken = watcher.sleep(min(seconds, self._longest_sleep), self._alarm)
+        with suppress(BlockingIOError):
             os.read(self._alarm, 4096)
 
     def _notify(self, *lines: str) -> None:
