@@ -12,7 +12,7 @@ on a missed target.
             files on the container's disk, and the agent's lines in the journal; vLLM's own log
             of the probe is not counted.
     growth  200 edits each open a run that ends on the remembered verdict. Then 1,000 prompts are
-            replaced by 10,000, and a whole run follows.
+            replaced by 10,000, and those by four images of 1.4 MB; a whole run follows each time.
     outage  Three starts fail. The figure runs from the end of one vLLM process to the start of
             the next, by the journal's clock. Dropping caches and waiting for memory take no time
             here, as they would on a board.
@@ -34,6 +34,7 @@ from dataclasses import dataclass
 
 import tomli_w
 
+from benchmarks import frames
 from jetspec.config.model import Verify
 from jetspec.host.history import MOST_RECORDS
 from tests.harness.agent import CONFIG, ensure_libraries, install_simulator, install_source
@@ -171,10 +172,15 @@ def save(rig, tables):
     return lambda status: status["config"]["sha256"] == hashlib.sha256(text.encode()).hexdigest()
 
 
+def wait_for_next_run(rig, last):
+    status = rig.wait_for(lambda s: s["run"]["id"] > last["run"]["id"], phase="settled")
+    return expect(status, "Passed")
+
+
 def measure_growth(rig):
     box, workload = rig.box, {"output_tokens": 16, "prompts": PROMPTS}
     write_prompts(box, USUAL_PROMPTS)
-    first = expect(rig.start(**ask(workload=workload)), "Passed")
+    first = expect(rig.start(profile={"vision": True}, **ask(workload=workload)), "Passed")
     before = read_resident_mib(box)
     for turn in range(1, RECONCILES + 1):
         # A change of meaning, so a run and a record each; the verdict is remembered.
@@ -192,10 +198,13 @@ def measure_growth(rig):
     size = sum(path.stat().st_size for path in files) / 1024
     yield Row(f"{RECONCILES} reconciles: state folder, KiB", size, 1024)
     write_prompts(box, 10 * USUAL_PROMPTS)
-    expect(rig.wait_for(lambda s: s["run"]["id"] > last["run"]["id"], phase="settled"), "Passed")
+    last = wait_for_next_run(rig, last)
     large = read_resident_mib(box)
     yield Row("ten times the prompts: resident, MiB", large, MOST_MIB)
     yield Row("ten times the prompts: growth, MiB", large - after, FLAT_MIB)
+    box.write(PROMPTS, frames.write_prompts(4))
+    wait_for_next_run(rig, last)
+    yield Row("four camera frames as prompts: resident, MiB", read_resident_mib(box), MOST_MIB)
 
 
 def list_gaps(box):

@@ -5,14 +5,11 @@
 As root, with nothing else running. A part takes under 10 minutes on two cores.
 """
 
-import base64
 import json
-import random
-import struct
 import time
-import zlib
 from pathlib import Path
 
+from benchmarks import frames
 from benchmarks.real import NGRAM, make_workload, run_parts, try_edit
 from tests.harness.agent import read_status
 from tests.harness.box import wait_until
@@ -69,33 +66,13 @@ def run_traffic(box):
     return [source == "traffic", abs(live["gain"] - timed) <= 0.15, went_back]
 
 
-def write_frame(seed, width=800, height=600):
-    """A PNG of 1.4 MB: two colours, under noise that does not compress."""
-    chance = random.Random(seed)
-    colours = [[chance.randrange(192) for _ in range(3)] * width for _ in range(2)]
-    rows = (
-        b"\0" + bytes(each + chance.getrandbits(6) for each in colours[2 * row // height])
-        for row in range(height)
-    )
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(rows), 0), b"IEND")
-    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
-    return (
-        "data:image/png;base64,"
-        + base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(framed)).decode()
-    )
-
-
 def run_vision(box):
     download = f"import os; os.environ['HF_HUB_OFFLINE'] = '0'\n{DOWNLOAD}"
     ensure_vllm().run_python("-c", download, VISION_MODEL)
     # One tile a frame, or a CPU spends all its time before the first token.
     flags = "--mm-processor-kwargs.do_image_splitting false"
     device = RealDevice(box, VISION_MODEL, quick=True, flags=flags)
-    question = {"type": "text", "text": "Describe this picture in detail."}
-    frames = [{"type": "image_url", "image_url": {"url": write_frame(seed)}} for seed in range(4)]
-    records = [{"messages": [{"role": "user", "content": [each, question]}]} for each in frames]
-    box.write("/etc/jetspec/frames.jsonl", "\n".join(map(json.dumps, records)))
+    box.write("/etc/jetspec/frames.jsonl", frames.write_prompts(4))
     try_edit(
         device,
         "camera frames",

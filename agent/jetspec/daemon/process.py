@@ -1,7 +1,7 @@
 """The daemon as a process: its lock, its signals, its watchdog and its sleep.
 
 The daemon shares the device with the model, so it is kept small. It imports no numerical library,
-the benchmark runs in a child process whose memory goes with it, the unit sets MALLOC_ARENA_MAX=1,
+the benchmark runs in a child process whose memory goes with it, the unit tunes malloc,
 and the state is saved only when it changes. At rest it asks systemd about once a minute, and
 otherwise waits on inotify.
 """
