@@ -7,11 +7,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from jetspec.cli.main import main
-from jetspec.host.systemd.dropins import is_newer
+from jetspec.host.locations import find_locations
+from jetspec.host.requests import Requests
+from jetspec.host.systemd.dropins import Dropins, is_newer
 from jetspec.host.systemd.manager import check_reload_room
 
 FORMAT_2 = Path(__file__).parents[1] / "formats/2"
@@ -39,6 +42,19 @@ def test_a_disk_that_takes_no_write_is_named_with_a_hint(number, tmp_path, monke
     assert main(["retry"]) == 1
     message, hint = capsys.readouterr().err.splitlines()
     assert str(tmp_path / "retry") in message and "Errno" not in message and hint
+
+
+def test_a_release_that_a_read_only_disk_holds_up_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "run"))
+    locations = find_locations(user=True)
+    kept, daemon = Dropins(locations, "vllm.service").kept, Requests(locations)
+    kept.parent.mkdir(parents=True)
+    kept.write_text((FORMAT_2 / "kept.conf").read_text())
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_RDONLY))
+    with daemon.take_lock():
+        assert main(["release", "--user"]) == 1
+    assert str(kept) in capsys.readouterr().err and daemon.read_release() is not None
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,15 @@ from pathlib import Path
 import pytest
 
 from jetspec.cli.main import build_parser, main
+from jetspec.core.state.observation import UnitView
 from jetspec.host import leases
 from jetspec.host.leases import TURN, Lease
 from jetspec.host.locations import find_locations
+from jetspec.host.service import UnitReading
 from jetspec.host.systemd.dropins import Dropins, list_touched_units, render_prepare
+from jetspec.host.systemd.managed import ManagedUnit
+from jetspec.host.systemd.survey import Survey
+from jetspec.reasons import Reason
 from tests.harness.tiers import REPO
 
 
@@ -38,6 +43,22 @@ def test_a_drop_in_belongs_to_the_instance_that_wrote_it(locate):
     prepared.write_text(render_prepare(locate("vlm"), False, 0, 1, []))
     touched = [list_touched_units(locate(name)) for name in ("", "vlm", "vl")]
     assert touched == [["old.service"], ["vlm.service"], []]
+
+
+def test_a_unit_that_the_file_no_longer_names_is_reported_while_it_has_a_drop_in(
+    locate, monkeypatch
+):
+    monkeypatch.setattr(
+        Survey, "look", lambda self, *_: UnitReading(UnitView(self.unit, "missing"))
+    )
+    kept, service = Dropins(locate(""), "old.service").kept, ManagedUnit(locate(""))
+    kept.parent.mkdir(parents=True)
+    kept.write_text((REPO / "tests/formats/2/kept.conf").read_text())
+    (warning,) = service.observe("new.service", "auto").warnings
+    assert warning.reason is Reason.OTHER_UNIT and "release --unit old.service" in warning.hint
+    assert not service.observe("old.service", "auto").warnings
+    kept.unlink()
+    assert not service.observe("new.service", "auto").warnings
 
 
 @pytest.mark.parametrize("folder", ["systemd", "systemd/user"])
