@@ -127,12 +127,12 @@ class Driver:
         for _ in range(turns):
             self.turn()
             resting = self.summary.phase in ("settled", "paused", "waiting")
-            # Busy must pass too, once the traffic has: it is looked at every few seconds.
-            passing = STARTS if self.world.busy else {*STARTS, Reason.BUSY}
-            if self.runner.manner == "allows":
-                passing = {*passing, Reason.DEFERRED}
-            starting = self.summary.phase == "waiting" and self.summary.finding.reason in passing
-            calm = calm + 1 if resting and not starting else 0
+            reason = self.summary.finding.reason
+            passing = {*STARTS, Reason.DEFERRED} if self.runner.manner == "allows" else STARTS
+            starting = self.summary.phase == "waiting" and reason in passing
+            # In any phase, Busy must pass once the traffic has: it is looked at every few seconds.
+            freed = reason is Reason.BUSY and not self.world.busy
+            calm = calm + 1 if resting and not (starting or freed) else 0
             if calm == 3:
                 return self.summary
         raise AssertionError(f"never at rest: {self.summary}")
