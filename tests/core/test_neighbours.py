@@ -34,6 +34,19 @@ def test_the_hooks_enclose_each_outage(fate, calls):
     assert list_restarts(driver) == ([TRIED] if fate == "fast" else [TRIED, OWN])
 
 
+@pytest.mark.parametrize(
+    ("manner", "reason", "restarts"),
+    [("allows", Reason.PASSED, [TRIED]), ("refuses", Reason.DEFERRED, [])],
+)
+def test_a_hook_that_is_added_just_before_a_restart_is_asked(manner, reason, restarts):
+    driver = Driver(World({"ngram": "fast"}), speculation=FIXED)
+    driver.runner.manner = manner
+    driver.run_until(lambda: driver.state.trial and driver.state.trial.candidate.tuning.speculative)
+    driver.edit(speculation=FIXED, hooks=HOOKS)
+    assert (settle(driver), list_restarts(driver)) == (reason, restarts)
+    assert driver.runner.calls[0] == "trial" and not driver.world.override
+
+
 def test_after_restart_is_told_when_nothing_serves():
     driver = hooked("rejected")
     driver.world.fates[0.8] = "rejected"

@@ -14,6 +14,7 @@ from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import gather_evidence, record_entry
 from jetspec.core.unit.activity import end_trial, update_trial
 from jetspec.core.unit.converger import has_given_up
+from jetspec.core.unit.hooks import allows_trial
 from jetspec.core.unit.metering import list_recent
 from jetspec.core.unit.position import find_kept, find_running
 from jetspec.core.unit.probing import MOST_MISSES, find_probe_timeout
@@ -50,6 +51,8 @@ def advance_trial(state: State, obs: Observation) -> State:
     if unit.state in ("stopped", "missing"):
         return end_trial(state)
     trial = _bind(trial, find_running(state, unit), unit.invocation)
+    if not (trial.intent or trial.invocation or allows_trial(state, obs)):
+        return end_trial(state)  # A hook has been set since it began, and is yet to be asked.
     state = update_trial(state, trial)
     ending = unit.ending
     if ending and not ending.asked and ending.invocation == trial.invocation:
