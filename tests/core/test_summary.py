@@ -137,6 +137,16 @@ def test_a_full_disk_is_a_refusal_and_then_lifts():
     assert settle(driver) is Reason.PASSED
 
 
+def test_a_new_agent_does_not_settle_on_a_refusal_that_has_lifted():
+    driver = Driver(speculation=EAGLE)
+    driver.disk_full = True
+    assert settle(driver) is Reason.STORAGE_FAILED
+    driver.saved, driver.disk_full = driver.state, False
+    driver.kill_agent()
+    driver.run_until(lambda: driver.summary.phase == "settled")
+    assert driver.summary.finding.reason is Reason.PASSED
+
+
 def test_a_proof_counts_only_for_what_runs_under_its_conditions():
     driver = Driver(speculation=EAGLE)
     settle(driver)

@@ -11,7 +11,7 @@ from jetspec.core.run.checks import check_baseline, check_service, find_options
 from jetspec.core.run.regression import find_regression
 from jetspec.core.run.situation import Situation, describe_situation
 from jetspec.core.run.untried import warn_of_untried
-from jetspec.core.state.effects import Fetch, Measure
+from jetspec.core.state.effects import CheckModels, Fetch, Measure
 from jetspec.core.state.model import NEVER, Down, State
 from jetspec.core.state.observation import Observation, UnitView, read_conditions
 from jetspec.core.unit.condition import find_condition
@@ -268,6 +268,9 @@ def _describe_run(decision: Decision, obs: Observation) -> Summary:
         message = f"Downloading {decision.work.report.model} while the server still serves."
         return Summary("measuring", 0, Finding(Reason.PREPARING, message))
     outcome = run.outcome if run and decision.state.unit == obs.config.service.unit else None
+    unread = isinstance(decision.work, CheckModels) and not decision.state.live.reports
+    if outcome and outcome.provisional and unread:
+        outcome = None  # The refusal is an earlier agent's, and its cause may have gone.
     if outcome is None and obs.hook.stage == "asking" and obs.config.hooks.before_restart:
         return Summary("measuring", 0, Finding(Reason.PREPARING, "Running hooks.before_restart."))
     if outcome is None and obs.has_config:
