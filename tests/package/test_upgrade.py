@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,6 @@ from tests.harness.tiers import (
     REPO,
     TierUnavailable,
     build_once,
-    find_cache,
     require_program,
     skip_if_unavailable,
 )
@@ -57,13 +57,11 @@ def released_deb():
             raise TierUnavailable(f"git does not have commit {RELEASE}; fetch the whole history")
         with tempfile.TemporaryDirectory() as tree:
             subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
-            options = [HOST_ARCH, f"--output={folder}", f"--cache={find_cache()}"]
-            subprocess.run(
-                [sys.executable, Path(tree, "packaging/deb/build.py"), *options],
-                # The builder imports jetspec, which must be the release's own.
-                env=os.environ | {"PYTHONPATH": f"{tree}/agent"},
-                check=True,
-            )
+            # Its Makefile builds a venv with the release's own pins, which its builder imports.
+            make = [require_program("make", "make"), "-C", tree, "deb", f"PYTHON={sys.executable}"]
+            variables = os.environ | {"DPKG_DEB_COMPRESSOR_LEVEL": "1"}
+            subprocess.run([*make, f"ARCH={HOST_ARCH}"], env=variables, check=True)
+            shutil.copytree(Path(tree, "dist"), folder, dirs_exist_ok=True)
 
     with skip_if_unavailable():
         (package,) = build_once("released-deb", f"{RELEASE} {HOST_ARCH}", build).glob("*.deb")
