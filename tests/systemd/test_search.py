@@ -103,7 +103,8 @@ def test_a_head_is_found_downloaded_ahead_and_searched_with_no_secret_shown(make
 def test_an_aborted_search_leaves_its_best_and_a_load_regression_is_rescued(box):
     rig = Rig(box)
     endless = {"kind": "never_ready", "when": "speculating", "min_depth": 4}
-    rig.start(profile={"drafts": {"ngram": DEEP}, "faults": [endless], "step_ms": 10})
+    profile = {"drafts": {"ngram": DEEP}, "faults": [endless], "step_ms": 10, "batch_cost": 0.3}
+    rig.start(profile=profile)
     rig.write_config(speculation={"enabled": True, "method": "ngram"})
     trial = rig.wait_for(lambda _: rig.count_restarts() == 2)["progress"]["trial"]
     assert trial["speculative_config"] == list_tried(rig)[1] and trial["predicted_throughput_gain"]
@@ -114,7 +115,8 @@ def test_an_aborted_search_leaves_its_best_and_a_load_regression_is_rescued(box)
     assert rig.read_running()[0] == status["service"]["speculative_config"] == list_tried(rig)[0]
     assert box.exists(KEPT) and not box.exists(TRIAL)
 
-    rig.set_profile(drafts={"mtp": {**DEEP, "load_penalty": 1.0}}, step_ms=10)
+    # Cheaper batches than the baseline's, or the rescued load would be next to its threshold.
+    rig.set_profile(drafts={"mtp": {**DEEP, "load_penalty": 2.0}}, step_ms=10, batch_cost=0.0)
     status = rig.apply(speculation={**NGRAM, "method": "mtp"})
     assert (status["reason"], rig.count_restarts()) == ("Passed", 5), status["message"]
     plain, limited = list_tried(rig)[3:]
