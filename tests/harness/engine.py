@@ -106,3 +106,7 @@ def ensure_engine_image() -> Path:
 def import_image(box, name, settings, engine="docker"):
     changes = [f"--change={setting}" for setting in (*_COMMON, *settings)]
     box.run(engine, "import", *changes, FILES, name, timeout=900)
+
+
+if __name__ == "__main__":
+    print(ensure_engine_image())
