@@ -46,6 +46,13 @@ exec runc "$@"
             "shutdown-timeout": 2,
         }
     ),
+    "etc/cdi/nvidia.json": json.dumps(
+        {
+            "cdiVersion": "0.5.0",
+            "kind": "nvidia.com/gpu",
+            "devices": [{"name": "all", "containerEdits": {"env": ["NVIDIA_VISIBLE_DEVICES=all"]}}],
+        }
+    ),
     # On a host with cgroup v1, a box has no pids controller.
     "etc/containers/containers.conf": "[containers]\npids_limit = 0\ndefault_ulimits = []\n"
     f"volumes = {json.dumps([f'{path}:{path}' for path in SHARED])}\n",
