@@ -111,6 +111,21 @@ def test_an_end_that_someone_asked_for_is_no_death():
 
 
 @pytest.mark.parametrize(
+    ("key", "actions", "asked"),
+    [
+        ("Action", "kill die stop start restart die", [True, False]),
+        ("Status", "restart died init start died", [True, False]),
+        ("Status", "died restart init start died", [False, False]),
+        ("Status", "died stop", [True]),
+    ],
+    ids=["docker restart", "podman restart", "podman's restart policy", "podman stop"],
+)
+def test_each_engine_has_its_own_order_of_events(key, actions, asked):
+    events = [{key: action, "timeNano": n * 10**9} for n, action in enumerate(actions.split(), 1)]
+    assert [end.asked for end in list_ends(events, 0)] == asked
+
+
+@pytest.mark.parametrize(
     ("options", "flags", "lost"),
     [
         ("", "a/b", ["/data/models/huggingface", "/root/.cache/vllm"]),

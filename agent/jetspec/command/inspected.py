@@ -41,6 +41,11 @@ class Inspected:
         return f"{name}:{most}" if most else name
 
     @property
+    def was_stopped_by_user(self) -> bool:
+        """Only Podman says so, and its `stop` event is sometimes missing."""
+        return not self.running and bool(self.document["State"].get("StoppedByUser"))
+
+    @property
     def is_removed_at_stop(self) -> bool:
         return bool(self.document["HostConfig"].get("AutoRemove"))
 
@@ -82,8 +87,8 @@ def list_ends(events: Sequence[Document], since: float) -> list[End]:
             began, asked = at, False
         elif action == "stop" and ends and ends[-1].at >= began:
             ends[-1] = replace(ends[-1], asked=True)  # Podman says so only afterwards.
-        elif action in ("kill", "stop"):
-            asked = True
+        elif action in ("kill", "stop") or event.get("Status") == "restart":
+            asked = True  # Podman's `restart` comes before the end, and Docker's after the start.
         elif action in ("die", "died"):
             attributes = event.get("Actor", {}).get("Attributes", {})
             status = attributes.get("exitCode", event.get("ContainerExitCode", 0))

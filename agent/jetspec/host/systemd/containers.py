@@ -159,6 +159,8 @@ class Containers:
             ends = [end for end in ends if not end.asked]
         if not (ends or running or followed.end) and (found or before):
             ends = [_infer_end(found)]
+        if ends and found and found.was_stopped_by_user:
+            ends[-1] = replace(ends[-1], asked=True)
         if ends:
             followed.end, followed.since = ends[-1], max(followed.since, ends[-1].at)
             self._ending = self._explain(followed, engine, name, ends, found, launch)
