@@ -1,10 +1,54 @@
-from jetspec.host.systemd.logfiles import LogFile, cut_to_last_start, measure_logs, read_logs
-from jetspec.server.failures import read_failure
+"""A death is explained from that run's part of a log file, whenever the agent first saw the run."""
+
+import os
+import time
+
+import pytest
+
+from jetspec.host.systemd.lifecycle import Life, Lifecycle
+from jetspec.host.systemd.logfiles import LogFile, measure_logs, read_logs
 from tests.harness.tiers import REPO
 
 
 def read_recording(name):
     return (REPO / "tests/recordings" / f"start-{name}.log").read_text()
+
+
+# The older failure is the one that wins if both are read.
+OLDER, OURS = read_recording("share-too-high"), read_recording("share-too-low")
+
+
+class SilentJournal:
+    def read_events(self, unit):
+        return []
+
+    def read_output(self, invocation):
+        return ""
+
+
+class Unit:
+    """Runs its own command, so that nothing marks where a run's part of the file begins."""
+
+    def __init__(self, path, older=OLDER):
+        self._path, self._lifecycle = path, Lifecycle(SilentJournal())
+        path.write_text(older)
+        os.utime(path, (time.time() - 3600,) * 2)
+
+    def log(self, text):
+        with self._path.open("a") as file:
+            file.write(text)
+
+    def look(self, state, invocation):
+        properties = {
+            "Id": "vllm.service",
+            "InvocationID": invocation,
+            "StateChangeTimestampMonotonic": 1,
+            "ExecMainExitTimestampMonotonic": 0,
+            "NRestarts": 1,
+        }
+        life, logs = Life(state, invocation, uptime=60), [LogFile(str(self._path), appended=True)]
+        ending = self._lifecycle.read_ending(properties, life, None, logs, ())
+        return ending and ending.failure
 
 
 def test_only_the_part_between_two_starts_is_read(tmp_path):
@@ -21,7 +65,39 @@ def test_only_the_part_between_two_starts_is_read(tmp_path):
     assert read_logs(logs, marks[1], marks[2]) == "new\n"
 
 
-def test_with_no_mark_an_older_failure_of_the_real_vllm_is_passed_over():
-    text = read_recording("share-too-high") + read_recording("share-too-low")
-    assert read_failure(text, 1, None).remedy == "lower"
-    assert read_failure(cut_to_last_start(text), 1, None).remedy == "raise"
+def test_a_unit_that_is_dead_at_first_sight(tmp_path):
+    assert Unit(tmp_path / "alone").look("dead", "a").remedy == "lower"
+    assert Unit(tmp_path / "both", OLDER + OURS).look("dead", "a").remedy == "raise"
+
+
+@pytest.mark.parametrize("then", [("dead", "b"), ("up", "c")], ids=["stays down", "restarts"])
+@pytest.mark.parametrize("follows", [False, True], ids=["new agent", "crash loop"])
+def test_a_run_may_have_logged_any_part_of_its_failure_when_first_seen(tmp_path, follows, then):
+    lines = OURS.splitlines(keepends=True)
+    for seen in sorted({*range(12), *range(0, len(lines), 10), len(lines)}):
+        unit = Unit(tmp_path / "vllm.log", "" if follows else OLDER)
+        if follows:
+            unit.look("up", "a")
+            unit.log(OLDER)
+            unit.look("up", "a")
+        unit.log("".join(lines[:seen]))
+        unit.look("up", "b")
+        unit.log("".join(lines[seen:-1]))
+        unit.look("up", "b")
+        assert unit.look(*then).remedy == "raise", seen
+
+
+@pytest.mark.parametrize("then", [("dead", "a"), ("up", "b")], ids=["stays down", "restarts"])
+def test_a_run_that_never_logs_its_version_is_not_given_an_older_failure(tmp_path, then):
+    unit = Unit(tmp_path / "vllm.log")
+    unit.look("up", "a")
+    unit.log("vllm: error: unrecognized arguments: --fast\n")
+    assert unit.look(*then).finding.reason == "ConfigRejected"
+
+
+def test_a_log_with_no_versions_in_it_is_read_from_first_sight(tmp_path):
+    unit = Unit(tmp_path / "vllm.log", "torch.OutOfMemoryError: CUDA out of memory.\n")
+    unit.log("Starting.\n")
+    unit.look("up", "a")
+    unit.log("RuntimeError: no kernel image\n")
+    assert unit.look("up", "b").line == "RuntimeError: no kernel image"

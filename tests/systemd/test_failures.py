@@ -133,7 +133,9 @@ def test_a_log_file_is_read_from_where_this_start_began(box, unit):
     box.write(LOG, OLD_FAILURE)
     # The unit's own command leaves no mark of where its part of the file begins.
     status = scene.start(unit, profile={"faults": [{"kind": "crash_on_start"}]})
-    assert status["reason"] == "NotServing" and "no kernel image" in status["message"]
+    assert status["reason"] == "NotServing" and "last week" not in status["message"]
+    # Under Restart=, this simulator can die several times between two looks of the agent.
+    scene.wait_for(lambda status: "no kernel image" in status["message"], reason="NotServing")
 
     scene.set_profile()
     scene.systemctl("restart", "vllm")

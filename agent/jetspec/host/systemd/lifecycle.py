@@ -19,7 +19,13 @@ from jetspec.host.systemd.journal import (
     has_jobs,
     was_stopped,
 )
-from jetspec.host.systemd.logfiles import LogFile, cut_to_last_start, measure_logs, read_logs
+from jetspec.host.systemd.logfiles import (
+    LogFile,
+    find_last_start,
+    measure_logs,
+    read_logs,
+    skip_unchanged,
+)
 from jetspec.host.systemd.manager import Properties
 from jetspec.reasons import Finding, Reason
 from jetspec.server.failures import read_failure
@@ -55,6 +61,7 @@ class Lifecycle:
         self._alive = ""
         self._ending: Ending | None = None
         self._log_starts: tuple[int, ...] = ()
+        self._log_earliest: tuple[int, ...] = ()
         self._log_sizes: tuple[int, ...] | None = None
         self._stamped = ""
 
@@ -95,15 +102,22 @@ class Lifecycle:
         if news:
             following = replaced and started and started.invocation == life.invocation
             ends = started.log_sizes if started and following else ()
-            text = read_logs(logs, self._log_starts, ends)
-            if not replaced and self._stamped != ended:
-                text = cut_to_last_start(text)
+            starts = self._log_starts
+            if self._stamped != ended:
+                # What came after our last look at it may be the next run's.
+                own = (self._log_sizes or ()) if replaced else sizes
+                starts = find_last_start(logs, self._log_earliest, own, otherwise=starts)
+            text = read_logs(logs, starts, ends)
             self._ending = self._explain(properties, life, ended, text, secrets)
         if life.invocation != self._alive:
             # With no stamp, its part of a log file begins after our last look, and after the
-            # end that we have just read.
+            # end that we have just read. Seen late, it may have logged its failure already.
             late = life.state != "dead" and (news or self._log_sizes is None)
             self._log_starts = sizes if late else self._log_sizes or ()
+            self._log_earliest = self._log_sizes or ()
+            if late:
+                began = time.time() - life.uptime
+                self._log_earliest = skip_unchanged(logs, self._log_earliest, began)
             self._note_stamp(started, life.invocation)
         self._alive, self._log_sizes = life.invocation, sizes
         return self._ending

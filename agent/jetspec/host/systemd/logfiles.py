@@ -1,7 +1,9 @@
 """The files that a unit logs to instead of the journal."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -12,7 +14,7 @@ from jetspec.host.tail import keep_tail
 
 _MOST_BYTES = 1 << 20
 _DIRECTIVE = re.compile(r"^\s*Standard(?:Output|Error)\s*=\s*(append|file|truncate):(.+)$", re.M)
-_BANNER = re.compile(r" INFO .*\bversion:? \d+\.\d+\.\d+")
+_BANNER = re.compile(rb" INFO .{0,300}\bversion:? \d+\.\d+\.\d+")
 _REDIRECTION = re.compile(r"""(>>|>|\btee +(?:-a|--append)|\btee) *("[^"]+"|'[^']+'|[^\s;|&]+)""")
 
 
@@ -45,33 +47,55 @@ def find_logs(
 
 
 def measure_logs(logs: Sequence[LogFile]) -> tuple[int, ...]:
-    return tuple(Path(log.path).stat().st_size if _is_file(log) else 0 for log in logs)
+    return tuple(stat.st_size if (stat := _stat(log)) else 0 for log in logs)
+
+
+def skip_unchanged(logs: Sequence[LogFile], starts: Sequence[int], since: float) -> tuple[int, ...]:
+    """`starts`, but its end for a file that has not been written since that time."""
+    return tuple(
+        stat.st_size if (stat := _stat(log)) and stat.st_mtime < since else _pick(starts, n)
+        for n, log in enumerate(logs)
+    )
 
 
 def read_logs(logs: Sequence[LogFile], starts: Sequence[int], ends: Sequence[int] = ()) -> str:
     """What was written between the files having those sizes; with no `ends`, until now."""
-    parts = []
-    for n, (log, size) in enumerate(zip(logs, measure_logs(logs), strict=True)):
-        start = starts[n] if log.appended and n < len(starts) and starts[n] <= size else 0
-        end = ends[n] if log.appended and n < len(ends) and start <= ends[n] <= size else size
-        start = max(start, end - _MOST_BYTES)
-        try:
-            if size:
-                with Path(log.path).open("rb") as file:
-                    file.seek(start)
-                    parts.append(keep_tail([file.read(end - start)]))
-        except OSError:
-            continue
-    return "\n".join(parts)
+    parts = (_read_part(log, n, starts, ends)[1] for n, log in enumerate(logs))
+    return "\n".join(keep_tail([part]) for part in parts if part)
 
 
-def cut_to_last_start(text: str) -> str:
-    """For a run whose place in the file is not known: from vLLM's last greeting on."""
-    return text[max((match.start() for match in _BANNER.finditer(text)), default=0) :]
+def find_last_start(
+    logs: Sequence[LogFile], starts: Sequence[int], ends: Sequence[int], otherwise: Sequence[int]
+) -> tuple[int, ...]:
+    """Where vLLM last logged its version, as each run does early on, between those sizes."""
+    found = []
+    for n, log in enumerate(logs):
+        offset, part = _read_part(log, n, starts, ends)
+        banners = [offset + match.start() for match in _BANNER.finditer(part)]
+        found.append(banners[-1] if banners else _pick(otherwise, n))
+    return tuple(found)
 
 
-def _is_file(log: LogFile) -> bool:
-    try:
-        return Path(log.path).is_file()
-    except OSError:
-        return False
+def _read_part(
+    log: LogFile, n: int, starts: Sequence[int], ends: Sequence[int]
+) -> tuple[int, bytes]:
+    (size,) = measure_logs([log])
+    start = starts[n] if log.appended and n < len(starts) and starts[n] <= size else 0
+    end = ends[n] if log.appended and n < len(ends) and start <= ends[n] <= size else size
+    start = max(start, end - _MOST_BYTES)
+    if size:
+        with suppress(OSError), Path(log.path).open("rb") as file:
+            file.seek(start)
+            return start, file.read(end - start)
+    return start, b""
+
+
+def _pick(sizes: Sequence[int], n: int) -> int:
+    return sizes[n] if n < len(sizes) else 0
+
+
+def _stat(log: LogFile) -> os.stat_result | None:
+    with suppress(OSError):
+        if Path(log.path).is_file():
+            return Path(log.path).stat()
+    return None
