@@ -57,6 +57,12 @@ def test_the_names_of_unused_fields_are_bounded(read):
         ({"temperature": 0, "stop": "x", "n": 3}, {"temperature": 0, "stop": "x"}, {"n"}),
         ({"max_completion_tokens": 9, "max_tokens": 5}, {"max_tokens": 9}, set()),
         ({"extra_body": {"top_k": 5}, "seed": None}, {"top_k": 5}, set()),
+        ({"top_p": "0.7", "max_tokens": "9"}, {"top_p": 0.7, "max_tokens": 9}, set()),
+        (
+            {"top_p": "NaN", "max_tokens": "1.5", "stop": "7"},
+            {"stop": "7"},
+            {"top_p", "max_tokens"},
+        ),
         ({"tools": [], "tool_choice": "none"}, {}, set()),
         ({"tools": "a data set's text", "temperature": "warm"}, {}, {"tools", "temperature"}),
     ],

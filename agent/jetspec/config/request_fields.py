@@ -1,5 +1,7 @@
 """The fields of a record that belong to its request, and are sent with its prompt."""
 
+import json
+import re
 from typing import Any
 
 from jetspec.config.records import BadRecord
@@ -28,12 +30,17 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "max_tokens": (int,),
     "max_completion_tokens": (int,),
 }
+_NUMERAL = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?")
 
 
 def take_request(fields: dict[str, Any]) -> dict[str, Any]:
     """Takes them out of `fields`. One of another type is a data set's own, and is left there."""
     if isinstance(fields.get("extra_body"), dict):  # As OpenAI's client is given vLLM's own.
         fields.update(fields.pop("extra_body"))
+    for name, value in fields.items():
+        # vLLM takes a number in quotes too, and a converted spreadsheet has no other kind.
+        if int in _TYPES.get(name, ()) and isinstance(value, str) and _NUMERAL.fullmatch(value):
+            fields[name] = json.loads(value)
     names = [name for name, value in fields.items() if type(value) in _TYPES.get(name, ())]
     request = {name: value for name in names if (value := fields.pop(name)) not in ("", [], {})}
     if "max_completion_tokens" in request:
