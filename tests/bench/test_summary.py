@@ -1,7 +1,7 @@
 import pytest
 
 from jetspec.bench.summary import Record, find_ngram_ceiling, read_answer, summarize, time_reply
-from jetspec.config.model import Prompt
+from jetspec.config.fields import Prompt
 from jetspec.demo.simulator.text import look_up, tokenize, write_answer
 from jetspec.server.metrics import Drafting, Metrics
 from jetspec.server.stream import Reply

@@ -15,7 +15,7 @@ from jetspec.bench.rejections import advise, quote_rejection
 from jetspec.bench.sampling import Plan, Taken
 from jetspec.bench.sender import Body, Exchange, Sender
 from jetspec.bench.summary import Record, read_answer, time_reply
-from jetspec.config.model import Prompt
+from jetspec.config.fields import Prompt
 from jetspec.core.verdict.measurement import Answer, Round
 from jetspec.host.board import is_throttled
 from jetspec.reasons import Finding, Reason, Refusal

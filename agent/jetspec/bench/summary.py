@@ -6,7 +6,7 @@ from itertools import pairwise, zip_longest
 from typing import Any
 
 from jetspec.bench.prompts import name_prompt
-from jetspec.config.model import Prompt
+from jetspec.config.fields import Prompt
 from jetspec.core.usage import Usage, add_usage
 from jetspec.core.verdict.flaws import (
     count_unforeseen,

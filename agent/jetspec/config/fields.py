@@ -3,9 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from jetspec.config.model import Prompt
 from jetspec.config.records import BadRecord
 from jetspec.config.request_fields import take_request
 
@@ -25,6 +25,14 @@ _MOST_NAMES = 40
 
 Fields = dict[str, Any]
 """Each reader below takes out the fields that it uses."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: tuple[dict[str, Any], ...]
+    kind: str = "own"
+    request: dict[str, Any] = field(default_factory=dict)
+    """Its own fields of the request, such as tools, temperature and max_tokens."""
 
 
 class Leftovers:

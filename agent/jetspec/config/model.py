@@ -4,7 +4,6 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
@@ -345,11 +344,3 @@ class Config(_Table):
             hint = "Raise it, or lower draft_reserve."
             raise BadValue(problem, hint, "memory", "gpu_memory_utilization")
         return self
-
-
-@dataclass(frozen=True)
-class Prompt:
-    messages: tuple[dict[str, Any], ...]
-    kind: str = "own"
-    request: dict[str, Any] = field(default_factory=dict)
-    """Its own fields of the request, such as tools, temperature and max_tokens."""

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from jetspec.config.fields import FORMATS, Leftovers, list_prompts
+from jetspec.config.fields import FORMATS, Leftovers, Prompt, list_prompts
 from jetspec.config.layout import HEAD, Format, Layout, find_layout
-from jetspec.config.model import Prompt
 from jetspec.config.opening import detect_encoding, open_regular, refuse
 from jetspec.config.records import BadRecord, stream_json, stream_lines, stream_separated
 from jetspec.config.request_log import stream_requests

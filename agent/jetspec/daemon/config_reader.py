@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jetspec.config.fields import Prompt
 from jetspec.config.file import parse_config, read_api_key, read_bytes
-from jetspec.config.model import Config, Prompt
+from jetspec.config.model import Config
 from jetspec.config.prompts import read_prompts
 from jetspec.core.rules.requests import find_clashing_field
 from jetspec.core.state.format1 import migrate_config

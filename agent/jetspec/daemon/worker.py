@@ -17,7 +17,8 @@ from pydantic import TypeAdapter
 from jetspec.bench.job import MeasureJob, MeasureResult
 from jetspec.command.launch import Launch
 from jetspec.command.redact import redact
-from jetspec.config.model import Config, Prompt
+from jetspec.config.fields import Prompt
+from jetspec.config.model import Config
 from jetspec.core.facts import ModelReport
 from jetspec.core.state.effects import CheckModels, Fetch, Measure, Work
 from jetspec.core.state.observation import Done
