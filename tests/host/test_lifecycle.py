@@ -3,11 +3,7 @@
 import pytest
 
 from jetspec.host.systemd.lifecycle import Lifecycle
-
-
-class SilentJournal:
-    def read_events(self, unit):
-        return []
+from tests.standins.journal import SilentJournal
 
 
 @pytest.mark.parametrize(

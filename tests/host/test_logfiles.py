@@ -8,6 +8,7 @@ import pytest
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.logfiles import LogFile, measure_logs, read_logs
 from tests.harness.tiers import REPO
+from tests.standins.journal import SilentJournal
 
 
 def read_recording(name):
@@ -16,14 +17,6 @@ def read_recording(name):
 
 # The older failure is the one that wins if both are read.
 OLDER, OURS = read_recording("share-too-high"), read_recording("share-too-low")
-
-
-class SilentJournal:
-    def read_events(self, unit):
-        return []
-
-    def read_output(self, invocation):
-        return ""
 
 
 class Unit:

@@ -96,7 +96,7 @@ class Lifecycle:
         """The latest end of a process: the one seen last time if it is gone, else a dead one."""
         replaced = self._alive not in ("", life.invocation)
         ended = self._alive if replaced else life.invocation if life.state == "dead" else ""
-        sizes = measure_logs(logs)
+        sizes, last_sizes = measure_logs(logs), self._log_sizes or ()
         self._note_stamp(started, ended or life.invocation)
         news = bool(ended) and not (self._ending and self._ending.invocation == ended)
         if news:
@@ -105,7 +105,7 @@ class Lifecycle:
             starts = self._log_starts
             if self._stamped != ended:
                 # What came after our last look at it may be the next run's.
-                own = (self._log_sizes or ()) if replaced else sizes
+                own = last_sizes if replaced else sizes
                 starts = find_last_start(logs, self._log_earliest, own, otherwise=starts)
             text = read_logs(logs, starts, ends)
             self._ending = self._explain(properties, life, ended, text, secrets)
@@ -113,11 +113,9 @@ class Lifecycle:
             # With no stamp, its part of a log file begins after our last look, and after the
             # end that we have just read. Seen late, it may have logged its failure already.
             late = life.state != "dead" and (news or self._log_sizes is None)
-            self._log_starts = sizes if late else self._log_sizes or ()
-            self._log_earliest = self._log_sizes or ()
-            if late:
-                began = time.time() - life.uptime
-                self._log_earliest = skip_unchanged(logs, self._log_earliest, began)
+            began = time.time() - life.uptime
+            self._log_starts = sizes if late else last_sizes
+            self._log_earliest = skip_unchanged(logs, last_sizes, began) if late else last_sizes
             self._note_stamp(started, life.invocation)
         self._alive, self._log_sizes = life.invocation, sizes
         return self._ending

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 from string import Template
 
 from jetspec.command.launch import Launch
@@ -80,7 +81,7 @@ def _read_part(
     log: LogFile, n: int, starts: Sequence[int], ends: Sequence[int]
 ) -> tuple[int, bytes]:
     (size,) = measure_logs([log])
-    start = starts[n] if log.appended and n < len(starts) and starts[n] <= size else 0
+    start = _pick(starts, n) if log.appended and _pick(starts, n) <= size else 0
     end = ends[n] if log.appended and n < len(ends) and start <= ends[n] <= size else size
     start = max(start, end - _MOST_BYTES)
     if size:
@@ -95,7 +96,7 @@ def _pick(sizes: Sequence[int], n: int) -> int:
 
 
 def _stat(log: LogFile) -> os.stat_result | None:
-    with suppress(OSError):
-        if Path(log.path).is_file():
-            return Path(log.path).stat()
+    with suppress(OSError, ValueError):  # ValueError: a path with a NUL in it.
+        if S_ISREG((stat := Path(log.path).stat()).st_mode):
+            return stat
     return None
