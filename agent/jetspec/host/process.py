@@ -1,0 +1,39 @@
+"""Start other programs. Every child process of jetspec's starts here."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def start_program(
+    argv: Sequence[str], variables: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Start a program with no input, and with both of its outputs on one pipe.
+
+    `variables` are added to our environment. `options` go to `Popen`, and override all of that.
+    """
+    environment = {**os.environ, **(variables or {})}
+    # systemd's own tools would otherwise report their exit to it as ours.
+    environment.pop("NOTIFY_SOCKET", None)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(argv, **{"env": environment, **pipes, **options})
+
+
+def run_program(
+    argv: Sequence[str], timeout: float | None, variables: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run a program to its end, and return its exit status and its two outputs as text.
+
+    Raises OSError if it cannot start, and TimeoutError (an OSError) after killing one that is late.
+    """
+    with start_program(argv, variables, stderr=subprocess.PIPE) as process:
+        try:
+            out, err = (
+                data.decode(errors="replace") for data in process.communicate(None, timeout)
+            )
+        except subprocess.TimeoutExpired:
+            raise TimeoutError(f"{argv[0]} did not answer within {timeout:g} s") from None
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(argv, process.returncode, out, err)
