@@ -132,12 +132,6 @@ def test_a_stray_zero_is_not_taken_for_utf_16(read, pad):
         read(f"Why is the sky blue?{pad}\0\nWrite a haiku.\n")
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["Hello", "\u4f60\u597d\u5417" * 9, "\u0434\u0430" * 20])
-def test_utf_16_needs_no_mark(read, text, encoding):
-    assert read(f"{text}\n".encode(encoding)) == read(text)
-
-
 def test_a_pipe_and_a_file_over_the_limit_are_refused_unread(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with (tmp_path / "big").open("wb") as file:

@@ -1,30 +1,21 @@
-"""Open a file that a person named, and tell its encoding."""
+"""Open and decode files, within a size limit and without blocking."""
 
-import codecs
+import io
+import json
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from jetspec.reasons import Reason, Refusal
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+SMALL_BYTES = 1 << 20
 
 
 def refuse(message: str, hint: str | None) -> Refusal:
     return Refusal(Reason.INVALID_CONFIG, message, hint)
-
-
-def is_temporary(path: Path) -> bool:
-    return path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp")
 
 
 @contextmanager
@@ -43,7 +34,7 @@ def open_regular(path: Path, limit: int, fix: str) -> Iterator[BinaryIO]:
             yield file
     except FileNotFoundError:
         what = "is a link to nothing" if path.is_symlink() else "does not exist"
-        if is_temporary(path):
+        if path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp"):
             fix += " The jetspec service has a /tmp of its own, and cannot see files in yours."
         raise refuse(f"{path} {what}.", fix) from None
     except PermissionError:
@@ -53,25 +44,19 @@ def open_regular(path: Path, limit: int, fix: str) -> Iterator[BinaryIO]:
         raise refuse(f"{path} cannot be read: {error.strerror}.", fix) from None
 
 
-def detect_encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 with no mark shows in the zero half of its ASCII characters.
-    even, odd = head[0:256:2].count(0), head[1:256:2].count(0)
-    if 16 * (even + odd) < len(head[:256]) and _is_printable(head[:256].replace(b"\0", b"")):
-        return "utf-8-sig"  # A stray zero.
-    if odd > 4 * even:
-        return "utf-16-le"
-    return "utf-16-be" if even > 4 * odd else "utf-8-sig"
+def read_small(path: str | Path, limit: int = SMALL_BYTES, fix: str = "") -> bytes:
+    """Read a whole regular file, or raise Refusal. Files in /proc and /sys count as regular."""
+    with open_regular(Path(path), limit, fix) as file:
+        return file.read(limit) or b""
 
 
-def _is_printable(data: bytes) -> bool:
-    text = data.decode(errors="replace").rstrip("\ufffd")
-    return "\ufffd" not in text and "".join(text.split()).isprintable()
+def open_text(file: BinaryIO, errors: str) -> TextIO:
+    """Wrap a file as UTF-8, or as the encoding that its byte-order mark names."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, errors)
 
 
 def decode_text(data: bytes) -> str:
-    """Any Unicode encoding and line ending. A byte that is not text becomes U+FFFD."""
-    text = data.decode(detect_encoding(data), errors="replace")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")
+    """Decode as `open_text` does. A byte that is not text becomes U+FFFD."""
+    return open_text(io.BytesIO(data), "replace").read()

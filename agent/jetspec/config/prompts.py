@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 
 from jetspec.config.fields import FORMATS, Leftovers, Prompt, list_prompts
 from jetspec.config.layout import HEAD, Format, Layout, find_layout
-from jetspec.config.opening import detect_encoding, open_regular, refuse
+from jetspec.config.opening import open_regular, refuse
 from jetspec.config.records import BadRecord, stream_json, stream_lines, stream_separated
 from jetspec.config.request_log import stream_requests
 from jetspec.tuning import digest
@@ -59,11 +59,11 @@ def read_prompts(path: str | Path) -> PromptSet:
     with open_regular(path, MAX_BYTES, fix) as raw:
         head = raw.read(4096) or b""
         raw.seek(0)
-        encoding = detect_encoding(head)
+        encoding = json.detect_encoding(head)
         start = head.decode(encoding, errors="replace")
         if path.suffix.lower() in _OTHER_FORMATS or "\0" in start:
             raise refuse(f"{path} is neither JSON nor plain text.", FORMATS)
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         with io.TextIOWrapper(raw, encoding, errors) as file:
             return _read_file(file, path)
 
