@@ -8,6 +8,7 @@ from jetspec.core.drafts.options import BATCH_LIMIT
 from jetspec.core.facts import Failure
 from jetspec.core.state.effects import Fetch, Measure, Restart
 from jetspec.reasons import Finding, Reason
+from jetspec.server.failures import read_failure
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
 from tests.core.scenario import (
@@ -32,7 +33,7 @@ def list_shares(driver):
 
 @pytest.mark.parametrize(
     ("remedy", "fitting", "second"),
-    [("lower", 0.617, 0.61), ("lower", 0.9, 0.7), ("raise", 0.772, 0.78), ("raise", 0.95, 0.8)],
+    [("lower", 0.617, 0.61), ("lower", 0.9, 0.7), ("raise", 0.772, 0.78), ("raise", 0.81, 0.8)],
 )
 def test_the_logs_own_numbers_give_the_next_share(monkeypatch, remedy, fitting, second):
     failure = Failure(Finding(Reason.OUT_OF_MEMORY, "no room", "Free some."), remedy, None, fitting)
@@ -43,6 +44,21 @@ def test_the_logs_own_numbers_give_the_next_share(monkeypatch, remedy, fitting, 
     # That share is the one measured under a new workload too.
     driver.edit(speculation=EAGLE, workload={"output_tokens": 256})
     assert (settle(driver), list_shares(driver)[2:]) == (Reason.PASSED, [0.8, second])
+
+
+@pytest.mark.parametrize(("needed_gib", "second"), [(3.0, 0.78), (7.0, 0.8), (20.0, "back")])
+def test_a_short_kv_cache_gets_the_share_that_fits_or_no_second_start(
+    monkeypatch, needed_gib, second
+):
+    log = (
+        f"ValueError: To serve at least one request, ({needed_gib} GiB KV cache is needed, which "
+        "is larger than the available KV cache memory (1.0 GiB)."
+    )
+    monkeypatch.setitem(START_FAILURES, "too_low", read_failure(log, 1, None))
+    world = World(lambda t: "too_low" if t.share == 0.75 else "fast" if t.method else "plain")
+    driver = Driver(world, speculation=EAGLE)  # A Thor with 128 GiB, whose own share is 0.8.
+    settle(driver)
+    assert list_restarts(driver) == [TRIAL, OWN if second == "back" else ("eagle3", 5, second)]
 
 
 def test_a_share_that_did_not_fit_with_a_draft_is_not_tried_without(monkeypatch):

@@ -88,7 +88,8 @@ def test_a_state_of_format_1_has_all_its_facts_in_the_ledger(tmp_path):
         if attempt["verification"]:
             assert list_lost(attempt, entry["verdict"]) == []
         else:
-            assert (entry["problem"], entry["failure"]) == (attempt["finding"], attempt["failure"])
+            assert entry["problem"] == attempt["finding"]
+            assert list_losses(attempt["failure"], entry["failure"]) == []
 
 
 @each_format

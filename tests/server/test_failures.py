@@ -79,11 +79,11 @@ SIMULATED = {
 }
 
 
-def fail_to_start(*flags, profile, **known):
+def fail_to_start(*flags, profile):
     with run_simulator(*flags, profile=profile, speculative=EAGLE, wait=False) as simulator:
         code = simulator.process.wait(30)
         status, killed_by = (code, None) if code >= 0 else (None, -code)
-        return read_failure(simulator.log, status, killed_by, **known)
+        return read_failure(simulator.log, status, killed_by)
 
 
 @pytest.mark.parametrize("kind", START_FAULTS)
@@ -107,7 +107,8 @@ def test_a_flag_that_needs_speculation_is_named():
 @pytest.mark.parametrize("memory", [{"free_share": 0.613}, {"least_share": 0.765}])
 def test_the_fitting_share_starts(memory):
     profile, flag = {"memory": memory}, "--gpu-memory-utilization"
-    share = fail_to_start(flag, "0.8", profile=profile, share=0.8, total_gib=64).fitting_share
+    failure = fail_to_start(flag, "0.8", profile=profile)
+    share = failure.fitting_share or 0.8 + failure.missing_gib / 64
     with run_simulator(flag, str(share), profile=profile, speculative=EAGLE) as simulator:
         assert simulator.process.poll() is None
 
@@ -200,8 +201,8 @@ def test_a_failed_start_is_read_by_its_kind(ending, reason, remedy):
     assert failure.line in ending
 
 
-def test_a_short_cache_gives_a_share_once_the_total_is_known():
-    assert read_failure(TOO_SMALL, 1, None, share=0.7, total_gib=64).fitting_share == 0.76
+def test_a_short_cache_says_how_much_it_lacks():
+    assert read_failure(TOO_SMALL, 1, None).missing_gib == 3.2
 
 
 @pytest.mark.parametrize(
@@ -269,11 +270,6 @@ def test_kills(log, status, killed_by, oom_killed, reason):
 def test_a_launcher_is_quoted():
     line = 'docker: Error response from daemon: Conflict. The name "/vllm" is already in use.'
     assert read_failure(f"{line}\n\nRun 'docker run --help' for more\n", 125, None).line == line
-
-
-def test_the_hint_names_the_runtime():
-    failure = read_failure("vllm: error: unrecognized arguments: -sc", 2, None, runtime="an/image")
-    assert "an/image" in failure.finding.hint
 
 
 @pytest.mark.parametrize("words", ["--api-key s3cret", "--api_key=s3cret", "hf_" + "s3cret" * 6])

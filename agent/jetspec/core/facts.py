@@ -106,6 +106,9 @@ class Failure:
     fitting_share: float | None = None
     """The share that the line's own numbers point to."""
 
+    missing_gib: float | None = None
+    """How much the KV cache lacked, where the line gives no total to work a share out from."""
+
 
 @dataclass(frozen=True)
 class Shape:

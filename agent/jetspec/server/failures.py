@@ -1,4 +1,4 @@
-"""Why a vLLM process ended, read from the log of that one run.
+"""Read why a vLLM process ended from the log of that one run.
 
 The last line is usually a generic "Engine core initialization failed". The cause is further up,
 among healthy lines that mention errors and tracebacks that quote the source of other errors.
@@ -9,7 +9,7 @@ about the memory share, its type, and whether it arose while the configuration w
 import math
 import re
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from jetspec.core.facts import Failure
@@ -62,7 +62,7 @@ _REJECTED = _Rule(
     Reason.CONFIG_REJECTED,
     "back",
     "vLLM rejected its arguments",
-    "Check speculation.method and [speculation.extra]; speculation needs {runtime}.",
+    f"Check speculation.method and [speculation.extra]; speculation needs {_RUNTIMES}.",
 )
 _THE_SHARE = r"\W{1,4}(?i:[GC]PU.memory.utilization)"
 
@@ -155,7 +155,7 @@ _PREFIX = re.compile(
     r"(?:(?P<level>[A-Z]+) \d\d-\d\d [\d:.]+ (?:\[[^\]]*\]|\S+\]) ?)?"
 )
 _EXCEPTION = re.compile(r"(?:[\w.]+\.)?\w*(?:Error|Exception)(?:: |$)|\S+: error: ")
-_ECHO = re.compile(r"root cause|EngineDeadError|EngineGenerateError|CancelledError")
+_PASSED_ON = re.compile(r"root cause|EngineDeadError|EngineGenerateError|CancelledError")
 _SERVED = re.compile(r'Application startup complete|HTTP/1\.1" 200')
 _FATAL = re.compile(r"encountered a fatal error|failed to start|WorkerProc hit an exception")
 _LAUNCHER = re.compile(r"^docker: |^Error response|not found$|No such file|denied$")
@@ -168,26 +168,20 @@ def read_failure(
     exit_status: int | None,
     killed_by: int | None,
     oom_killed: bool = False,
-    *,
-    runtime: str | None = None,
-    share: float | None = None,
-    total_gib: float | None = None,
 ) -> Failure:
-    """`killed_by` is a signal's number, and `oom_killed` the kernel's own word for it.
+    """Return why the process ended, and which change of the memory share could help.
 
-    `runtime` names what this board needs, for the hint. With `share` and `total_gib`, a KV cache
-    that is so many GiB short also gives a `fitting_share`.
+    `killed_by` is a signal's number. `oom_killed` is whether the kernel reported an OOM kill.
     """
     lines, served = _read_lines(log)
     # Once it has served, the other texts come from requests that it turned down.
     for rule in (_RAN_OUT,) if served else _START_RULES:
         at = next((n for n, line in enumerate(lines) if re.search(rule.pattern, line)), None)
         if at is not None:
-            failure = _apply(rule, _quote(lines, at), runtime)
-            return replace(failure, fitting_share=_fit_share(lines[at], share, total_gib))
+            return _build_failure(rule, lines, at)
     cause = _find_cause(lines, served)
     if cause is not None and not (served or oom_killed) and _is_rejection(lines[cause], log):
-        return _apply(_REJECTED, _quote(lines, cause), runtime)
+        return _build_failure(_REJECTED, lines, cause)
     killed = killed_by == signal.SIGKILL or exit_status == 128 + signal.SIGKILL
     explained = cause is not None and (not served or any(map(_FATAL.search, lines)))
     # A server that is slow to stop is killed as well.
@@ -202,13 +196,17 @@ def read_failure(
     return Failure(Finding(Reason.CRASHED, message, hint), "back", quoted)
 
 
-def _apply(rule: _Rule, line: str, runtime: str | None) -> Failure:
-    hint = rule.hint.format(runtime=runtime or _RUNTIMES)
-    return Failure(Finding(rule.reason, f"{rule.summary}: {line}", hint), rule.remedy, line)
+def _build_failure(rule: _Rule, lines: list[str], at: int) -> Failure:
+    quoted = _quote(lines, at)
+    finding = Finding(rule.reason, f"{rule.summary}: {quoted}", rule.hint)
+    return Failure(finding, rule.remedy, quoted, _fit_share(lines[at]), _read_shortfall(lines[at]))
 
 
 def _is_rejection(cause: str, log: str) -> bool:
-    """Only the error that ended the start counts: healthy starts report missing packages too."""
+    """Return whether the error that ended the start says that vLLM cannot use its arguments.
+
+    Earlier errors do not count, since healthy starts report missing packages too.
+    """
     if _UNSUPPORTED.search(cause):
         return True
     last_traceback = log.rpartition("Traceback (most recent call last)")[2]
@@ -216,7 +214,7 @@ def _is_rejection(cause: str, log: str) -> bool:
 
 
 def _read_lines(log: str) -> tuple[list[str], bool]:
-    """The lines that could name a cause, with no prefixes, and whether the server got to serve."""
+    """Return the lines that could name a cause, less prefixes, and whether vLLM ever served."""
     lines: list[str] = []
     served = after_frame = False
     for raw in log.splitlines():
@@ -239,13 +237,17 @@ def _read_lines(log: str) -> tuple[list[str], bool]:
 
 
 def _find_cause(lines: list[str], served: bool) -> int | None:
-    """The first exception of the engine's own report, else the last that is not a mere echo."""
+    """Return the index of the line that names the cause.
+
+    That is the first exception in the engine's own report, else the last exception that does not
+    just pass an earlier one on.
+    """
     errors = [n for n, line in enumerate(lines) if _EXCEPTION.match(line)]
-    causes = [n for n in errors if not _ECHO.search(lines[n])]
+    causes = [n for n in errors if not _PASSED_ON.search(lines[n])]
     fatal = next((n for n, line in enumerate(lines) if _FATAL.search(line)), None)
     if fatal is not None:
         return next((n for n in causes if n > fatal), (errors or [fatal])[-1])
-    # An orderly shutdown prints an echo too, so there it explains nothing.
+    # An orderly shutdown logs EngineDeadError too, so once it has served that explains nothing.
     if found := causes if served else causes or errors:
         return found[-1]
     # A shell or docker says why in a plain line near the end.
@@ -254,6 +256,7 @@ def _find_cause(lines: list[str], served: bool) -> int | None:
 
 
 def _quote(lines: list[str], at: int) -> str:
+    """Return a line for the status: short, printable and with secrets masked."""
     line = lines[at]
     if heading := re.search(r"\d+ validation errors? for \w+$", line):
         # pydantic names the key on the next line and the complaint on the one after.
@@ -269,11 +272,14 @@ def _quote(lines: list[str], at: int) -> str:
     return f"{line[: MAX_LINE - tail - 3]} … {line[-tail:]}"
 
 
-def _fit_share(line: str, share: float | None, total_gib: float | None) -> float | None:
-    if short := re.search(rf"{_NUMBER} GiB KV cache is needed.* memory \({_NUMBER} GiB", line):
-        if not share or not total_gib:
-            return None
-        return _round_up(share + (float(short[1]) - float(short[2])) / total_gib)
+def _read_shortfall(line: str) -> float | None:
+    """Return how many GiB the KV cache lacked, if the line says."""
+    short = re.search(rf"{_NUMBER} GiB KV cache is needed.* memory \({_NUMBER} GiB", line)
+    return round(float(short[1]) - float(short[2]), 2) if short else None
+
+
+def _fit_share(line: str) -> float | None:
+    """Return the share that would fit, if the line gives the free and the total memory."""
     memory = re.search(rf"\({_NUMBER}/{_NUMBER} GiB\) on (?:startup|kv cache)", line)
     if memory is None or float(memory[2]) <= 0:
         return None

@@ -92,7 +92,7 @@ def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
     if last.candidate.purpose != "speculate":
         return None
     shares = {each.tuning.share or situation.shares.default for each in tried}
-    share = situation.shares.adjust(last.tuning, last.failure)
+    share = situation.shares.adjust(last.tuning, last.failure, situation.device)
     if share is None or share in shares or len(shares) > MOST_ADJUSTMENTS:
         return None
     return replace(last.candidate, tuning=replace(last.tuning, share=share))

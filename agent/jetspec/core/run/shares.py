@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 
 from jetspec.config.model import Memory
-from jetspec.core.facts import Deployment, Failure
+from jetspec.core.facts import Deployment, Device, Failure
 from jetspec.tuning import Tuning, loads_weights
 
 SHARE_STEP = 0.05
 LEAST_SHARE = 0.05
+MARGIN = 0.01
+"""Free memory drifts between one start and the next."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Shares:
             return self.plain.share
         return round(max(plain - self.memory.draft_reserve, min(plain, LEAST_SHARE)), 4)
 
-    def adjust(self, tuning: Tuning, failure: Failure) -> float | None:
+    def adjust(self, tuning: Tuning, failure: Failure, device: Device) -> float | None:
         """The share moved the way that the failure points; None if it cannot help."""
         share, highest = tuning.share or self.default, self.plain.share or self.default
         fitting = failure.fitting_share
@@ -53,6 +55,12 @@ class Shares:
             lower = math.floor(lower * 100 + 1e-6) / 100
             return lower if lower >= LEAST_SHARE else None
         if failure.remedy == "raise" and not self.deployment.fixed_kv_cache and share < highest:
-            known = fitting and fitting > share and math.ceil(fitting * 100 - 1e-6) / 100
-            return min(known or highest, highest)
+            # Only on a Jetson is the GPU's memory known: it is the system's.
+            if failure.missing_gib and device.memory_total_gib and device.board != "unknown":
+                fitting = share + failure.missing_gib / device.memory_total_gib + MARGIN
+            if fitting is None or fitting <= share:
+                return highest
+            if fitting > highest + 2 * MARGIN:
+                return None  # Even the highest share would fail, so that start is saved.
+            return min(math.ceil(fitting * 100 - 1e-6) / 100, highest)
         return None
