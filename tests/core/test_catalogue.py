@@ -44,7 +44,7 @@ def test_the_experts_choice_is_among_the_first_three(row):
 def find(model, shape=None, card=None):
     """Each draft that is found, and whether the match is sure."""
     report = ModelReport(model, "local", ModelConfig(shape=shape), card=card)
-    return {each.entry.model: each.doubt is None for each in CATALOGUE.find(report)}
+    return {each.entry.model: each.is_sure for each in CATALOGUE.find(report)}
 
 
 def test_every_entry_has_a_source_and_is_found_for_its_targets():

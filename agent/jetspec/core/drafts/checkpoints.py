@@ -1,4 +1,4 @@
-"""What a model's config.json, card and list of files say about it."""
+"""Parse a model's config.json, its card and its list of files."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -23,21 +23,22 @@ def parse_model_config(config: Mapping[str, Any]) -> ModelConfig:
     for name in ("llm_config", "text_config", "transformer_layer_config"):
         if isinstance(inner := config.get(name), dict):
             flat |= {key: value for key, value in inner.items() if value is not None}
-    method = _tell_method(config, flat)
+    method = _read_method(config, flat)
     return ModelConfig(
         method=method,
-        vocab_size=_count(flat, "vocab_size"),
-        hidden_size=_count(flat, "hidden_size"),
-        target_hidden_size=_count(flat, "target_hidden_size", "backbone_hidden_size"),
-        window=_count(flat, "max_position_embeddings"),
-        block=_tell_block(method, flat),
-        mtp_layers=_count(flat, *_MTP_KEYS) or int(config.get("model_type") in _MTP_WITH_NO_KEY),
-        shape=_tell_shape(config, flat),
+        vocab_size=_read_count(flat, "vocab_size"),
+        hidden_size=_read_count(flat, "hidden_size"),
+        target_hidden_size=_read_count(flat, "target_hidden_size", "backbone_hidden_size"),
+        window=_read_count(flat, "max_position_embeddings"),
+        block=_read_block(method, flat),
+        mtp_layers=_read_count(flat, *_MTP_KEYS)
+        or int(config.get("model_type") in _MTP_WITH_NO_KEY),
+        shape=_read_shape(config, flat),
     )
 
 
 def parse_card(text: str) -> ModelCard | None:
-    """From the YAML at the head of a README. None unless it names exactly one base model."""
+    """Parse the YAML at the head of a README. Return None unless it names one base model."""
     head = re.match(r"\ufeff?\s*---\s*\n(.*?)\n---", text[:_MAX_FRONT_MATTER], re.DOTALL)
     try:
         # Every value is read as text, so that no odd date or tag elsewhere in it matters.
@@ -54,7 +55,7 @@ def parse_card(text: str) -> ModelCard | None:
 
 
 def choose_weights(names: Iterable[str], index: Mapping[str, Any] | None) -> list[str]:
-    """The files that vLLM loads: those in the index, else the first format at the top level."""
+    """Return the files that vLLM loads: those in the index, else the top level's first format."""
     shards = (index or {}).get("weight_map")
     if isinstance(shards, dict) and shards:
         return sorted({str(name) for name in shards.values()})
@@ -63,7 +64,7 @@ def choose_weights(names: Iterable[str], index: Mapping[str, Any] | None) -> lis
     return next(filter(None, by_format), [])
 
 
-def _tell_method(config: Mapping[str, Any], flat: Mapping[str, Any]) -> str | None:
+def _read_method(config: Mapping[str, Any], flat: Mapping[str, Any]) -> str | None:
     if isinstance(stated := config.get("speculators_model_type"), str):
         return _SPECULATORS.get(stated, stated)
     kind = str(config.get("model_type", ""))
@@ -73,15 +74,15 @@ def _tell_method(config: Mapping[str, Any], flat: Mapping[str, Any]) -> str | No
             return method
     if kind == "mlp_speculator":
         return kind
-    # Muse Glimmer's assistant is a block draft in all but name; Gemma's drafts token by token.
+    # Muse Glimmer's assistant drafts a whole block, as DFlash does; Gemma's goes token by token.
     if "dflash_config" in config or _is_block_assistant(kind, architectures, config):
         return "dflash"
     if kind.endswith(("_mtp", "_assistant")):
         return "mtp"
     # The first EAGLE-3 heads call themselves Llama, and differ only in a reduced vocabulary.
-    if _count(flat, "draft_vocab_size"):
+    if _read_count(flat, "draft_vocab_size"):
         return "eagle3"
-    layers = _count(flat, "num_hidden_layers") or 0
+    layers = _read_count(flat, "num_hidden_layers") or 0
     whole = layers >= _FEWEST_LAYERS_OF_A_MODEL and "eagle" not in architectures
     return "draft_model" if whole else None
 
@@ -89,34 +90,34 @@ def _tell_method(config: Mapping[str, Any], flat: Mapping[str, Any]) -> str | No
 def _is_block_assistant(kind: str, architectures: str, config: Mapping[str, Any]) -> bool:
     if kind == "muse_glimmer_assistant" or "museglimmerassistant" in architectures:
         return True
-    return kind.endswith("_assistant") and bool(_count(config, "block_size"))
+    return kind.endswith("_assistant") and bool(_read_count(config, "block_size"))
 
 
-def _tell_shape(config: Mapping[str, Any], flat: Mapping[str, Any]) -> Shape | None:
+def _read_shape(config: Mapping[str, Any], flat: Mapping[str, Any]) -> Shape | None:
     kind = config.get("model_type")
     width, layers, tokens = (
-        _count(flat, key) for key in ("hidden_size", "num_hidden_layers", "vocab_size")
+        _read_count(flat, key) for key in ("hidden_size", "num_hidden_layers", "vocab_size")
     )
     if not (isinstance(kind, str) and width and layers and tokens):
         return None
     return Shape(kind.removesuffix("_text"), width, layers, tokens)
 
 
-def _tell_block(method: str | None, flat: Mapping[str, Any]) -> int | None:
+def _read_block(method: str | None, flat: Mapping[str, Any]) -> int | None:
     if method in ("medusa", "mlp_speculator"):
-        return _count(flat, "n_predict", "num_heads", "medusa_num_heads")
+        return _read_count(flat, "n_predict", "num_heads", "medusa_num_heads")
     if method not in ("dflash", "dspark"):
         return None
     try:
-        return _count(flat["speculators_config"]["proposal_methods"][0], "speculative_tokens")
+        return _read_count(flat["speculators_config"]["proposal_methods"][0], "speculative_tokens")
     except (LookupError, TypeError, AttributeError):
         inner = flat.get("dflash_config")
         keys = {**flat, **inner} if isinstance(inner, dict) else flat
         # The first place of a DFlash block holds the token that is already known.
-        block = _count(keys, "block_size", "dspark_block_size")
+        block = _read_count(keys, "block_size", "dspark_block_size")
         return block - 1 if method == "dflash" and block and block > 1 else block
 
 
-def _count(config: Mapping[str, Any], *keys: str) -> int | None:
+def _read_count(config: Mapping[str, Any], *keys: str) -> int | None:
     values = (config.get(key) for key in keys)
     return next((value for value in values if type(value) is int and value > 0), None)

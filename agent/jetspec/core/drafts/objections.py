@@ -1,4 +1,4 @@
-"""Why a method or a draft cannot work here, as far as that shows before any restart."""
+"""Find out, before any restart, why a method or a draft cannot work here or may not."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ _FIRST_TO_LOWER_CONTEXT = (0, 34)
 
 @dataclass(frozen=True)
 class Setting:
-    """Where a draft would run."""
+    """The device, server and settings that a draft would run with."""
 
     config: Config
     device: Device
@@ -37,7 +37,7 @@ class Setting:
 def list_objections(
     setting: Setting, method: str, draft: ModelReport | None, entry: Entry | None
 ) -> list[tuple[Finding, bool]]:
-    """Each objection, and whether `force` lifts it."""
+    """Return each reason to refuse, and whether `force` lifts it."""
     config, served = setting.config, setting.served
     automatic = config.speculation.method == "auto"
     own_head = None if draft else _check_own_head(method, served, automatic and entry is None)
@@ -55,7 +55,7 @@ def list_objections(
 
 
 def count_mtp_layers(method: str, checkpoint: ModelReport) -> int:
-    """vLLM takes a depth above this only if it is a multiple of it."""
+    """Return the MTP head's layers, or 1. vLLM takes a greater depth only if it is a multiple."""
     return max(1, checkpoint.config.mtp_layers) if method == "mtp" and checkpoint.config else 1
 
 
@@ -71,7 +71,10 @@ def _check_target(served: ModelReport) -> Finding | None:
 
 
 def _check_window(setting: Setting, method: str, draft: ModelReport | None) -> Finding | None:
-    """A head's window is usually stretched to the model's, so only its trial can tell."""
+    """Refuse a draft model whose window would make vLLM shorten the context.
+
+    A head's window is usually stretched to the model's, so only its trial can tell.
+    """
     window, length = draft and draft.config and draft.config.window, setting.max_model_len
     lowers = (parse_version(setting.version) or (0, 0)) >= _FIRST_TO_LOWER_CONTEXT
     if not (method == "draft_model" and lowers and draft and window and length and window < length):
@@ -120,8 +123,8 @@ def _check_scheduling(setting: Setting, method: str) -> Finding | None:
     )
 
 
-def _check_own_head(method: str, served: ModelReport, needs_proof: bool) -> Finding | None:
-    if method != "mtp" or (served.config.mtp_layers if served.config else not needs_proof):
+def _check_own_head(method: str, served: ModelReport, must_show_head: bool) -> Finding | None:
+    if method != "mtp" or (served.config.mtp_layers if served.config else not must_show_head):
         return None
     if served.config is None:
         message = f"The config.json of {served.model} could not be read to look for an MTP head."
@@ -192,6 +195,7 @@ def _differ(one: int | None, other: int | None) -> bool:
 
 
 def list_doubts(setting: Setting, draft: ModelReport) -> list[Finding]:
+    """Return the warnings about a draft that is not refused."""
     config, served, max_model_len = setting.config, setting.served, setting.max_model_len
     doubts = []
     unread = next((report for report in (draft, served) if report.config is None), None)

@@ -1,4 +1,4 @@
-"""Which methods and drafts to try, in what order, and with which settings."""
+"""List the methods and drafts to try, in order, and build their --speculative-config."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,14 @@ BATCH_LIMIT = "num_speculative_tokens_per_batch_size"
 
 _HEADS = ("mtp", "eagle3", "dflash", "dspark", "eagle")
 _ALWAYS_LISTED = ("mtp", "eagle3", "draft_model", "ngram")
-"""With no draft, these are listed all the same, to say so."""
+"""These are listed even with no draft, so that `plan` can say why they are not tried."""
 
 # vLLM's own default, 5 to 5, drafts only once five tokens in a row have repeated.
 _LOOKUP_MIN, _LOOKUP_MAX = 2, 4
 _LOOKUP_MIN_WITH_TOOLS = 8
 """Shorter matches have been reported to corrupt half of all tool calls (vLLM's report 40875)."""
 
-_OF_ONE_DRAFT = ("model", "revision", "code_revision", "quantization")
+_DRAFT_SPECIFIC_KEYS = ("model", "revision", "code_revision", "quantization")
 
 _Pair = tuple[str, str | None]
 
@@ -36,7 +36,7 @@ class Option:
     method: str
     model: str | None = None
     fixed_depth: int | None = None
-    """The operator's number. None: free to search."""
+    """The depth that the operator set. None: jetspec searches for one."""
 
     refusal: Finding | None = None
     warnings: tuple[Finding, ...] = ()
@@ -45,6 +45,8 @@ class Option:
     """The depth that its publisher starts from."""
 
     block: int | None = None
+    """The most tokens that it can draft in a step."""
+
     multiple: int = 1
     """A depth above this must be a multiple of it."""
 
@@ -57,6 +59,7 @@ class Option:
     """It may have been made for another model than the served one."""
 
     least_lookup: int = _LOOKUP_MIN
+    """The default of prompt_lookup_min, for ngram."""
 
     def describe(self) -> str:
         return f"{self.method} ({self.model})" if self.model else self.method
@@ -65,7 +68,10 @@ class Option:
 def models_to_check(
     config: Config, served: ModelReport, catalogue: Catalogue, in_use: Sequence[Tuning] = ()
 ) -> tuple[str, ...]:
-    """The served model first. Its report can show more drafts than its name did."""
+    """Return the served model and then its drafts.
+
+    Ask again once the served model is checked: its config and card can match more drafts.
+    """
     pairs = _list_pairs(config, _find_matches(catalogue, served), in_use)
     return tuple(dict.fromkeys((served.model, *(model for _, model in pairs if model))))
 
@@ -82,7 +88,7 @@ def list_options(
     async_scheduling: bool = False,
     tools: bool = False,
 ) -> list[Option]:
-    """Every option, the most promising first and the refused ones included. Never empty.
+    """Return every option, the most promising first, the refused ones included; never none.
 
     `in_use` are commands that are known to start here, whose drafts come before the catalogue's.
     """
@@ -99,20 +105,23 @@ def list_options(
             listed = (each for each, named in matches if named == model)
             shown = draft.config and draft.config.method
             method = shown or next(listed, None) or guess_method(draft.model)
-        option = _judge(setting, method, draft, matches.get((method, model)))
+        option = _build_option(setting, method, draft, matches.get((method, model)))
         used = next((tuning for tuning in in_use if is_option(tuning, option)), None)
-        # A lookup that already runs here has had its tool calls checked.
+        # A short lookup that already runs here has passed the probe of tool calls.
         runs_short = used and (used.speculative or {}).get("prompt_lookup_min") == _LOOKUP_MIN
         if tools and not runs_short and method.startswith("ngram"):
             option = replace(option, least_lookup=_LOOKUP_MIN_WITH_TOOLS)
-        options.append(_trust(option, used) if used else option)
+        options.append(_accept_as_running(option, used) if used else option)
     return options
 
 
 def build_speculative(
     option: Option, depth: int | None, extra: Mapping[str, Any], own: Tuning | None = None
 ) -> dict[str, Any]:
-    """The value of --speculative-config. The unit's `own` keys go to every trial of its method."""
+    """Return the value of --speculative-config.
+
+    Keys from the unit's `own` command carry over to every trial of the same method.
+    """
     config: dict[str, Any] = {"method": option.method}
     if option.model:
         config["model"] = option.model
@@ -128,13 +137,13 @@ def build_speculative(
         config["prompt_lookup_max"] = max(_LOOKUP_MAX, low if isinstance(low, int) else least)
     if own and own.speculative and name_method(own) == option.method:
         theirs = _change_depth(own, depth)
-        shared = {key: value for key, value in theirs.items() if key not in _OF_ONE_DRAFT}
+        shared = {key: value for key, value in theirs.items() if key not in _DRAFT_SPECIFIC_KEYS}
         config = theirs if is_option(own, option) else {**config, **shared}
     return {**config, **extra}
 
 
 def name_method(tuning: Tuning) -> str | None:
-    """The method as the file would name it. A unit may leave it out, or use an alias of MTP."""
+    """Return the method as the file would name it. A unit may omit it, or use an alias of MTP."""
     if tuning.speculative is None:
         return None
     method = tuning.method or ("ngram" if tuning.model == "ngram" else None)
@@ -147,7 +156,7 @@ def is_option(tuning: Tuning, option: Option) -> bool:
 
 
 def allows(speculation: Speculation, tuning: Tuning) -> bool:
-    """Whether the file leaves jetspec free to choose this speculation."""
+    """Return whether the file leaves jetspec free to choose this speculation."""
     speculative = tuning.speculative
     return (
         speculative is not None
@@ -158,7 +167,7 @@ def allows(speculation: Speculation, tuning: Tuning) -> bool:
 
 
 def guess_method(model: str) -> str:
-    """The method that a draft's name suggests, for when its config does not tell."""
+    """Return the method that a draft's name suggests, for when its config does not tell."""
     name = model.lower().replace("eagle-3", "eagle3")
     marks = ("eagle3", "eagle", "dspark", "dflash", "medusa", "mtp")
     return next((mark for mark in marks if mark in name), "draft_model")
@@ -222,14 +231,14 @@ def _list_pairs(
 def _put_in_order(
     pairs: list[_Pair], matches: Mapping[_Pair, Match], used: list[_Pair]
 ) -> list[_Pair]:
-    """Heads, then small models, then methods with no weights."""
+    """Sort the pairs: heads, then small models, then methods with no weights."""
     keys, seen = {}, Counter[str]()
     for pair in pairs:
         method, match = pair[0], matches.get(pair)
         entry = match.entry if match else None
         keys[pair] = (
             not loads_weights(method),
-            bool(pair[1] and match and match.doubt) and pair not in used,
+            bool(pair[1] and match and not match.is_sure) and pair not in used,
             not (entry and entry.is_operators),
             method == "draft_model",
             0 if pair in used else entry.rank if entry else USUAL_RANK,
@@ -240,10 +249,12 @@ def _put_in_order(
     return sorted(pairs, key=keys.__getitem__)
 
 
-def _judge(setting: Setting, method: str, draft: ModelReport | None, match: Match | None) -> Option:
+def _build_option(
+    setting: Setting, method: str, draft: ModelReport | None, match: Match | None
+) -> Option:
     speculation, entry = setting.config.speculation, match.entry if match else None
-    # A head in the checkpoint is the model's own, and a draft that the file names is meant.
-    doubt = match.doubt if match and draft and not speculation.model else None
+    # There is no doubt about a head in the served checkpoint, or a draft that the file names.
+    is_doubtful = bool(match and not match.is_sure and draft and not speculation.model)
     asked = speculation.num_speculative_tokens
     option = Option(
         method,
@@ -251,7 +262,7 @@ def _judge(setting: Setting, method: str, draft: ModelReport | None, match: Matc
         None if asked == "auto" else asked,
         block=draft.config.block if draft and draft.config else None,
         multiple=count_mtp_layers(method, draft or setting.served),
-        is_doubtful=doubt is not None,
+        is_doubtful=is_doubtful,
     )
     if entry:
         option = replace(option, start=entry.depth, extra=entry.extra, source=entry.source)
@@ -261,8 +272,11 @@ def _judge(setting: Setting, method: str, draft: ModelReport | None, match: Matc
     if refusal := next(standing, None):
         return replace(option, refusal=refusal)
     warnings = [lift_refusal(finding) for finding, _ in objections]
-    if doubt:
-        message = f"The draft {option.model} may not be for {setting.served.model}: {doubt}."
+    if entry and is_doubtful:
+        message = (
+            f"The draft {option.model} may not be for {setting.served.model}, which only "
+            f"resembles {' or '.join(entry.targets)}."
+        )
         hint = "If it is, list the served model as its target in catalogue.d."
         warnings.append(Finding(Reason.DRAFT_UNCHECKED, message, hint))
     if draft:
@@ -272,8 +286,8 @@ def _judge(setting: Setting, method: str, draft: ModelReport | None, match: Matc
     return replace(option, warnings=tuple(warnings), needs_fetch=fetch and not is_pinned)
 
 
-def _trust(option: Option, used: Tuning) -> Option:
-    """That it has run here says more than any check can, or any key that is published later."""
+def _accept_as_running(option: Option, used: Tuning) -> Option:
+    """Drop the refusal, the doubts and any new catalogue keys of an option that has run here."""
     keys = used.speculative or {}
     return replace(
         option,
