@@ -1,4 +1,4 @@
-"""Reading one answer's text for signs of a broken model."""
+"""Check one answer's text for signs of a broken model."""
 
 import json
 import re
@@ -10,9 +10,11 @@ from typing import Any
 from jetspec.core.verdict.measurement import Flaw
 
 TAIL = 4000
-"""Characters read, from the end: a model that breaks stays broken."""
+"""Only this many characters are read, from the end, since a model that breaks stays broken."""
 
 ONSET = 8
+"""A stutter that starts within this many characters is taken to open the answer."""
+
 THRESHOLDS: dict[Flaw, tuple[float, float]] = {
     "stutter": (0.25, 0.5),
     "loop": (0.25, 0.5),
@@ -28,7 +30,7 @@ _CALL_MARKUP = r"</?\|?tool_?calls?\b|</?(?:function|parameter)[=>]|\[TOOL_CALLS
 
 
 def find_flaws(text: str) -> tuple[tuple[Flaw, ...], tuple[Flaw, ...]]:
-    """The flaws that the text has, and those that it has or leans towards."""
+    """Return the flaws that the text has, and those that it has or leans towards."""
     if not text.strip():
         return ("empty",), ("empty",)
     text = text[-TAIL:]
@@ -50,7 +52,7 @@ def find_flaws(text: str) -> tuple[tuple[Flaw, ...], tuple[Flaw, ...]]:
 
 
 def is_valid_call(name: str, arguments: str, offered: Mapping[str, Collection[str]]) -> bool:
-    """`offered` has the arguments that each tool requires."""
+    """Return whether the call names a tool and has the arguments that `offered` requires of it."""
     if not name or (offered and name not in offered):
         return False
     given = read_object(arguments or "{}")
@@ -66,13 +68,13 @@ def read_object(text: str) -> dict[str, Any] | None:
 
 
 def has_call_markup(text: str, offered: Collection[str]) -> bool:
-    """The server's parser should have taken it out of the text, and sent it as a call."""
+    """Return whether the text holds a tool call that the server's parser should have taken out."""
     named = (rf"""["']name["']\s*:\s*["']{re.escape(name)}["']""" for name in offered)
     return re.search("|".join([_CALL_MARKUP, *named]), text) is not None
 
 
 def count_unforeseen(prompt: str, pieces: Sequence[str]) -> int:
-    """How many of an answer's tokens, after the first, no n-gram lookup could have drafted.
+    """Count the answer's tokens, after the first, that no n-gram lookup could have drafted.
 
     A lookup can offer a token only where it has followed the previous token before.
     """
@@ -85,21 +87,21 @@ def count_unforeseen(prompt: str, pieces: Sequence[str]) -> int:
 
 
 def _find_stutter(text: str) -> tuple[int, float]:
-    """Where the longest run of a few words or characters starts, and its share of the text."""
+    """Return where the longest run of a short repeated phrase starts, and its share of the text."""
     runs = ((len(run[0]), run.start()) for run in re.finditer(r"(?s)(.{1,32}?)\1{5,}", text))
     length, start = max(runs, default=(0, 0))
     return start, length / len(text) if length >= 16 else 0.0
 
 
 def _score_loop(text: str) -> float:
-    """The share of the text that repeats an earlier stretch of it."""
+    """Return the share of the text that repeats an earlier stretch of it."""
     size = 24
     stretches = [text[start : start + size] for start in range(len(text) - size + 1)]
     return 1 - len(set(stretches)) / len(stretches) if len(stretches) > size else 0.0
 
 
 def _score_garble(text: str) -> float:
-    """Undecodable characters, and hops between more scripts than a translation needs."""
+    """Return the share of characters that are undecodable, or that switch among many scripts."""
     # The token limit can cut the last character in two.
     text = text.removesuffix("\ufffd")
     broken = sum(
@@ -117,7 +119,7 @@ def _name_script(letter: str) -> str:
 
 
 def _score_jumble(text: str) -> float:
-    """The share of ASCII words that are no kind of word: no vowel, or a mix of characters."""
+    """Return the share of ASCII words that have no vowel, or mix kinds of character."""
     words = [word for word in text.split() if word.isascii() and len(word) > 2]
     if len(words) < 6:
         return 0.0
@@ -131,7 +133,7 @@ def _score_jumble(text: str) -> float:
 
 
 def _score_salad(text: str) -> float:
-    """Tokens drawn at random make words that are long and never recur; language does neither."""
+    """Return the share of words that are long and distinct, which is high in random tokens."""
     words = [word for word in re.findall(r"[^\W\d_]+", text.lower()) if word.isascii()]
     if len(words) < 15:
         return 0.0

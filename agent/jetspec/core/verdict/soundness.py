@@ -1,4 +1,4 @@
-"""Whether a candidate's answers are broken, judged against the baseline's own.
+"""Decide whether a candidate's answers are broken, by comparison with the baseline's.
 
 A sound model may ramble, and on a GPU speculation changes the text of sound answers. So an answer
 counts against the candidate only if it is new and the baseline showed no sign of that flaw on that
@@ -19,7 +19,7 @@ GRAVE: dict[Flaw, str] = {
     "leak": "tool calls written as text",
     "format": "not the JSON that was asked for",
 }
-"""What a sound model almost never does."""
+"""Flaws that a sound model almost never shows, with the words for the message."""
 
 MILD: dict[Flaw, str] = {
     "loop": "stuck in a loop",
@@ -28,7 +28,7 @@ MILD: dict[Flaw, str] = {
     "no_call": "missing their tool call",
     "short": "cut short",
 }
-"""What a small model does now and then."""
+"""Flaws that a small model shows now and then."""
 
 GRAVE_RATE = (0.05, 24.0)
 MILD_RATE = (0.5, 10.0)
@@ -61,6 +61,7 @@ def find_bad_output(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> 
 
 
 def measure_agreement(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> float | None:
+    """Return the share of prompts with the same greedy answer on both sides, at concurrency 1."""
     before, after = (
         {(each.prompt, each.digest) for each in side if _name_group(each) == (1, None, False)}
         for side in (baseline, candidate)
@@ -74,7 +75,7 @@ def _name_group(answer: Answer) -> tuple[int, str | None, bool]:
 
 
 def _count_new(flaw: Flaw, known: Sequence[Answer], answers: Sequence[Answer]) -> int:
-    """How many answers have the flaw, if the baseline's cannot excuse so many; else 0."""
+    """Count the new answers with the flaw; 0 if chance explains them at the baseline's rate."""
     seen = {(each.prompt, each.digest): each for each in known}
     excused = [each for each in seen.values() if flaw in each.leanings]
     clean = {each.prompt for each in known} - {each.prompt for each in excused}
@@ -95,7 +96,7 @@ def _has_flaw(answer: Answer, flaw: Flaw, known: Sequence[Answer]) -> bool:
 
 
 def _count_alone(flaw: Flaw, answers: Sequence[Answer]) -> int:
-    """With nothing to compare with, only a grave flaw in most of several answers counts."""
+    """Count the answers with a grave flaw if most of several have it, for want of a baseline."""
     count = sum(flaw in each.flaws for each in answers if each.probe in (None, "easy"))
     return count if flaw in GRAVE and count > max(1, len(answers) / 2) else 0
 

@@ -1,4 +1,4 @@
-"""`python -m jetspec.demo.simulator serve MODEL [vLLM's flags]`: the life of one process."""
+"""`python -m jetspec.demo.simulator serve MODEL [vLLM's flags]`: start, serve and stop."""
 
 import json
 import os
@@ -11,9 +11,9 @@ from pathlib import Path
 
 from jetspec.demo.simulator import logs
 from jetspec.demo.simulator.api import Server
-from jetspec.demo.simulator.engine import Engine
+from jetspec.demo.simulator.engine import Decoder
 from jetspec.demo.simulator.flags import UsageError, parse_flags
-from jetspec.demo.simulator.launch import InvalidSpeculation, Launch, find_start_fault, plan_launch
+from jetspec.demo.simulator.launch import InvalidSpeculation, Startup, find_start_fault, plan_launch
 from jetspec.demo.simulator.profile import ProfileError, ProfileFile
 
 _POLL_SECONDS = 0.05
@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
     while launch.find_faults(profiles.current, "never_ready"):
         time.sleep(_POLL_SECONDS)
         profiles.refresh()
-    return _serve(Engine(launch, profiles))
+    return _serve(Decoder(launch, profiles))
 
 
 def _record_start(path: str | None, argv: Sequence[str]) -> int:
@@ -60,7 +60,7 @@ def _record_start(path: str | None, argv: Sequence[str]) -> int:
         return len(starts.readlines())
 
 
-def _handle_signals(launch: Launch, profiles: ProfileFile) -> None:
+def _handle_signals(launch: Startup, profiles: ProfileFile) -> None:
     def stop(number: int, _frame: object) -> None:
         profiles.refresh()
         if number == signal.SIGTERM and launch.find_faults(profiles.current, "ignore_sigterm"):
@@ -75,7 +75,7 @@ def _handle_signals(launch: Launch, profiles: ProfileFile) -> None:
     signal.signal(signal.SIGINT, stop)
 
 
-def _serve(engine: Engine) -> int:
+def _serve(engine: Decoder) -> int:
     try:
         server = Server(engine)
     except (OSError, OverflowError) as error:

@@ -12,9 +12,9 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from jetspec.demo.simulator import replies
-from jetspec.demo.simulator.engine import Engine
+from jetspec.demo.simulator.engine import Decoder
 from jetspec.demo.simulator.metrics import render_metrics
-from jetspec.demo.simulator.request import Rejected, plan_completion
+from jetspec.demo.simulator.request import RequestError, plan_completion
 
 
 class Server(ThreadingTCPServer):
@@ -22,7 +22,7 @@ class Server(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Decoder) -> None:
         self.engine = engine
         flags = engine.launch.flags
         self.address_family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
@@ -40,7 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def log_message(self, format: str, *args: Any) -> None:
-        """No access log: a pipe that nobody reads must not fill up."""
+        """Log nothing, so that a pipe that nobody reads does not fill up."""
 
     def do_GET(self) -> None:
         engine = self.server.engine
@@ -77,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_json(503, replies.describe_error("The request queue is full.", 503))
 
     def _admit(self) -> str | None:
-        """The route, or None once a wrong key has been answered."""
+        """Return the route, or answer 401 and return None if the API key is wrong."""
         self.server.engine.profiles.refresh()
         route = self.path.partition("?")[0]
         keys = [f"Bearer {key}" for key in self.server.engine.launch.flags.api_keys]
@@ -94,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
                 with Path(path).open("a") as file:
                     print(json.dumps(body), file=file)
             completion = plan_completion(body, chat, engine)
-        except Rejected as error:
+        except RequestError as error:
             self._send_json(error.status, replies.describe_error(str(error), error.status))
             return
         except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -14,9 +14,9 @@ import zlib
 from collections.abc import Callable, Collection, Generator, Sequence
 
 from jetspec.demo.simulator import logs, text
-from jetspec.demo.simulator.launch import Launch
+from jetspec.demo.simulator.launch import Startup
 from jetspec.demo.simulator.metrics import Counters
-from jetspec.demo.simulator.profile import Draft, Fault, ProfileFile
+from jetspec.demo.simulator.profile import DraftProfile, Fault, ProfileFile
 
 # Stepping by an irrational spreads draws evenly, so that even a short answer shows the profile's
 # rates. Two unrelated ones keep drafting and acceptance independent.
@@ -26,8 +26,8 @@ _POLL_SECONDS = 0.02
 _CACHED_PROMPTS = 4096
 
 
-class Engine:
-    def __init__(self, launch: Launch, profiles: ProfileFile) -> None:
+class Decoder:
+    def __init__(self, launch: Startup, profiles: ProfileFile) -> None:
         self.launch = launch
         self.profiles = profiles
         depth = launch.speculation.depth if launch.speculation else 0
@@ -136,7 +136,7 @@ class Engine:
     def _plan_step(
         self, prompt: list[str], answer: list[str], done: int, phase: float, step: int
     ) -> tuple[float, int, int]:
-        """Milliseconds, drafted tokens and accepted tokens."""
+        """Return a step's milliseconds, drafted tokens and accepted tokens."""
         profile, speculation = self.profiles.current, self.launch.speculation
         others = self.counters.running - 1
         cost = 1 + profile.batch_cost * others
@@ -158,7 +158,7 @@ class Engine:
         return profile.step_ms * cost, drafted, accepted
 
 
-def _count_accepted(draft: Draft, drafted: int, draw: float) -> int:
+def _count_accepted(draft: DraftProfile, drafted: int, draw: float) -> int:
     survival = 1.0
     for position in range(drafted):
         survival *= draft.acceptance_at(position)

@@ -1,4 +1,4 @@
-"""vLLM's command line, read the way vLLM reads it."""
+"""Parse vLLM's command line the way vLLM does."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _UNITS = {"k": 1000, "m": 1000**2, "g": 1000**3, "K": 1024, "M": 1024**2, "G": 1
 
 
 class UsageError(Exception):
-    """What argparse would turn down."""
+    """A command line that argparse would reject."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _canonical(flag: str) -> str:
 
 
 def _split(argv: Sequence[str]) -> tuple[Given, list[str]]:
-    """Flags with their values, the last of a repeated one winning, and the other words."""
+    """Return the flags with their values, and the other words. The last repeat of a flag wins."""
     given: Given = {}
     positional = []
     words = list(argv)

@@ -1,4 +1,4 @@
-"""What one start makes of its flags: the speculation, the memory, or the reason it fails."""
+"""Work out from the flags how one start speculates, its memory, or why it fails."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +21,9 @@ _KEYS = {
 
 
 @dataclass(frozen=True)
-class Speculation:
+class Drafter:
+    """A valid --speculative-config."""
+
     method: str
     model: str | None
     depth: int
@@ -36,14 +38,14 @@ class Speculation:
 
 
 @dataclass(frozen=True)
-class Launch:
+class Startup:
     flags: Flags
     number: int
     share: float
-    asked: Speculation | None
+    asked: Drafter | None
     """What the flags ask for, which decides the faults."""
 
-    speculation: Speculation | None = None
+    speculation: Drafter | None = None
     """What the server does."""
 
     kv_cache_gib: float = 0.0
@@ -67,9 +69,9 @@ class InvalidSpeculation(Exception):
     """The body of pydantic's error for SpeculativeConfig."""
 
 
-def plan_launch(flags: Flags, profile: Profile, number: int) -> Launch:
+def plan_launch(flags: Flags, profile: Profile, number: int) -> Startup:
     asked = None if flags.speculative is None else _validate(flags.speculative, profile.release)
-    launch = Launch(flags, number, flags.share or profile.default_share, asked)
+    launch = Startup(flags, number, flags.share or profile.default_share, asked)
     speculation = None if launch.find_faults(profile, "ignore_speculation") else asked
     memory = profile.memory
     taken = memory.least_share
@@ -85,7 +87,7 @@ def plan_launch(flags: Flags, profile: Profile, number: int) -> Launch:
     return replace(launch, speculation=speculation, kv_cache_gib=gib, kv_cache_tokens=tokens)
 
 
-def find_start_fault(launch: Launch, profile: Profile) -> Fault | None:
+def find_start_fault(launch: Startup, profile: Profile) -> Fault | None:
     if launch.flags.spec_metrics and launch.asked is None:
         return Fault("needs_speculation")
     if faults := launch.find_faults(profile, *START_FAULTS):
@@ -99,7 +101,7 @@ def find_start_fault(launch: Launch, profile: Profile) -> Fault | None:
     return None
 
 
-def _validate(config: dict[str, Any], release: tuple[int, ...]) -> Speculation:
+def _validate(config: dict[str, Any], release: tuple[int, ...]) -> Drafter:
     for key, value in config.items():
         known = key in _KEYS or key.startswith("suffix_decoding_")
         if not known or (key == PER_BATCH and release < (0, 24)):
@@ -133,7 +135,7 @@ def _validate(config: dict[str, Any], release: tuple[int, ...]) -> Speculation:
         isinstance(row, list) and [type(cell) for cell in row] == [int] * 3 for row in ranges
     ):
         raise InvalidSpeculation(f"{PER_BATCH}\n  Input should be a valid list [type=list_type]")
-    return Speculation(method, model, depth, config)
+    return Drafter(method, model, depth, config)
 
 
 def _infer_method(model: str) -> str:

@@ -3,7 +3,7 @@
 import os
 import time
 
-from jetspec.demo.simulator.launch import Launch
+from jetspec.demo.simulator.launch import Startup
 from jetspec.demo.simulator.profile import Profile
 
 _ENGINE_FAILED = (
@@ -36,7 +36,7 @@ def log_banner(model: str, profile: Profile) -> None:
     )
 
 
-def log_ready(launch: Launch, profile: Profile) -> None:
+def log_ready(launch: Startup, profile: Profile) -> None:
     total = profile.memory.total_gib
     log(
         f"Free memory on device ({profile.memory.free_share * total:.2f}/{total:.2f} GiB) on "
@@ -79,7 +79,7 @@ def log_engine_death(error: str) -> None:
     _write(f"INFO:     Shutting down\nINFO:     Finished server process [{os.getpid()}]")
 
 
-def log_start_fault(kind: str, launch: Launch, profile: Profile) -> None:
+def log_start_fault(kind: str, launch: Startup, profile: Profile) -> None:
     draft = (launch.asked and launch.asked.model) or launch.flags.model
     if kind == "unknown_flag":
         log_usage_error("unrecognized arguments: --speculative-config")
@@ -121,7 +121,7 @@ def log_start_fault(kind: str, launch: Launch, profile: Profile) -> None:
         _write(_traceback(_ENGINE_FAILED, frames=24))
 
 
-def _describe_engine_fault(kind: str, launch: Launch, profile: Profile) -> str:
+def _describe_engine_fault(kind: str, launch: Startup, profile: Profile) -> str:
     total, share = profile.memory.total_gib, launch.share
     # A fault that the profile forces still needs numbers that bear it out.
     free_share = profile.memory.free_share if profile.memory.free_share < share else share * 0.9

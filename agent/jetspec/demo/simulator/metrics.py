@@ -4,7 +4,7 @@ import json
 import time
 from dataclasses import dataclass, field
 
-from jetspec.demo.simulator.launch import BLOCK_SIZE, Launch
+from jetspec.demo.simulator.launch import BLOCK_SIZE, Startup
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Counters:
     finished: dict[str, int] = field(default_factory=lambda: {"stop": 0, "length": 0, "abort": 0})
 
 
-def render_metrics(counters: Counters, launch: Launch, asleep: bool = False) -> str:
+def render_metrics(counters: Counters, launch: Startup, asleep: bool = False) -> str:
     lines: list[str] = []
     own = {"engine": "0", "model_name": launch.flags.names[0]}
 

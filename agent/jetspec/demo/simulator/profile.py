@@ -61,7 +61,7 @@ class ProfileError(Exception):
 
 
 @dataclass(frozen=True)
-class Draft:
+class DraftProfile:
     """A method or a draft model. Costs are in plain decoding steps."""
 
     acceptance: float | list[float] = field(default_factory=lambda: [0.72, 0.72, 0.72, 0.9])
@@ -95,15 +95,15 @@ class Draft:
 
 
 _DRAFTS = {
-    "ngram": Draft(drafting=0.85, memory=0.0),
-    "ngram_gpu": Draft(drafting=0.85, memory=0.0),
-    "suffix": Draft(drafting=0.85, memory=0.0),
-    "draft_model": Draft(acceptance=0.7, cost=0.65),
+    "ngram": DraftProfile(drafting=0.85, memory=0.0),
+    "ngram_gpu": DraftProfile(drafting=0.85, memory=0.0),
+    "suffix": DraftProfile(drafting=0.85, memory=0.0),
+    "draft_model": DraftProfile(acceptance=0.7, cost=0.65),
 }
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryProfile:
     total_gib: float = 64.0
     free_share: float = 1.0
     """A start that asks for more fails."""
@@ -163,9 +163,9 @@ class Profile:
     """How much of an answer repeats the prompt, while the prompt lasts."""
 
     drafts: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Fields of `Draft` by method or by draft model; the model's come last."""
+    """Fields of `DraftProfile` by method or by draft model; the model's come last."""
 
-    memory: Memory = field(default_factory=Memory)
+    memory: MemoryProfile = field(default_factory=MemoryProfile)
     faults: tuple[Fault, ...] = ()
     starts_file: str | None = None
     """Each start appends its arguments here, as a line of JSON."""
@@ -177,9 +177,9 @@ class Profile:
     def release(self) -> tuple[int, ...]:
         return tuple(int(part) for part in self.version.split(".")[:2] if part.isdigit())
 
-    def find_draft(self, method: str, model: str | None) -> Draft:
+    def find_draft(self, method: str, model: str | None) -> DraftProfile:
         changes = {**self.drafts.get(method, {}), **self.drafts.get(model or "", {})}
-        return replace(_DRAFTS.get(method, Draft()), **changes)
+        return replace(_DRAFTS.get(method, DraftProfile()), **changes)
 
 
 def parse_profile(text: str) -> Profile:
@@ -188,7 +188,7 @@ def parse_profile(text: str) -> Profile:
     except ValueError as error:
         raise ProfileError(f"it is not JSON: {error}") from error
     for changes in profile.drafts.values():
-        _build(Draft, changes)
+        _build(DraftProfile, changes)
     faults = tuple(_build(Fault, fault) for fault in profile.faults)
     for fault in faults:
         if fault.kind not in START_FAULTS + OTHER_FAULTS:
@@ -200,7 +200,7 @@ def parse_profile(text: str) -> Profile:
             raise ProfileError(f"feature is {fault.feature!r}; use one of {', '.join(FEATURES)}")
         if fault.starts is not None and profile.starts_file is None:
             raise ProfileError("a fault names starts, which needs a starts_file to count them")
-    return replace(profile, memory=_build(Memory, profile.memory), faults=faults)
+    return replace(profile, memory=_build(MemoryProfile, profile.memory), faults=faults)
 
 
 def _build(kind: type[T], given: object) -> T:

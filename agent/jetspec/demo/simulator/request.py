@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jetspec.demo.simulator import text
-from jetspec.demo.simulator.engine import Engine
+from jetspec.demo.simulator.engine import Decoder
 
 
-class Rejected(Exception):
+class RequestError(Exception):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
@@ -30,7 +30,7 @@ class Completion:
     cached: int = 0
 
 
-def plan_completion(body: dict[str, Any], chat: bool, engine: Engine) -> Completion:
+def plan_completion(body: dict[str, Any], chat: bool, engine: Decoder) -> Completion:
     flags, profile = engine.launch.flags, engine.profiles.current
     model = body.get("model") or flags.names[0]
     _check(body, chat, model, engine)
@@ -40,9 +40,9 @@ def plan_completion(body: dict[str, Any], chat: bool, engine: Engine) -> Complet
     if limit is None:
         limit = max(room, 1) if chat else 16
     if not isinstance(limit, int) or limit < 1:
-        raise Rejected(f"max_tokens must be at least 1, got {limit}.")
+        raise RequestError(f"max_tokens must be at least 1, got {limit}.")
     if limit > room:
-        raise Rejected(
+        raise RequestError(
             f"This model's maximum context length is {flags.max_model_len} tokens. However, you "
             f"requested {limit} output tokens and your prompt contains {len(prompt)} input tokens."
         )
@@ -64,7 +64,7 @@ def plan_completion(body: dict[str, Any], chat: bool, engine: Engine) -> Complet
     if features:
         engine.crash_if_due("crash", tokens=len(prompt), features=features)
     if suffers("error"):
-        raise Rejected("Internal server error", 500)
+        raise RequestError("Internal server error", 500)
     planned = Completion(chat, model, prompt, [""], "stop", cached=cached)
     if chat and body.get("tools") and body.get("tool_choice") != "none":
         name, arguments = _call_tool(body["tools"][0]["function"])
@@ -102,27 +102,27 @@ def _has_image(messages: list[dict[str, Any]]) -> bool:
     return any(part.get("type") == "image_url" for parts in lists for part in parts)
 
 
-def _check(body: dict[str, Any], chat: bool, model: str, engine: Engine) -> None:
+def _check(body: dict[str, Any], chat: bool, model: str, engine: Decoder) -> None:
     flags = engine.launch.flags
     if model not in (*flags.names, *flags.loras):
-        raise Rejected(f"The model `{model}` does not exist.", 404)
+        raise RequestError(f"The model `{model}` does not exist.", 404)
     if chat and not (engine.profiles.current.chat_template or flags.chat_template):
-        raise Rejected(
+        raise RequestError(
             "As of transformers v4.44, default chat template is no longer allowed, so you must "
             "provide a chat template if the tokenizer does not define one."
         )
     if body.get("stream_options") and not body.get("stream"):
-        raise Rejected("Stream options can only be defined when `stream=True`.")
+        raise RequestError("Stream options can only be defined when `stream=True`.")
     if body.get("tools") and body.get("tool_choice", "auto") == "auto" and not flags.tools:
-        raise Rejected(
+        raise RequestError(
             '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
         )
     if chat and _has_image(body["messages"]) and not engine.profiles.current.vision:
-        raise Rejected(f"{flags.model} is not a multimodal model")
+        raise RequestError(f"{flags.model} is not a multimodal model")
     sampling = {**flags.sampling, **body}
     clashes = (sampling.get("min_p") and sampling.get("temperature") != 0) or body.get("logit_bias")
     if engine.launch.speculation and clashes and engine.profiles.current.release <= (0, 34):
-        raise Rejected(
+        raise RequestError(
             "The min_p and logit_bias sampling parameters are not yet supported with "
             "speculative decoding."
         )

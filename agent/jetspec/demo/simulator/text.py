@@ -23,7 +23,7 @@ def tokenize(text: str) -> list[str]:
 
 
 def write_answer(prompt: Sequence[str], length: int, copy: float) -> list[str]:
-    """An answer that depends on the prompt alone, and goes through it once like an editor."""
+    """Return an answer that depends on the prompt alone, and copies runs of it in order."""
     chance = random.Random("".join(prompt).encode(errors="replace"))
     answer: list[str] = []
     while len(answer) < length:
@@ -47,7 +47,7 @@ def garble_answer(answer: Sequence[str]) -> list[str]:
 
 
 def look_up(context: Sequence[str], depth: int, shortest: int, longest: int) -> list[str]:
-    """What followed the longest earlier occurrence of the context's last tokens."""
+    """Return what followed the longest earlier occurrence of the context's last tokens."""
     for size in range(longest, shortest - 1, -1):
         tail = context[-size:]
         for start in range(len(context) - size):
