@@ -4,16 +4,6 @@ import re
 from collections.abc import Mapping
 
 from jetspec.command.unit import VARIABLES, ExecLine, UnitCommand, Unmanageable
-from jetspec.command.words import escape_literal
-
-__all__ = [
-    "escape_literal",
-    "format_directives",
-    "format_environment_file",
-    "format_exec_line",
-    "format_optional",
-    "quote_word",
-]
 
 _PREFIXES = {
     "ignore-failure": "-",
@@ -65,6 +55,11 @@ def format_optional(*argv: str) -> str:
 def format_environment_file(variables: Mapping[str, str]) -> str:
     escaped = {name: re.sub(r'["\\`$]', r"\\\g<0>", value) for name, value in variables.items()}
     return "".join(f'{name}="{value}"\n' for name, value in escaped.items())
+
+
+def escape_literal(word: str) -> str:
+    """Protect a word from systemd's expansion of variables."""
+    return word.replace("$", "$$")
 
 
 def quote_word(word: str) -> str:

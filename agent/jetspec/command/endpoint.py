@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jetspec.command.arguments import find_flag, has_flag, read_port
 from jetspec.command.container import find_published
-from jetspec.command.hidden import interpolate
+from jetspec.command.expand import interpolate
 from jetspec.command.options import list_values
 from jetspec.command.survey import Survey
 from jetspec.command.words import UNKNOWN

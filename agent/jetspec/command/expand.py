@@ -1,13 +1,22 @@
-"""What systemd does to a command line and its environment at the moment of exec."""
+"""Expand `$VAR` as systemd, a shell or compose does, and read environment files."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from jetspec.command.unit import ExecLine, ReadFile, UnitCommand, Unmanageable
-from jetspec.command.words import Layer, Piece, Pieces, Word, list_texts
+from jetspec.command.words import UNKNOWN, Layer, Piece, Word, list_texts
 
-# A colon ends the attempt: systemd leaves ${A:-b} for a shell to expand.
-_REFERENCE = re.compile(r"(\$\$|\$\{[^}:]*[}:])")
+LookUp = Callable[[str], str | None]
+"""Returns a variable's value: None if it is unset, UNKNOWN if that cannot be told."""
+
+# systemd knows only ${A}. It leaves ${A:-b} for a shell to expand.
+SYSTEMD_SYNTAX = re.compile(r"\$\$|\$\{(?P<name>[^}:]*)\}|\$\{[^}:]*:")
+# Shells and compose know $A, ${A}, ${A:-default}, ${A:+instead} and ${A:?error}.
+SHELL_SYNTAX = re.compile(
+    r"""\$\$|\$(?P<brace>\{)?(?P<name>\w+|@)
+    (?(brace)(?:(?P<colon>:?)(?P<operator>[-+?])(?P<word>(?:[^{}]|\{[^{}]*\})*))?\})""",
+    re.X,
+)
 _SPLIT_WORD = re.compile(
     r"""(?:[^ \t\n\r'"\\]|\\.?|'(?:[^'\\]|\\.?)*'?|"(?:[^"\\]|\\.?)*"?)+""", re.S
 )
@@ -20,6 +29,33 @@ _ASSIGNMENT = re.compile(
 )
 _QUOTED = re.compile(r"""'([^']*)'?|"((?:[^"\\]|\\.)*)"?""", re.S)
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+def expand_variables(
+    text: str, syntax: re.Pattern[str], look_up: LookUp, expand_default: Callable[[str], str] = str
+) -> Iterator[Piece]:
+    """Split a text into its literal pieces and the values of the variables that it names."""
+    done = 0
+    for match in syntax.finditer(text):
+        yield Piece(text[done : match.start()])
+        done, parts = match.end(), match.groupdict()
+        if parts["name"] is None:
+            yield Piece("$" if match[0] == "$$" else match[0])
+            continue
+        value, operator = look_up(parts["name"]), parts.get("operator")
+        missing = value is None or (parts.get("colon") == ":" and not value)
+        if value != UNKNOWN and operator == ("-" if missing else "+"):
+            value = expand_default(parts["word"])
+        yield Piece(value or "", borrowed=True, reference=match[0])
+    yield Piece(text[done:])
+
+
+def interpolate(text: str, variables: Mapping[str, str]) -> str:
+    """Expand the variables in a value of a compose file."""
+    pieces = expand_variables(
+        text, SHELL_SYNTAX, variables.get, lambda word: interpolate(word, variables)
+    )
+    return "".join(piece.text for piece in pieces)
 
 
 def expand_line(line: ExecLine, environment: Mapping[str, str]) -> list[str]:
@@ -37,7 +73,8 @@ def trace_line(line: ExecLine, environment: Mapping[str, str]) -> Layer:
             values = _split_value(environment.get(raw[1:], ""))
             words += [Word((Piece(value, borrowed=True),), span) for value in values]
         else:
-            words.append(Word(_expand_word(raw, environment), span))
+            pieces = expand_variables(raw, SYSTEMD_SYNTAX, environment.get)
+            words.append(Word(tuple(pieces), span))
     return Layer(tuple(words), len(line.argv))
 
 
@@ -92,18 +129,6 @@ def parse_environment_file(text: str) -> dict[str, str]:
 def _unescape_bare(match: re.Match[str]) -> str:
     is_trailing_space = match[3] is not None
     return "" if is_trailing_space else match[1] or match[2] or ""
-
-
-def _expand_word(raw: str, environment: Mapping[str, str]) -> Pieces:
-    pieces = []
-    for index, part in enumerate(_REFERENCE.split(raw)):
-        if index % 2 == 0 or part.endswith(":"):
-            pieces.append(Piece(part))
-        elif part == "$$":
-            pieces.append(Piece("$"))
-        else:
-            pieces.append(Piece(environment.get(part[2:-1], ""), borrowed=True, reference=part))
-    return tuple(pieces)
 
 
 def _split_value(value: str) -> list[str]:

@@ -6,7 +6,7 @@ None of this is needed to change such a service, so whatever cannot be followed 
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -17,7 +17,7 @@ import yaml
 from jetspec.command.arguments import read_port, read_share, read_speculation
 from jetspec.command.container import COMPOSE_LABEL
 from jetspec.command.context import Context
-from jetspec.command.expand import parse_environment_file
+from jetspec.command.expand import interpolate, parse_environment_file
 from jetspec.command.locate import Other, Site, walk_script, walk_unit
 from jetspec.command.survey import Survey, is_compose, survey_site
 from jetspec.command.unit import (
@@ -30,7 +30,6 @@ from jetspec.command.unit import (
 )
 
 _COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
-_INTERPOLATION = re.compile(r"\$\$|\$\{(\w+)(?::?-([^}]*)|:?\?[^}]*)?\}|\$(\w+)")
 
 
 def survey_hidden(unit: UnitCommand, context: Context, read: ReadFile) -> Survey | None:
@@ -65,15 +64,6 @@ def check_variables(unit: UnitCommand, read: ReadFile) -> None:
                 f"systemd itself expands {whole} in ExecStart=, which breaks the JSON in it.",
                 'Remove it and set inject = "auto": jetspec can change this line directly.',
             )
-
-
-def interpolate(text: str, variables: Mapping[str, str]) -> str:
-    """Expand $A, ${A} and ${A:-default}."""
-
-    def expand(match: re.Match[str]) -> str:
-        return "$" if match[0] == "$$" else variables.get(match[1] or match[3]) or match[2] or ""
-
-    return _INTERPOLATION.sub(expand, text)
 
 
 def _collect(walk: Iterator[Site | Other]) -> list[Site | Other]:

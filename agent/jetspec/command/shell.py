@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from jetspec.command.expand import SHELL_SYNTAX, LookUp, expand_variables
 from jetspec.command.unit import Unmanageable
 from jetspec.command.words import UNKNOWN, Piece, Pieces
 
@@ -20,7 +21,6 @@ _TOKEN = re.compile(
 )
 _WORD_PART = re.compile(rf"{_PART}|{_BARE}+", re.S)
 _DOUBLE_PART = re.compile(rf"\\.|{_EXPANSION}|.", re.S)
-_PARAMETER = re.compile(r"\$\{(\w+|@)(?:(:?)([-+?])(.*))?\}|\$(\w+|@)", re.S)
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Statement:
 
 @dataclass(frozen=True)
 class Scope:
-    lookup: Callable[[str], str | None]
-    """A variable's value: None if unset, UNKNOWN if there is no telling."""
+    """What a shell's expansions can draw on."""
 
+    look_up: LookUp
     substitute: Callable[[str], str]
-    """A command's output, or UNKNOWN."""
+    """Returns the output of `$(command)`, or UNKNOWN."""
 
 
 def split_script(script: str) -> Iterator[Statement]:
@@ -118,14 +118,12 @@ def _expand_quoted(text: str, scope: Scope) -> Iterator[Piece]:
 def _expand_parameter(text: str, scope: Scope) -> str:
     if text.startswith(("$(", "`")):
         return scope.substitute(text.removeprefix("$")[1:-1])
-    match = _PARAMETER.fullmatch(text)
-    if match is None:
+    if text == "$$" or not SHELL_SYNTAX.fullmatch(text):
         return UNKNOWN
-    value = scope.lookup(match[1] or match[5])
-    missing = value is None or (match[2] == ":" and not value)
-    if value == UNKNOWN:
-        return UNKNOWN
-    if (match[3] == "-" and missing) or (match[3] == "+" and not missing):
+
+    def expand_default(word: str) -> str:
         # What quotes mean in there depends on the quotes around it.
-        return UNKNOWN if re.search(r"""['"\\]""", match[4]) else expand_value(match[4], scope)
-    return "" if match[3] == "+" else value or ""
+        return UNKNOWN if re.search(r"""['"\\]""", word) else expand_value(word, scope)
+
+    pieces = expand_variables(text, SHELL_SYNTAX, scope.look_up, expand_default)
+    return "".join(piece.text for piece in pieces)

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
+from jetspec.command.directives import escape_literal
 from jetspec.command.unit import ExecLine
 
 UNKNOWN = "\0"
@@ -60,11 +61,6 @@ def make_word(text: str) -> Word:
 
 def list_texts(words: Iterable[Word]) -> list[str]:
     return [word.text for word in words]
-
-
-def escape_literal(word: str) -> str:
-    """Protect a word from systemd's expansion of variables."""
-    return word.replace("$", "$$")
 
 
 def is_borrowed(layer: Layer, word: Word, offset: int = 0) -> bool:
