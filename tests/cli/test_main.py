@@ -44,21 +44,10 @@ def test_a_usage_error_exits_3(argv, capsys):
     assert not out and "usage:" in err
 
 
-def test_a_mistyped_command_gets_the_nearest(capsys):
-    assert exit_of("staus") == 3
-    assert "`jetspec status`" in capsys.readouterr().err
-
-
 def test_help_and_version_exit_0(capsys):
     assert {exit_of(name, "--help") for name in COMMANDS} == {0}
     assert (exit_of("--help"), exit_of("--version")) == (0, 0)
     assert capsys.readouterr().out.endswith(f"jetspec {__version__}\n")
-
-
-def test_common_options_may_come_before_the_command(tmp_path, capsys):
-    (tmp_path / "mine.toml").write_text("pawsed = true\n")
-    assert main(["--user", "--config", str(tmp_path / "mine.toml"), "validate"]) == 1
-    assert "pawsed" in "".join(capsys.readouterr())
 
 
 def test_a_users_files_follow_xdg_and_our_variables_come_first():

@@ -30,8 +30,8 @@ from jetspec.tuning import count
 
 LOG_LINES = 12
 
-_NOT_HERE = ("journalctl", "systemctl", "jetspec retry")
-"""Hints that name these are for a real unit."""
+_UNIT_COMMANDS = ("journalctl", "systemctl", "jetspec retry")
+"""A hint that names one of these is for a real unit, and the demo hides it."""
 
 _SIMULATED = (
     "The server and the board here are simulated, and so is every figure. The daemon, its "
@@ -71,7 +71,9 @@ def run(args: argparse.Namespace) -> int:
             service = ChildService(*set_stage(folder), folder, directory=folder)
         try:
             service.start_first(loaded.config)
-            last = _Show(console, locations, service, [] if args.config else list_edits()).play()
+            last = _Operator(
+                console, locations, service, [] if args.config else list_edits()
+            ).play()
         finally:
             service.recover()
     if last is None:
@@ -105,8 +107,8 @@ def _find_program(name: str) -> str:
     return str(Path(path).absolute())
 
 
-class _Show:
-    """Plays the operator: makes an edit, follows the status until it settles, makes the next."""
+class _Operator:
+    """Makes an edit, follows the status until it settles, and makes the next."""
 
     def __init__(
         self, console: Console, locations: Locations, service: ChildService, edits: list[Edit]
@@ -121,7 +123,7 @@ class _Show:
         self._last: Status | None = None
 
     def play(self) -> Status | None:
-        """The last status, unless the show was cut short."""
+        """Run the daemon, and return its last status; None if the demo was interrupted."""
         if self._edits:
             self._make_edit()
         with self._progress:
@@ -158,7 +160,7 @@ class _Show:
             console.print("\nThe server's log ends:", style="bold")
             tail = "\n".join(self._service.read_log().splitlines()[-LOG_LINES:])
             console.print(textwrap.indent(tail, "    "), style="dim", soft_wrap=True)
-        if any(word in (status.hint or "") for word in _NOT_HERE):
+        if any(word in (status.hint or "") for word in _UNIT_COMMANDS):
             document["hint"] = None
         console.print()
         show_headline(console, document)

@@ -55,7 +55,7 @@ def _merge(tables: dict[str, Any], pins: dict[str, dict[str, Any]]) -> str:
 
 
 def _write_heading(state: State, obs: Observation, outcome: Outcome) -> str:
-    """With no date, so that exporting again gives the same bytes."""
+    """Return the comment that opens the file. It has no date, so a second export is identical."""
     identity = state.identity
     about = [f"board {obs.device.board}"]
     if identity:

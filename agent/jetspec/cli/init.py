@@ -48,8 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--from-container", metavar="NAME", help="do what this container does")
     group.add_argument("--model", help="serve this repo id or folder by NVIDIA's recipe")
     group.add_argument("--image", help="with --model: the image (default: the board's)")
-    # It was short for --image before there was an --instance.
-    group.add_argument("--i", dest="image", help=argparse.SUPPRESS)
     group.add_argument("--host", help="with --model: listen here (default: 127.0.0.1)")
     group.add_argument("--port", type=int, help="with --model: on this port (default: 8000)")
     group.add_argument("--cache", type=Path, metavar="DIR", help="holds huggingface/ (~/.cache)")

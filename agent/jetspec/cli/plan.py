@@ -1,13 +1,19 @@
 """`jetspec plan`: what the file would do to the unit. It changes nothing, and fetches nothing."""
 
 import argparse
+import difflib
 import errno
 import json
+import math
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from jetspec.cli.plan_view import show_plan
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
 from jetspec.cli.views import Document, make_console
 from jetspec.command.redact import describe_command, redact
 from jetspec.command.rewrite import retune_command
@@ -35,12 +41,20 @@ from jetspec.host.systemd.survey import Survey
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.report.records import build_note
 from jetspec.server.probe import probe_server
-from jetspec.tuning import Tuning
+from jetspec.tuning import Tuning, count
 
 PROBE_SECONDS = 10.0
 _THRESHOLDS = {name.removeprefix("verify.") for name in JUDGING} | {"load_concurrency"}
 
 _UNMEASURED = Check("bottleneck", "ok", None, "Judged once the baseline has been measured.", False)
+_STYLES = {"ok": "green", "try": "green", "warn": "yellow", "refuse": "red", "skip": "dim"}
+_DIFF_STYLES = {"+": "green", "-": "red"}
+_PASS_RULE = (
+    "\nA pass needs throughput {min_throughput_gain:+.0%} and TPOT -{min_tpot_drop:.0%} at "
+    "concurrency 1, and no fall at concurrency {load_concurrency}. Under {disable_below:+.0%} "
+    'fails, and on_marginal is "{on_marginal}".'
+)
+Row = tuple[str, str, str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +122,7 @@ def _look(locations: Locations, path: Path) -> tuple[Observation, UnitReading]:
 
 
 def _check_rights(survey: Survey) -> None:
-    """With one of the unit's files out of reach, the plan would be for another command."""
+    """Raise PermissionError for an unreadable file of the unit: the plan would be wrong."""
     paths = [survey.properties.get("FragmentPath"), *survey.properties.get("DropInPaths", ())]
     for path in filter(None, (*paths, *(survey.source.texts if survey.source else ()))):
         try:
@@ -189,7 +203,7 @@ def _estimate_outage(state: State, locations: Locations, restarts: dict[str, int
 
 
 def _check_unit(obs: Observation, reading: UnitReading) -> list[Check]:
-    """What can be said of the command itself."""
+    """Check that the command can be changed, and that its address is known."""
     launch, service = reading.launch, obs.config.service
     if obs.unmanageable:
         checks = [Check("command", "refuse", obs.unmanageable, obs.unmanageable.message)]
@@ -210,6 +224,7 @@ def _check_unit(obs: Observation, reading: UnitReading) -> list[Check]:
 
 
 def _list_holds(state: State, obs: Observation, forecast: Forecast) -> list[Finding]:
+    """List what would keep a run from starting now."""
     unit, holds = obs.unit.name, []
     if obs.config.paused:
         holds.append(Finding(Reason.PAUSED, "Nothing is changed for now.", "Set paused = false."))
@@ -230,3 +245,87 @@ def _list_holds(state: State, obs: Observation, forecast: Forecast) -> list[Find
         hint = f"See `systemctl status {unit}`, and check service.url."
         holds.append(Finding(Reason.NOT_SERVING, message, hint))
     return [*holds, forecast.closed_window] if forecast.closed_window else holds
+
+
+def show_plan(console: Console, plan: Document) -> None:
+    """Print the document of `plan --json` for a person to read."""
+    device = plan["device"]
+    about = (device["board"], device["l4t"] and f"L4T {device['l4t']}", device["power_mode"])
+    console.print(f"Board  {', '.join(filter(None, about))}\nUnit   {plan['unit']}")
+    supposing = ", if speculation.enabled were true" if plan["enabled"] is None else ""
+    rules = [(r["result"] if r["judged"] else "skip", r["rule"], _join(r)) for r in plan["rules"]]
+    _show_rows(console, f"Rules{supposing}", rules)
+    _show_rows(
+        console, f"Candidates in order{supposing}", [*map(_describe_candidate, plan["candidates"])]
+    )
+    if plan["candidates"]:
+        console.print(_PASS_RULE.format(**plan["thresholds"]))
+    _show_command(console, **plan["command"])
+    console.print()
+    if outcome := plan["outcome"]:
+        _show_note(console, outcome, "bold")
+        console.print(f"Restarts: {plan['restarts']['at_most'] or 'none'}.", style="bold")
+    else:
+        console.print(_describe_restarts(plan), style="bold")
+    if plan["restarts"]["at_most"]:
+        console.print(_describe_outage(plan["outage"]), soft_wrap=True)
+    for note in (*plan["waits_for"], *plan["warnings"]):
+        console.print()
+        _show_note(console, note, "yellow")
+
+
+def _show_rows(console: Console, title: str, rows: list[Row]) -> None:
+    if not rows:
+        return
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for result, name, said in rows:
+        table.add_row(Text(result, _STYLES[result]), name, said)
+    console.print(f"\n{title}", style="bold")
+    console.print(Padding(table, (0, 0, 0, 2), expand=False))
+
+
+def _describe_candidate(option: Document) -> Row:
+    if refusal := option["refusal"]:
+        return "skip", option["method"], refusal["message"]
+    depth = option["num_speculative_tokens"]
+    words = [
+        option["model"] and ascii(option["model"])[1:-1],
+        "a search from " * (depth == "auto") + count(option["starts_at"] or depth, "token"),
+        option["download"] and "downloaded first",
+    ]
+    lines = [", ".join(filter(None, words)), *map(_join, option["warnings"])]
+    return "try", option["method"], "\n".join(lines)
+
+
+def _show_command(console: Console, before: list[str], after: list[str]) -> None:
+    console.print("\nCommand, unchanged" if before == after else "\nCommand", style="bold")
+    for line in difflib.ndiff(before, after):
+        if not line.startswith("?"):
+            console.print(line, style=_DIFF_STYLES.get(line[0]), soft_wrap=True)
+
+
+def _describe_restarts(plan: Document) -> str:
+    several = sum(option["refusal"] is None for option in plan["candidates"]) > 1
+    search = any(option["num_speculative_tokens"] == "auto" for option in plan["candidates"])
+    name = "the first candidate" if plan["enabled"] and (several or search) else "the change"
+    text = "Restarts: {if_kept} if {name} is kept, {if_rejected} if not, {at_most} at most."
+    return text.format(name=name, **plan["restarts"])
+
+
+def _describe_outage(outage: Document) -> str:
+    kept, most = (math.ceil(outage["minutes"][case]) for case in ("if_kept", "at_most"))
+    basis = "Going by the last restart." if outage["timed"] else "No restart has been timed yet."
+    more = f" if it is kept, {most} at most" if most > kept else ""
+    units = ", ".join(outage["units"]) or "no other unit"
+    return f"Outage: about {count(kept, 'minute')}{more}. {basis}\nRestarts with vLLM: {units}."
+
+
+def _show_note(console: Console, note: Document, style: str) -> None:
+    console.print(Text.assemble((note["reason"], style), f": {_join(note)}"), soft_wrap=True)
+
+
+def _join(note: Document) -> str:
+    return "\n".join(filter(None, (note["message"], note["hint"])))

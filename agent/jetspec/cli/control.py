@@ -1,4 +1,4 @@
-"""`jetspec release`: remove our drop-ins, and stay off the unit until `jetspec retry`."""
+"""`jetspec retry`, `abort`, `recover` and `release`: steer the agent, or act in its absence."""
 
 import argparse
 import os
@@ -8,19 +8,29 @@ from contextlib import suppress
 from typing import Any
 
 from jetspec.cli.wait import await_status
-from jetspec.host.locations import Locations
+from jetspec.host.locations import Locations, aim_commands
 from jetspec.host.requests import Requests
 from jetspec.host.systemd.dropins import Dropins, list_touched_units
 from jetspec.host.systemd.manager import Systemd
-from jetspec.host.systemd.recovery import release_units
+from jetspec.host.systemd.recovery import recover_units, release_units
 from jetspec.reasons import Reason, Refusal
 from jetspec.report.reader import StatusUnreadable, read_status
 
-PATIENCE_SECONDS = 90.0
+RELEASE_SECONDS = 90.0
+RECOVER_SECONDS = 5.0
 LOOK_SECONDS = 3.0
+_EPILOGS = {
+    "retry": "It works with the daemon down too, and takes effect when that starts.",
+    "abort": "A search keeps the best that it has proven. `jetspec retry` starts again.",
+    "recover": "It needs neither the TOML file nor the state, and is safe to repeat.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    command = parser.get_default("command")
+    parser.epilog = _EPILOGS.get(command)
+    if command != "release":
+        return
     parser.add_argument(
         "--restart", action="store_true", help="restart vLLM on its own command now"
     )
@@ -33,6 +43,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    actions = {"retry": _retry, "abort": _abort, "recover": _recover, "release": _release}
+    actions[args.command](args)
+    return 0
+
+
+def _retry(args: argparse.Namespace) -> None:
+    Requests(args.locations).ask_retry()
+    said = "jetspec will try again; `jetspec wait` follows it."
+    print(aim_commands(said, args.locations.instance))
+
+
+def _abort(args: argparse.Namespace) -> None:
+    requests = Requests(args.locations)
+    requests.ask_abort()
+    with requests.take_lock(0.2) as alone:
+        if alone:
+            recover_units(args.locations)
+    said = "Any run under way ends, and the kept command is put back; see `jetspec wait`."
+    print(aim_commands(said, args.locations.instance))
+
+
+def _recover(args: argparse.Namespace) -> None:
+    """End a trial with no daemon. The agent's unit and the package's scripts call this."""
+    with Requests(args.locations).take_lock(RECOVER_SECONDS) as alone:
+        if not alone:
+            raise Refusal(Reason.BUSY, "The daemon is running.", "Use `jetspec abort`.")
+        for unit in recover_units(args.locations):
+            print(f"{unit} is restarting on its kept command.")
+
+
+def _release(args: argparse.Namespace) -> None:
     requests = Requests(args.locations)
     if args.unit:
         restarting = _release_other(args.locations, args.unit, args.restart)
@@ -44,13 +85,13 @@ def run(args: argparse.Namespace) -> int:
             restarting = bool(release_units(args.locations, args.restart))
             requests.mark_reinstalled(True)
     else:
-        restarting = _release(args.locations, requests, args.restart)
+        restarting = _release_managed(args.locations, requests, args.restart)
     when = "is restarting on" if restarting else "was not restarted; its next start runs"
     print(f"jetspec's drop-ins are removed. vLLM {when} its own command.")
-    return 0
 
 
 def _release_other(locations: Locations, name: str, restart: bool) -> bool:
+    """Release a unit that the file named earlier. Return whether it is restarting."""
     unit = name if name.endswith(".service") else f"{name}.service"
     if owner := Dropins(locations, unit).find_other_owner():
         hint = "Release it through that instance; --instance chooses one."
@@ -64,12 +105,13 @@ def _release_other(locations: Locations, name: str, restart: bool) -> bool:
     return bool(release_units(locations, restart, [unit]))
 
 
-def _release(locations: Locations, requests: Requests, restart: bool) -> bool:
-    """Whoever holds the lock does the work, since two of us at once could restart vLLM twice.
+def _release_managed(locations: Locations, requests: Requests, restart: bool) -> bool:
+    """Release the managed unit, and return whether it is restarting.
 
-    The holder may be a daemon that is just ending, so the lock is tried again and again.
+    Whoever holds the lock does the work, since two at once could restart vLLM twice. The holder
+    may be a daemon that is just ending, so the lock is tried again and again.
     """
-    deadline, asked = time.monotonic() + PATIENCE_SECONDS, False
+    deadline, asked = time.monotonic() + RELEASE_SECONDS, False
     while time.monotonic() < deadline:
         with requests.take_lock() as alone:
             if alone:
@@ -86,7 +128,7 @@ def _release(locations: Locations, requests: Requests, restart: bool) -> bool:
 
 
 def _check_writable(locations: Locations) -> None:
-    """The daemon would try for ever, and the caller hear nothing."""
+    """Refuse a drop-in on a read-only file system, which the daemon would retry for ever."""
     for unit in list_touched_units(locations):
         kept = Dropins(locations, unit).kept
         if kept.exists() and os.statvfs(kept).f_flag & os.ST_RDONLY:
@@ -101,7 +143,7 @@ def _record(requests: Requests, restart: bool) -> None:
 
 
 def _follow_daemon(locations: Locations, restart: bool) -> bool | None:
-    """Whether vLLM is restarting; None while the daemon has not let go."""
+    """Return whether vLLM is restarting, or None while the daemon has not released the unit."""
 
     def is_done(status: dict[str, Any]) -> bool:
         dropins = Dropins(locations, status["service"]["unit"])
