@@ -158,7 +158,7 @@ def _read_units(user: bool, asked: str | None) -> dict[str, UnitCommand]:
         raise Refusal(
             Reason.UNIT_NOT_FOUND,
             f"systemd cannot be asked about its units: {str(error).rstrip('.')}.",
-            "Run this on the device, or write a new unit with --model MODEL --unit-dir DIR.",
+            "RunCommand this on the device, or write a new unit with --model MODEL --unit-dir DIR.",
         ) from None
     return {name: command for name, command in commands.items() if command is not None}
 
@@ -213,7 +213,7 @@ def _write(path: Path, text: str, mode: int) -> None:
         raise Refusal(
             Reason.STORAGE_FAILED,
             f"Cannot write {path}: {error.strerror}.",
-            "Run it with sudo, or add --user for a user unit.",
+            "RunCommand it with sudo, or add --user for a user unit.",
         ) from None
     say(f"Wrote {path}.")
 

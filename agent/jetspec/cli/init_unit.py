@@ -9,17 +9,21 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from jetspec.command.container import Run
+from jetspec.command.container import RunCommand
 from jetspec.command.directives import format_environment_file
 from jetspec.command.inspected import Inspected
 from jetspec.command.launch import Launch
+from jetspec.command.new_unit import (
+    Recipe,
+    build_command,
+    fit_for_service,
+    format_unit,
+    read_pasted,
+    study_run,
+)
 from jetspec.command.options import find_value
-from jetspec.command.pasted import read_pasted
-from jetspec.command.recipe import Recipe, build_command
 from jetspec.command.recreate import recreate_container
 from jetspec.command.redact import redact
-from jetspec.command.serviceable import fit_for_service, study_run
-from jetspec.command.unitfile import format_unit
 from jetspec.host.board import read_device
 from jetspec.host.engine import Engine, EngineError
 from jetspec.host.files import read_text
@@ -80,7 +84,7 @@ def plan_unit(args: argparse.Namespace, unit: str) -> NewUnit:
     return NewUnit(path, written.text, secrets_path, secrets, launch, notes, source)
 
 
-def recreate_run(engine: Engine, container: Inspected) -> Run:
+def recreate_run(engine: Engine, container: Inspected) -> RunCommand:
     image_id, name = container.document["Image"], container.document["Config"]["Image"]
     image, tagged = engine.inspect_image(image_id), engine.inspect_image(name)
     if image is None:
@@ -101,7 +105,7 @@ def _find_container(name: str) -> Inspected:
     raise Refusal(Reason.UNIT_NOT_FOUND, f"Docker has no container named {name!r}.", hint)
 
 
-def _follow_recipe(args: argparse.Namespace, cache: str, notes: list[str]) -> Run:
+def _follow_recipe(args: argparse.Namespace, cache: str, notes: list[str]) -> RunCommand:
     device = read_device(args.locations.sysroot)
     model: str = args.model
     if model.startswith(("/", ".")):

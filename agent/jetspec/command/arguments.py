@@ -19,7 +19,7 @@ SHARE = "--gpu-memory-utilization"
 
 _ALIASES = {"-sc": SPECULATIVE, "--device-memory-utilization": SHARE}
 # argparse takes any unambiguous start of a name.
-_SHORTEST = {
+_SHORTEST_PREFIXES = {
     SPECULATIVE: "--specu",
     SHARE: "--gpu",
     "--device-memory-utilization": "--device-m",
@@ -46,6 +46,8 @@ _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 @dataclass(frozen=True)
 class Flag:
+    """One of vLLM's flags, with its values."""
+
     name: str
     """The usual spelling; empty for the words before the first flag."""
 
@@ -62,11 +64,12 @@ class Flag:
 
     @property
     def yields_to_later(self) -> bool:
-        """A later plain flag replaces it. Dotted and one-key flags are applied after those."""
+        """Whether a later plain flag replaces it; vLLM applies dotted and one-key flags last."""
         return not self.keys and self.name not in _KEY_FLAGS
 
 
 def parse_flags(words: Sequence[Word]) -> list[Flag]:
+    """Group vLLM's arguments into flags. The first, with no name, holds the positional ones."""
     groups: list[list[Word]] = [[make_word("")]]
     for word in words:
         if word.text == "--":
@@ -87,6 +90,7 @@ def parse_flags(words: Sequence[Word]) -> list[Flag]:
 
 
 def parse_config_file(path: str, text: str) -> list[Flag]:
+    """Read the flags that a --config file sets."""
     try:
         document = yaml.safe_load(text) or {}
     except (yaml.YAMLError, ValueError, RecursionError):
@@ -111,12 +115,13 @@ def has_flag(flags: Iterable[Flag], *names: str) -> bool:
 
 
 def find_flag(flags: Sequence[Flag], name: str) -> str | None:
-    """A flag's value. Of several, the last wins."""
+    """Return a flag's value. Of several, the last wins."""
     values = [flag.values for flag in flags if flag.name == name and not flag.keys]
     return values[-1][0] if values and values[-1] else None
 
 
 def read_speculation(flags: Sequence[Flag]) -> dict[str, Any] | None:
+    """Return the speculative config that the flags add up to, or None."""
     for flag in flags:
         if flag.speculates and not flag.values:
             raise Unmanageable(
@@ -168,7 +173,7 @@ def read_port(flags: Sequence[Flag]) -> int:
 
 
 def read_max_model_len(flags: Sequence[Flag]) -> int | None:
-    """None also for `auto` and -1, which leave it to vLLM."""
+    """Return --max-model-len in tokens; None if absent, `auto` or -1."""
     match = re.fullmatch(
         r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", find_flag(flags, "--max-model-len") or ""
     )
@@ -181,7 +186,7 @@ def read_model(flags: Sequence[Flag]) -> str | None:
 
 def _normalize(name: str) -> str:
     name = name.replace("_", "-")
-    for full, shortest in _SHORTEST.items():
+    for full, shortest in _SHORTEST_PREFIXES.items():
         if full.startswith(name) and name.startswith(shortest):
             name = full
     return _ALIASES.get(name, name)

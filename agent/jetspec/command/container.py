@@ -61,6 +61,8 @@ _PUBLISH = re.compile(r"(?:(.*):)?(\d+)(?:-(\d+))?:(\d+)(?:-(\d+))?(?:/tcp)?")
 
 @dataclass(frozen=True)
 class Container:
+    """The container that a unit's `run` command starts."""
+
     client: tuple[str, ...]
     """The engine, and its options before `run`."""
 
@@ -86,7 +88,7 @@ class Container:
 
     @property
     def restarts(self) -> bool:
-        """The engine starts it again by itself: after a crash, and perhaps at boot."""
+        """Whether the engine starts it again by itself, after a crash and perhaps at boot."""
         return find_value(self.options, "--restart") not in (None, "", "no")
 
     @property
@@ -103,7 +105,7 @@ class Container:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunCommand:
     """A `docker run` command that depends on no shell, folder or variable."""
 
     client: tuple[str, ...]
@@ -115,14 +117,14 @@ class Run:
         options = [word for option in self.options for word in spell_option(*option)]
         return [*self.client, verb, *options, self.image, *self.arguments]
 
-    def add(self, *options: tuple[str, str]) -> "Run":
+    def add(self, *options: tuple[str, str]) -> "RunCommand":
         return replace(self, options=[*self.options, *options])
 
 
 def read_container(
     words: Sequence[Word], environment: Mapping[str, str], directory: str, read: ReadFile
 ) -> tuple[Container, Sequence[Word]] | None:
-    """The container and the words after its image; None if this is not `run`."""
+    """Return the container and the words after its image; None if this is not `run`."""
     parts = split_run(words)
     if parts is None:
         return None
@@ -140,7 +142,7 @@ def read_container(
 
 
 def split_run(words: Sequence[Word]) -> tuple[tuple[str, ...], Options, Sequence[Word]] | None:
-    """The client, the options of `run`, and the words from the image on."""
+    """Split a `run` command into the client, its options, and the words from the image on."""
     program = posixpath.basename(words[0].text)
     _, rest = split_options(program, words[1:], _GLOBAL)
     client = tuple(list_texts(words[: len(words) - len(rest)]))
@@ -155,15 +157,14 @@ def split_run(words: Sequence[Word]) -> tuple[tuple[str, ...], Options, Sequence
 
 
 def spell_option(name: str, value: str) -> list[str]:
-    """An option of `run` as words. Only with `=` is the value of a switch, or of an option that
-    the grammar lacks, read as its value."""
+    """Write an option of `run` as words. A switch or an unknown option needs `=` for a value."""
     if name in _RUN.valued.replace("|", " ").split():
         return [name, value]
     return [f"{name}={value}" if value else name]
 
 
 def read_entrypoint(container: Container) -> list[Word] | None:
-    """The words of --entrypoint; None if the image's own is used."""
+    """Return the words of --entrypoint; None if the image's own is used."""
     value = find_value(container.options, "--entrypoint")
     if value is None:
         return None
@@ -175,7 +176,7 @@ def read_entrypoint(container: Container) -> list[Word] | None:
 
 
 def find_published(mappings: Sequence[str], port: int) -> tuple[str, int] | None:
-    """The host address and port at which a container's port is published."""
+    """Return the host address and port at which a container's port is published."""
     for mapping in mappings:
         if match := _PUBLISH.fullmatch(mapping):
             outer, inner = int(match[2]), int(match[4])
@@ -187,7 +188,7 @@ def find_published(mappings: Sequence[str], port: int) -> tuple[str, int] | None
 
 
 def build_python(container: Container) -> tuple[tuple[str, ...], dict[str, str]] | None:
-    """A command for the image's Python with the service's files, and its environment."""
+    """Build a command that runs the image's Python with the same mounts, and its environment."""
     argv = [*container.client, "run", "--rm", "--name", FETCH_CONTAINER, "--pull", "never"]
     environment = dict(container.client_environment)
     for name, value in container.options:

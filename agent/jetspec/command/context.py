@@ -41,7 +41,7 @@ class Context:
 
 
 def find_mount(path: str, mounts: tuple[tuple[str, str], ...]) -> tuple[str, str] | None:
-    """The innermost mount that holds a path."""
+    """Return the innermost mount that holds a path."""
     holding = [mount for mount in mounts if f"{path}/".startswith(mount[1].rstrip("/") + "/")]
     return max(holding, key=lambda mount: len(mount[1]), default=None)
 
@@ -49,7 +49,7 @@ def find_mount(path: str, mounts: tuple[tuple[str, str], ...]) -> tuple[str, str
 def find_host_path(
     path: str, directory: str, mounts: tuple[tuple[str, str], ...] | None
 ) -> str | None:
-    """Where a process's path is on the host. `mounts` is None outside a container."""
+    """Translate a process's path to the host's. `mounts` is None outside a container."""
     path = posixpath.normpath(posixpath.join(directory, path))
     if mounts is not None:
         mount = find_mount(path, mounts)

@@ -17,7 +17,7 @@ _ESCAPES = {"\\": "\\\\", '"': '\\"', "%": "%%"}
 
 
 def format_directives(original: UnitCommand, changed: UnitCommand) -> list[str]:
-    """The [Service] lines of a drop-in that turns one command into the other.
+    """Write the [Service] lines of a drop-in that turns one command into the other.
 
     There are lines even when the two are equal: a trial of the operator's own command must
     still override a kept drop-in.
@@ -35,7 +35,7 @@ def format_directives(original: UnitCommand, changed: UnitCommand) -> list[str]:
 
 
 def format_exec_line(line: ExecLine) -> str:
-    """What follows `ExecStart=`. Variables stay live: pass literal words through escape_literal."""
+    """Write the value of an `ExecStart=`. Pass literal words through escape_literal first."""
     for flag in line.flags:
         if flag not in _PREFIXES:
             raise Unmanageable(f"ExecStart= has a prefix that jetspec does not know ({flag}).")
@@ -47,7 +47,7 @@ def format_exec_line(line: ExecLine) -> str:
 
 
 def format_optional(*argv: str) -> str:
-    """A command of literal words, whose failure is ignored."""
+    """Write a command of literal words whose failure systemd ignores."""
     line = ExecLine(argv[0], tuple(map(escape_literal, argv)), ("ignore-failure",))
     return format_exec_line(line)
 
@@ -63,7 +63,7 @@ def escape_literal(word: str) -> str:
 
 
 def quote_word(word: str) -> str:
-    """One word of a directive, which can start no other word, specifier or line."""
+    """Quote one word of a directive, so that it starts no other word, specifier or line."""
     if _PLAIN.fullmatch(word):
         return word
     if "\0" in word:

@@ -59,11 +59,12 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
 
 
 def expand_line(line: ExecLine, environment: Mapping[str, str]) -> list[str]:
-    """The argv that systemd would exec."""
+    """Return the argv that systemd would exec."""
     return list_texts(trace_line(line, environment).words)
 
 
 def trace_line(line: ExecLine, environment: Mapping[str, str]) -> Layer:
+    """Expand a line as systemd would, noting where each word came from."""
     words = []
     for index, raw in enumerate(line.argv):
         span = (index, index + 1)
@@ -79,7 +80,7 @@ def trace_line(line: ExecLine, environment: Mapping[str, str]) -> Layer:
 
 
 def check_words(unit: UnitCommand) -> None:
-    """systemd takes all of `$HOME/x` for the name of a variable, finds none, and drops the word."""
+    """Refuse a word such as `$HOME/x`: systemd reads it all as a variable's name, and drops it."""
     for word in (word for line in unit.lines if line.expands for word in line.argv):
         name = NAME.match(word, 1) if word.startswith("$") else None
         if name and (rest := word[name.end() :]):
@@ -92,7 +93,7 @@ def check_words(unit: UnitCommand) -> None:
 
 
 def resolve_environment(unit: UnitCommand, read: ReadFile) -> dict[str, str]:
-    """The variables that the unit sets. Files beat Environment=, and later files earlier ones."""
+    """Return the unit's variables. Files beat Environment=, and later files earlier ones."""
     environment = dict(unit.environment)
     for path, optional in unit.environment_files:
         text = read(path)

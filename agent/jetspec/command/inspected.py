@@ -18,6 +18,8 @@ _TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d)")
 
 @dataclass(frozen=True)
 class Inspected:
+    """The result of `docker inspect` for one container."""
+
     id: str
     name: str
     running: bool
@@ -35,14 +37,14 @@ class Inspected:
 
     @property
     def policy(self) -> str:
-        """As `--restart` spells it."""
+        """The restart policy, as `--restart` spells it."""
         policy = self.document["HostConfig"].get("RestartPolicy") or {}
         name, most = policy.get("Name") or "no", policy.get("MaximumRetryCount")
         return f"{name}:{most}" if most else name
 
     @property
     def was_stopped_by_user(self) -> bool:
-        """Only Podman says so, and its `stop` event is sometimes missing."""
+        """Whether Podman marks it as stopped on request; its `stop` event is sometimes missing."""
         return not self.running and bool(self.document["State"].get("StoppedByUser"))
 
     @property
@@ -52,7 +54,7 @@ class Inspected:
 
 @dataclass(frozen=True)
 class End:
-    """One end of a container's process."""
+    """One exit of a container's process."""
 
     asked: bool
     status: int | None
@@ -77,7 +79,7 @@ def parse_inspected(document: Document) -> Inspected:
 
 
 def list_ends(events: Sequence[Document], since: float) -> list[End]:
-    """From Docker's or Podman's events for one container, oldest first."""
+    """List a container's exits, oldest first, from Docker's or Podman's events."""
     ends: list[End] = []
     began, asked = since, False
     for event in events:
@@ -97,7 +99,7 @@ def list_ends(events: Sequence[Document], since: float) -> list[End]:
 
 
 def find_server(container: Inspected, read: ReadFile) -> Launch | None:
-    """How a container runs vLLM; None if it is not seen to."""
+    """Return how a container runs vLLM; None if its command does not show that it does."""
     document = container.document
     config, host = document["Config"], document["HostConfig"]
     options = ["--network", host.get("NetworkMode") or "default"]
@@ -115,7 +117,7 @@ def find_server(container: Inspected, read: ReadFile) -> Launch | None:
 
 
 def list_published(bindings: Document | None) -> list[str]:
-    """`PortBindings` as `--publish` spells them."""
+    """Write `PortBindings` as values of `--publish`."""
     mappings = []
     for port, targets in (bindings or {}).items():
         for target in targets or ():

@@ -1,7 +1,8 @@
 """How a unit launches vLLM: what the rest of jetspec needs to know of its command."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -12,32 +13,38 @@ from jetspec.command.arguments import (
     has_flag,
     read_max_model_len,
     read_model,
+    read_port,
     read_share,
     read_speculation,
 )
-from jetspec.command.container import Container, build_python
+from jetspec.command.container import Container, build_python, find_published
 from jetspec.command.context import Context, find_host_path, find_mount
 from jetspec.command.directives import format_directives
-from jetspec.command.endpoint import Endpoint, read_endpoint, search_endpoint
-from jetspec.command.expand import check_words, expand_line, resolve_environment
-from jetspec.command.hidden import survey_hidden
-from jetspec.command.interpreter import find_python
-from jetspec.command.locate import make_context
-from jetspec.command.options import find_value
+from jetspec.command.expand import check_words, expand_line, interpolate, resolve_environment
+from jetspec.command.find import (
+    CachingReader,
+    find_call,
+    find_hidden_call,
+    list_secrets,
+    redact_refusals,
+)
+from jetspec.command.locate import ServeCall, find_python, make_context
+from jetspec.command.options import find_value, list_values
 from jetspec.command.redact import redact
 from jetspec.command.rewrite import retune_command
-from jetspec.command.survey import Reader, Survey, list_secrets, redact_refusals, survey_unit
 from jetspec.command.unit import VARIABLES, Inject, ReadFile, UnitCommand, Unmanageable
 from jetspec.command.words import UNKNOWN
 from jetspec.core.facts import Deployment
 from jetspec.tuning import Tuning, digest
 
-# If these two can be written, so can any other.
-_REHEARSALS = (Tuning(), Tuning({"method": "rehearsal", "num_speculative_tokens": 1}, 0.0123))
+# A command that can be rewritten for these two can be rewritten for any tuning.
+_SAMPLE_TUNINGS = (Tuning(), Tuning({"method": "rehearsal", "num_speculative_tokens": 1}, 0.0123))
 
 
 @dataclass(frozen=True)
 class Launch:
+    """What a unit's command says of its vLLM."""
+
     deployment: Deployment = field(default_factory=Deployment)
     url: str = "http://127.0.0.1:8000"
     url_known: bool = True
@@ -79,36 +86,35 @@ class Launch:
     """The command, or a script or compose file that it runs, names one of our variables."""
 
     def host_path(self, path: str) -> str | None:
-        """Where a path of vLLM's is on the host; None if in an image or a named volume."""
+        """Translate a path of vLLM's to the host's; None if in the image or a named volume."""
         if self.engine is None:
             return find_host_path(path, self.working_directory, None)
         return find_host_path(path, self.container_directory, self.mounts)
 
     def is_mounted(self, path: str) -> bool:
-        """What is written outside every mount ends with the container."""
+        """Whether a path is in a mount, and so outlives the container."""
         path = posixpath.normpath(posixpath.join(self.container_directory, path))
         return find_mount(path, self.mounts) is not None
 
 
 def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch:
-    """Understand a unit's command, or refuse it as UnitNotManageable."""
-    reader = Reader(read)
+    """Describe a unit's command, or refuse it as UnitNotManageable."""
+    reader = CachingReader(read)
     with redact_refusals(unit, reader):
         context = make_context(unit, resolve_environment(unit, reader))
         check_words(unit)
         hidden = inject == "environment"
-        survey = survey_hidden(unit, context, reader) if hidden else survey_unit(unit, reader)
+        call = find_hidden_call(unit, context, reader) if hidden else find_call(unit, reader)
         lines = [(line.path, line.argv, sorted(line.flags)) for line in unit.lines]
         files = {path: text and _drop_comments(text) for path, text in reader.texts.items()}
         fingerprint = digest(lines, dict(context.environment), context.directory, files)
-        for tuning in _REHEARSALS:
+        for tuning in _SAMPLE_TUNINGS:
             format_directives(unit, retune_command(unit, inject, reader, tuning))
-        endpoint = _find_endpoint(unit, context, survey, reader)
-        launch = _describe(survey, context, read)
+        launch = _add_address(_describe(call, context, read), unit, context, call, reader)
         _check_container(launch.container)
-    secrets = list_secrets(unit, reader, survey)
-    if endpoint.api_key and endpoint.api_key not in secrets:
-        secrets += (endpoint.api_key,)
+    secrets = list_secrets(unit, reader, call)
+    if launch.api_key and launch.api_key not in secrets:
+        secrets += (launch.api_key,)
     texts = [*reader.texts.values(), *(word for line in unit.lines for word in line.argv)]
     deployment = launch.deployment
     return replace(
@@ -119,9 +125,6 @@ def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch
             model=deployment.model and redact(deployment.model, ()),
             runtime="hidden" if hidden else deployment.runtime,
         ),
-        url=endpoint.url,
-        url_known=endpoint.known,
-        api_key=endpoint.api_key,
         secrets=secrets,
         user=unit.user,
         takes_variables=any(name in text for text in texts if text for name in VARIABLES),
@@ -129,48 +132,52 @@ def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch
 
 
 def guess_endpoint(unit: UnitCommand, read: ReadFile) -> tuple[str, str | None]:
-    """The likeliest URL and API key of any unit, so that it can at least be watched."""
-    reader = Reader(read)
-    context, survey = _survey_leniently(unit, reader)
-    endpoint = _find_endpoint(unit, context, survey, reader)
-    return endpoint.url, endpoint.api_key
+    """Guess the URL and API key of any unit, so that it can at least be watched."""
+    reader = CachingReader(read)
+    context, call = _find_leniently(unit, reader)
+    launch = _add_address(Launch(), unit, context, call, reader)
+    return launch.url, launch.api_key
 
 
 def guess_secrets(unit: UnitCommand, read: ReadFile) -> tuple[str, ...]:
-    """The secrets of any unit, even one that inspect_command refuses."""
-    reader = Reader(read)
-    return list_secrets(unit, reader, _survey_leniently(unit, reader)[1])
+    """List the secrets of any unit, even one that inspect_command refuses."""
+    reader = CachingReader(read)
+    return list_secrets(unit, reader, _find_leniently(unit, reader)[1])
 
 
 def guess_model(unit: UnitCommand, read: ReadFile) -> str | None:
-    """None unless the unit, or a wrapper that it runs, is seen to start vLLM."""
-    survey = _survey_leniently(unit, Reader(read))[1]
-    model = read_model(survey.flags) if survey else None
+    """Return the model of any unit; None unless it, or its wrapper, is seen to start vLLM."""
+    call = _find_leniently(unit, CachingReader(read))[1]
+    model = read_model(call.flags) if call else None
     return model and redact(model, ())
 
 
-def _survey_leniently(unit: UnitCommand, reader: Reader) -> tuple[Context, Survey | None]:
+def _find_leniently(unit: UnitCommand, reader: CachingReader) -> tuple[Context, ServeCall | None]:
     environment = dict(unit.environment)
     for file in unit.environment_files:
         with suppress(Unmanageable):
             environment |= resolve_environment(UnitCommand((), {}, (file,)), reader)
     context = make_context(unit, environment)
-    return context, survey_hidden(unit, context, reader)
+    return context, find_hidden_call(unit, context, reader)
 
 
-def _find_endpoint(
-    unit: UnitCommand, context: Context, survey: Survey | None, reader: Reader
-) -> Endpoint:
-    if survey:
-        return read_endpoint(survey)
+def _add_address(
+    launch: Launch,
+    unit: UnitCommand,
+    context: Context,
+    call: ServeCall | None,
+    reader: CachingReader,
+) -> Launch:
+    if call:
+        return _read_address(call, launch)
     texts = [text for text in reader.texts.values() if text and "\0" not in text]
     texts += [" ".join(expand_line(line, context.environment)) for line in unit.lines]
-    return search_endpoint(texts, context.environment)
+    return _search_address(texts, context.environment, launch)
 
 
-def _describe(survey: Survey | None, outside: Context, read: ReadFile) -> Launch:
-    context = survey.site.context if survey else outside
-    flags = survey.flags if survey else ()
+def _describe(call: ServeCall | None, outside: Context, read: ReadFile) -> Launch:
+    context = call.context if call else outside
+    flags = call.flags if call else ()
     container = context.container
     launch = Launch(
         environment=_drop_unknown(context.environment),
@@ -182,7 +189,7 @@ def _describe(survey: Survey | None, outside: Context, read: ReadFile) -> Launch
     if UNKNOWN in launch.working_directory:
         launch = replace(launch, working_directory="")
     if container is None:
-        python = find_python(survey.site, read) if survey else None
+        python = find_python(call, read) if call else None
         return replace(
             launch,
             deployment=replace(_read_deployment(flags), can_fetch=python is not None),
@@ -232,6 +239,7 @@ def _read_deployment(flags: Sequence[Flag]) -> Deployment:
 
 
 def find_model_cache(launch: Launch) -> str:
+    """Return the folder of the hub's cache, as vLLM sees it."""
     variables = launch.environment
     cache = variables.get("XDG_CACHE_HOME") or f"{launch.home}/.cache"
     hub = (variables.get("HF_HOME") or f"{cache}/huggingface") + "/hub"
@@ -240,9 +248,51 @@ def find_model_cache(launch: Launch) -> str:
 
 
 def _drop_comments(text: str) -> list[str]:
-    """They change no meaning, so they must cost no restart."""
+    """Return the lines that have a meaning, so that editing a comment costs no restart."""
     return [line for line in text.split("\n") if line.strip()[:1] not in ("", "#", ";")]
 
 
 def _drop_unknown(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if UNKNOWN not in name + value}
+
+
+def _read_address(call: ServeCall, launch: Launch) -> Launch:
+    """Add the URL at which the host reaches vLLM, and its API key."""
+    flags, context = call.flags, call.context
+    host, port = find_flag(flags, "--host") or "", read_port(flags)
+    known = not has_flag(flags, "--uds")
+    if context.container and not context.container.shares_network:
+        published = find_published(list_values(context.container.options, "--publish"), port)
+        known = known and published is not None and UNKNOWN not in published[0]
+        host, port = published if published and known else ("", port)
+    scheme = "https" if has_flag(flags, "--ssl-certfile") else "http"
+    key = find_flag(flags, "--api-key") or context.environment.get("VLLM_API_KEY")
+    url = _format_url(scheme, host, port)
+    return replace(launch, url=url, url_known=known, api_key=_accept_key(key))
+
+
+def _search_address(texts: Iterable[str], environment: Mapping[str, str], launch: Launch) -> Launch:
+    """Guess the URL and the API key from a script or command that could not be parsed."""
+    text = re.sub(r"(?m)^[ \t]*#.*", "", "\n".join(texts))
+    variables = dict(environment)
+    for name, value in re.findall(r"""(?m)^[ \t]*(?:export +)?(\w+)=["']?([^\s"']*)""", text):
+        variables[name] = interpolate(value, variables)
+    text = interpolate(text, variables)
+    ports = re.findall(r"""--port[= ]+["']?(\d{1,5})\b""", text)
+    port = int(ports[-1]) if ports else 8000
+    mappings = re.findall(r"""(?:-p|--publish)[= ]+["']?([\d.:\[\]-]+)""", text)
+    host, port = find_published(mappings, port) or ("", port)
+    keys = re.findall(r"""(?:--api[-_]key[= ]+|VLLM_API_KEY=)["']?([^\s"'(-][^\s"']*)""", text)
+    key = keys[-1] if keys else variables.get("VLLM_API_KEY")
+    url = _format_url("http", host, port)
+    return replace(launch, url=url, url_known=False, api_key=_accept_key(key))
+
+
+def _accept_key(key: str | None) -> str | None:
+    return key if key and UNKNOWN not in key else None
+
+
+def _format_url(scheme: str, host: str, port: int) -> str:
+    host = host.strip("[]")
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

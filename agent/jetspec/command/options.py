@@ -20,7 +20,7 @@ class Grammar:
 def split_options(
     program: str, words: Sequence[Word], grammar: Grammar
 ) -> tuple[Options, Sequence[Word]]:
-    """The leading options with their values, and the words after them."""
+    """Return the leading options with their values, and the words after them."""
     valued, switches = _index_names(grammar.valued), _index_names(grammar.switches)
     options: Options = []
     index = 0
@@ -54,7 +54,7 @@ def list_values(options: Options, *names: str) -> list[str]:
 
 
 def find_value(options: Options, *names: str) -> str | None:
-    """The last value given, which is the one that counts."""
+    """Return an option's last value, which is the one that counts."""
     return next(reversed(list_values(options, *names)), None)
 
 

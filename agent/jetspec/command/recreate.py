@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jetspec.command.container import COMPOSE_LABEL, Run
+from jetspec.command.container import COMPOSE_LABEL, RunCommand
 from jetspec.command.inspected import Document, Inspected, list_published
 from jetspec.command.options import Options
 from jetspec.reasons import Reason, Refusal
@@ -68,29 +68,32 @@ _IGNORED = frozenset(
 )
 
 
-class _Uncarried(Exception):
+class _NoOption(Exception):
     """A value that no option of `docker run` is known to give."""
 
 
-def recreate_container(container: Inspected, image: Document, image_name: str) -> Run:
-    """`image` is the one that it was made from. Refuses what it cannot carry over, by name."""
+def recreate_container(container: Inspected, image: Document, image_name: str) -> RunCommand:
+    """Build the command that makes this container from its `image`.
+
+    A setting that no option is known to give is refused by name.
+    """
     document, inherited = container.document, image["Config"]
     config = document["Config"]
     settings = {**config, **document["HostConfig"]}
     options: Options = []
-    uncarried = []
+    unknown = []
     for key, value in settings.items():
         usual = (inherited.get(key), *_DEFAULTS.get(key, ()))
         if not value or value in usual or key in _IGNORED:
             continue
         try:
             options += _translate(key, value, inherited.get(key))
-        except _Uncarried:
-            uncarried.append(key)
-    if uncarried:
+        except _NoOption:
+            unknown.append(key)
+    if unknown:
         raise Refusal(
             Reason.UNIT_NOT_MANAGEABLE,
-            f"{container.name} has settings that init cannot carry over: {', '.join(uncarried)}.",
+            f"{container.name} has settings that init cannot carry over: {', '.join(unknown)}.",
             "Give the command that made it instead: `jetspec init -- docker run ...`.",
         )
     options += _list_addresses(container)
@@ -101,7 +104,7 @@ def recreate_container(container: Inspected, image: Document, image_name: str) -
     if not evident or entrypoint != (inherited.get("Entrypoint") or []):
         options.append(("--entrypoint", "".join(entrypoint[:1])))
         arguments = [*entrypoint[1:], *arguments]
-    return Run(("docker",), options, image_name, tuple(arguments))
+    return RunCommand(("docker",), options, image_name, tuple(arguments))
 
 
 def _translate(key: str, value: Any, inherited: Any) -> Options:
@@ -109,7 +112,7 @@ def _translate(key: str, value: Any, inherited: Any) -> Options:
         values = value if isinstance(value, list) else [value]
         return [(_PLAIN[key], "" if each is True else str(each)) for each in values]
     if key not in _STRUCTURED:
-        raise _Uncarried
+        raise _NoOption
     return list(_STRUCTURED[key](value, inherited))
 
 
@@ -140,7 +143,7 @@ def _list_mounts(mounts: list[Document], _: object) -> Iterator[tuple[str, str]]
             "tmpfs-mode": tmpfs.get("Mode") and f"{tmpfs['Mode']:o}",
         }
         if any(bind.values()) or any((mount.get("VolumeOptions") or {}).values()):
-            raise _Uncarried
+            raise _NoOption
         # One with no source is an anonymous volume, which is mounted by its name.
         if mount["Type"] != "volume" or mount.get("Source"):
             yield "--mount", _join_csv([f"{k}={v}" for k, v in fields.items() if v])
@@ -153,7 +156,7 @@ def _list_gpus(requests: list[Document], _: object) -> Iterator[tuple[str, str]]
             yield from (("--device", name) for name in ids)
             continue
         if request.get("Options") or len(request.get("Capabilities") or ()) > 1:
-            raise _Uncarried
+            raise _NoOption
         extra = [name for group in request.get("Capabilities") or () for name in group]
         extra = [name for name in extra if name != "gpu"]
         fields = [
@@ -208,7 +211,7 @@ _STRUCTURED: dict[str, Callable[[Any, Any], Iterator[tuple[str, str]] | Options]
 
 
 def _list_addresses(container: Inspected) -> Options:
-    """The names and addresses by which other containers reach it."""
+    """List the options for the names and addresses by which other containers reach it."""
     document, short_id = container.document, container.id[:12]
     mode, hostname = document["HostConfig"]["NetworkMode"], document["Config"]["Hostname"]
     networks = document["NetworkSettings"].get("Networks") or {}
@@ -233,7 +236,7 @@ def _list_addresses(container: Inspected) -> Options:
 
 
 def _list_anonymous_volumes(document: Document) -> Options:
-    """By their names, so that what is in them stays in use."""
+    """Mount anonymous volumes by their names, so that their contents stay in use."""
     host = document["HostConfig"]
     named = {bind.split(":")[0] for bind in host.get("Binds") or ()}
     named |= {mount.get("Source") for mount in host.get("Mounts") or ()}

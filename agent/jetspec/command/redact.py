@@ -33,7 +33,7 @@ _SHORT = 8
 
 
 def mask_urls(text: str) -> str:
-    """For text that may name a draft by a URL with a token in it."""
+    """Mask the credentials in URLs, such as one that names a draft."""
     return re.sub(r"://\S+", lambda url: redact(url[0], ()), text)
 
 
@@ -45,7 +45,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def find_secrets(variables: Mapping[str, str], texts: Iterable[str] = ()) -> list[str]:
-    """The secrets among variables, and those that their form gives away in any text."""
+    """List the values of secret variables, and whatever looks like a secret in any text."""
     found = [value for name, value in variables.items() if _is_secret_name(name)]
     for text in (*variables.values(), *texts):
         for pattern in _PATTERNS:
@@ -86,7 +86,7 @@ def replace_secrets(text: str, secret: Callable[[str], str], other: Callable[[st
 
 
 def describe_command(unit: UnitCommand, secrets: Iterable[str]) -> list[str]:
-    """The command to read and to diff: a flag with its value a line, and no secret."""
+    """Lay out a command for reading and diffing: one flag a line, and no secret."""
     secrets = tuple(secrets)
     rows = [
         f"{name}={_show_word(redact(unit.environment[name], secrets))}"

@@ -13,7 +13,7 @@ _TRUE = ("1", "ON", "YES", "TRUE")
 
 
 def add_image_variables(launch: Launch, variables: Mapping[str, str]) -> Launch:
-    """vLLM also sees what its image sets, which can move the caches."""
+    """Add the variables that the image sets, which can move the caches."""
     environment = {**variables, **launch.environment}
     launch = replace(launch, environment=environment, home=environment.get("HOME", launch.home))
     can_fetch = launch.python is not None and launch.is_mounted(find_model_cache(launch))
@@ -21,7 +21,7 @@ def add_image_variables(launch: Launch, variables: Mapping[str, str]) -> Launch:
 
 
 def find_lost_caches(launch: Launch) -> dict[str, str]:
-    """Each cache that ends with the container: its usual place in ~/.cache, and its path inside."""
+    """Map each unmounted cache from its usual name under ~/.cache to its path in the container."""
     container, variables = launch.container, launch.environment
     if container is None:
         return {}
@@ -42,6 +42,7 @@ def find_lost_caches(launch: Launch) -> dict[str, str]:
 
 
 def check_caches(launch: Launch) -> list[Finding]:
+    """Warn if each restart would download or compile the model again."""
     lost = find_lost_caches(launch)
     if (launch.deployment.model or "").startswith(("/", ".")):
         lost.pop("huggingface/hub", None)
@@ -59,7 +60,7 @@ def check_caches(launch: Launch) -> list[Finding]:
 
 
 def check_pulls(launch: Launch, needed: Iterable[Sequence[str]]) -> list[Finding]:
-    """`needed`: the unit's commands whose failure fails its start."""
+    """Warn if a start pulls the image. `needed` are the commands whose failure fails the start."""
     container = launch.container
     if container and find_value(container.options, "--pull") == "always":
         hint = "Remove `--pull always`, or compose's `pull_policy: always`."

@@ -21,9 +21,15 @@ from jetspec.command.arguments import (
     read_speculation,
 )
 from jetspec.command.expand import resolve_environment
-from jetspec.command.hidden import check_variables, survey_hidden
-from jetspec.command.locate import make_context
-from jetspec.command.survey import Reader, Survey, list_secrets, redact_refusals, survey_unit
+from jetspec.command.find import (
+    CachingReader,
+    check_variables,
+    find_call,
+    find_hidden_call,
+    list_secrets,
+    redact_refusals,
+)
+from jetspec.command.locate import ServeCall, make_context
 from jetspec.command.unit import (
     ARGUMENTS_VARIABLE,
     SHARE_VARIABLE,
@@ -45,8 +51,8 @@ _ONE_FLAG_HINT = f"Write the unit's speculation as one {SPECULATIVE} with JSON, 
 def retune_command(
     unit: UnitCommand, inject: Inject, read: ReadFile, tuning: Tuning
 ) -> UnitCommand:
-    """The operator's command with this tuning in place of its own."""
-    reader = Reader(read)
+    """Return the operator's command with this tuning in place of its own."""
+    reader = CachingReader(read)
     with redact_refusals(unit, reader):
         if inject == "environment":
             return _retune_environment(unit, reader, tuning)
@@ -54,7 +60,7 @@ def retune_command(
 
 
 def format_json(config: dict[str, Any]) -> str:
-    """JSON in which no string holds a space, or anything else that a shell acts on."""
+    """Write JSON in which no string holds a space, or anything else that a shell acts on."""
 
     def escape(match: re.Match[str]) -> str:
         text = json.loads(match[0]).encode("utf-16-be", "surrogatepass")
@@ -76,35 +82,37 @@ def _is_inert(code: int) -> bool:
     return code < 128 and (chr(code).isalnum() or chr(code) in "_@+=:./-")
 
 
-def _retune_line(unit: UnitCommand, reader: Reader, tuning: Tuning) -> UnitCommand:
-    survey = survey_unit(unit, reader)
+def _retune_line(unit: UnitCommand, reader: CachingReader, tuning: Tuning) -> UnitCommand:
+    call = find_call(unit, reader)
     dropped: list[Word] = []
     added: list[str] = []
     wanted = format_json(tuning.speculative) if tuning.speculative else None
-    if (tuning.speculative or None) != read_speculation(survey.flags):
-        flags = [flag for flag in survey.flags if flag.speculates]
-        staying = [flag for flag in flags if _must_stay(flag, survey)]
+    if (tuning.speculative or None) != read_speculation(call.flags):
+        flags = [flag for flag in call.flags if flag.speculates]
+        staying = [flag for flag in flags if _must_be_overridden(flag, call)]
         dropped += [word for flag in flags if flag not in staying for word in flag.words]
         added += [SPECULATIVE, wanted or _NO_SPECULATION] if wanted or staying else []
-    if tuning.share not in (None, read_share(survey.flags)):
-        flags = [flag for flag in survey.flags if flag.name == SHARE]
-        dropped += [word for flag in flags if not _must_stay(flag, survey) for word in flag.words]
+    if tuning.share not in (None, read_share(call.flags)):
+        flags = [flag for flag in call.flags if flag.name == SHARE]
+        dropped += [
+            word for flag in flags if not _must_be_overridden(flag, call) for word in flag.words
+        ]
         added += [SHARE, repr(tuning.share)]
     if not dropped and not added:
         return unit
 
-    lines, site = list(unit.lines), survey.site
-    lines[site.line] = edit_line(lines[site.line], site.layer, dict.fromkeys(dropped), added)
+    lines = list(unit.lines)
+    lines[call.line] = edit_line(lines[call.line], call.layer, dict.fromkeys(dropped), added)
     changed = replace(unit, lines=tuple(lines))
-    _check_secrets(unit, changed, list_secrets(unit, reader, survey))
-    expected = list_texts(word for word in site.arguments if word not in dropped) + added
-    if list_texts(survey_unit(changed, reader).site.arguments) != expected:
+    _check_secrets(unit, changed, list_secrets(unit, reader, call))
+    expected = list_texts(word for word in call.arguments if word not in dropped) + added
+    if list_texts(find_call(changed, reader).arguments) != expected:
         raise Unmanageable("jetspec cannot change this command without disturbing the rest of it.")
     return changed
 
 
-def _must_stay(flag: Flag, survey: Survey) -> bool:
-    """Whether to outvote a flag with a later one instead of removing it."""
+def _must_be_overridden(flag: Flag, call: ServeCall) -> bool:
+    """Whether a flag has to stay, and be overridden by a later one."""
     if not flag.words and not flag.yields_to_later:
         spelling = ".".join((flag.name.removeprefix("--"), *flag.keys))
         raise Unmanageable(
@@ -117,7 +125,7 @@ def _must_stay(flag: Flag, survey: Survey) -> bool:
     if len(flag.values) > 1 and not flag.yields_to_later:
         raise Unmanageable(f"A stray word follows the value of {flag.name}.", _ONE_FLAG_HINT)
     # Copying the rest of a variable into our drop-in would mask the operator's next edit of it.
-    borrowed = is_borrowed(survey.site.layer, flag.words[0])
+    borrowed = is_borrowed(call.layer, flag.words[0])
     return flag.yields_to_later and (borrowed or len(flag.values) > 1)
 
 
@@ -134,7 +142,7 @@ def _check_secrets(original: UnitCommand, changed: UnitCommand, secrets: Sequenc
             )
 
 
-def _retune_environment(unit: UnitCommand, reader: Reader, tuning: Tuning) -> UnitCommand:
+def _retune_environment(unit: UnitCommand, reader: CachingReader, tuning: Tuning) -> UnitCommand:
     context = make_context(unit, resolve_environment(unit, reader))
     check_variables(unit, reader)
     # Flags that the unit itself passes in our variable stay, unless they are ours to set.
@@ -149,8 +157,8 @@ def _retune_environment(unit: UnitCommand, reader: Reader, tuning: Tuning) -> Un
 
     speculative = format_json(tuning.speculative) if tuning.speculative else ""
     blank = {SPECULATIVE_VARIABLE: "", ARGUMENTS_VARIABLE: " ".join(arguments)}
-    survey = survey_hidden(unit, context.export(blank), reader)
-    fixed = [flag for flag in survey.flags if flag.speculates] if survey else []
+    call = find_hidden_call(unit, context.export(blank), reader)
+    fixed = [flag for flag in call.flags if flag.speculates] if call else []
     for flag in fixed:
         if not flag.yields_to_later:
             spelling = ".".join((flag.name, *flag.keys))

@@ -38,6 +38,8 @@ class ExecLine:
 
 @dataclass(frozen=True)
 class UnitCommand:
+    """The ExecStart= lines of a unit, and the settings that they run under."""
+
     lines: tuple[ExecLine, ...]
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
     environment_files: tuple[tuple[str, bool], ...] = ()

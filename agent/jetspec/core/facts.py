@@ -73,7 +73,7 @@ ProbeState = Literal[
 
 @dataclass(frozen=True)
 class Probe:
-    """What came of one look at the server. `unit/condition.py` says what that means.
+    """The result of one probe of the server. `unit/condition.py` says what that means.
 
     down      No healthy answer.
     foreign   An answer that vLLM does not give.
@@ -112,7 +112,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Shape:
-    """What quantizing or fine-tuning a model leaves as it was."""
+    """A model's architecture and sizes, which quantizing and fine-tuning do not change."""
 
     model_type: str
     hidden_size: int

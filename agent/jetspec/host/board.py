@@ -77,7 +77,7 @@ def _find_gib(meminfo: str, name: str) -> float | None:
 
 
 def _read(path: Path) -> str:
-    """Empty when it cannot be read: sensors fail with EAGAIN or ENODATA while powered down."""
+    """Return a file's text, or nothing: sensors fail with EAGAIN or ENODATA while powered down."""
     try:
         with path.open("rb", buffering=0) as file:
             return (file.read(1 << 17) or b"").decode(errors="replace")

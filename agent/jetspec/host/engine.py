@@ -34,7 +34,7 @@ class Engine:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def inspect(self, *names: str) -> list[Inspected]:
-        """Those of the containers that exist."""
+        """Describe those of the named containers that exist."""
         return [parse_inspected(each) for each in self._inspect("container", names)]
 
     def inspect_image(self, image: str) -> Document | None:
@@ -45,18 +45,18 @@ class Engine:
         return self.inspect(*self.ask("ps", "--all", "--quiet", *options).split())
 
     def list_servers(self, filter: str = "status=running") -> list[tuple[Inspected, Launch]]:
-        """The containers that are seen to run vLLM."""
+        """List the containers that are seen to run vLLM."""
         found = ((c, find_server(c, read_text)) for c in self.list_containers(filter))
         return [(container, launch) for container, launch in found if launch]
 
     def read_ends(self, name: str, since: float) -> list[End]:
-        """The engine remembers only its latest events, and Docker none from before its start."""
+        """List a container's exits. The engine keeps only its latest events."""
         span = (f"--since={since:.6f}", f"--until={time.time():.6f}")
         text = self.ask("events", *span, f"--filter=container={name}", "--format={{json .}}")
         return list_ends([json.loads(line) for line in text.splitlines() if line[:1] == "{"], since)
 
     def read_log(self, name: str, end: End) -> str:
-        """Empty once the container is gone."""
+        """Return the end of one start's log; empty once the container is gone."""
         # Not --tail, which is applied first, and would count the lines of later starts.
         span = (f"--since={end.began:.6f}", f"--until={end.at:.6f}")
         long = end.at - end.began > 3600

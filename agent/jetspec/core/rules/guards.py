@@ -25,6 +25,8 @@ _STARTING_DEPTHS = {"mtp": 3, "dspark": 4, "dflash": 15}
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one rule."""
+
     rule: str
     result: Literal["ok", "warn", "refuse"]
     finding: Finding | None
@@ -40,7 +42,7 @@ def starting_depth(device: Device, method: str = "eagle3") -> int:
 
 
 def lift_refusal(finding: Finding) -> Finding:
-    """The warning that `force` leaves of a refusal."""
+    """Turn a refusal into the warning that `force` leaves of it."""
     return Finding(finding.reason, f"{finding.message.rstrip('.')}; force = true overrides this.")
 
 
@@ -52,9 +54,10 @@ def check_service(
     clashing_field: str | None = None,
     last_version: str | None = None,
 ) -> list[Check]:
-    """Rules about speculation apply only when it is asked for: nothing blocks the off switch.
+    """Judge the rules about the board and the service.
 
-    `last_version` stands in while the server restarts, and so does not say its own.
+    Those about speculation apply only when it is asked for, so nothing blocks switching it off.
+    `last_version` stands in while the server restarts.
     """
     speculation = [
         _check_board(device),
@@ -72,7 +75,7 @@ def check_service(
 
 
 def check_headroom(config: Config, available_gib: float | None) -> Check:
-    """`available_gib` is the figure seen while the service ran without speculation."""
+    """Judge the memory that was available while the service ran without speculation."""
     needed = config.memory.min_free_gib
     if available_gib is None:
         return _skip("headroom", "Available memory without speculation is not known.")
@@ -89,6 +92,7 @@ def check_headroom(config: Config, available_gib: float | None) -> Check:
 
 
 def check_bottleneck(config: Config, baseline: Measurement) -> Check:
+    """Judge whether faster decoding could pass, given the time spent on the first token."""
     fraction, verify = baseline.prefill_fraction, config.verify
     spent = f"Time to first token is {fraction:.0%} of a request"
     hint = "Speculation speeds up decoding only: shorten the prompts, or raise output_tokens if "

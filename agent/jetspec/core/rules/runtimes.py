@@ -66,7 +66,7 @@ def is_older(version: str | None, than: str | None) -> bool:
 
 
 def needs_upstream(device: Device) -> bool | None:
-    """None: not a Jetson, or an Orin whose release is not known."""
+    """Whether the board needs upstream vLLM; None off a Jetson, or if an Orin's L4T is unknown."""
     if device.board == "thor":
         return True
     major = re.match(r"\d+", device.l4t or "")
@@ -119,7 +119,7 @@ def _name_platform(device: Device) -> str:
 
 
 def _split_image(image: str) -> tuple[str, str]:
-    """The repository and the tag; a registry's port and a digest also hold colons."""
+    """Split an image into repository and tag; a registry's port and a digest also hold colons."""
     folder, _, last = image.lower().partition("@")[0].rpartition("/")
     name, _, tag = last.partition(":")
     return f"/{folder}/{name}", tag

@@ -19,7 +19,9 @@ from jetspec.tuning import Tuning, digest
 
 
 @dataclass(frozen=True)
-class Source:
+class UnitSource:
+    """The operator's command, with the files that it was read from."""
+
     command: UnitCommand
     files: dict[str, str]
     """The operator's unit files."""
@@ -42,7 +44,7 @@ class Source:
         return digest(deployment.own.token, deployment.model)
 
     def is_masked_by(self, record: Record) -> bool:
-        """An environment file or a --config file now gives another model, share or speculation."""
+        """Whether the model, share or speculation has changed since this drop-in was written."""
         comparable = self.unmanageable is None and self.inject == record.inject
         return comparable and record.basis not in ("", self.basis)
 
@@ -55,12 +57,13 @@ class Source:
         return format_directives(self.command, changed)
 
     def choose_mode(self) -> int:
-        """A drop-in repeats the command, so it is no more readable than where that came from."""
+        """Return a drop-in's mode. It repeats the command, so it is as private as its sources."""
         paths = [*self.files, *(path for path, text in self.texts.items() if text is not None)]
         return 0o644 if all(is_public(Path(path)) for path in paths) else 0o600
 
 
 def restore_command(loaded: UnitCommand, record: Record | None) -> UnitCommand:
+    """Return the operator's command from the record in the drop-in that overrides it."""
     if record is None:
         return loaded
     theirs = {name: value for name, value in loaded.environment.items() if name not in VARIABLES}
@@ -73,7 +76,7 @@ def read_source(
     files: dict[str, str],
     asked: Inject,
     record: Record | None,
-) -> Source:
+) -> UnitSource:
     texts: dict[str, str | None] = {}
 
     def read(path: str) -> str | None:
@@ -94,11 +97,11 @@ def read_source(
     commands = (*properties["ExecStartPreEx"], *properties["ExecStartEx"])
     needed = [argv for _, argv, flags, *_ in commands if "ignore-failure" not in flags]
     warnings = check_pulls(launch, needed)
-    return Source(command, files, asked, inject, texts, launch, unmanageable, logs, warnings)
+    return UnitSource(command, files, asked, inject, texts, launch, unmanageable, logs, warnings)
 
 
 def _list_rights(properties: Properties) -> tuple[str, ...]:
-    """A shared cache, or the engine's socket, may be open only to a group that the unit names."""
+    """List the unit's group and umask directives, which a cache or a socket may call for."""
     groups = [f"SupplementaryGroups={name}" for name in properties["SupplementaryGroups"]]
     groups += [f"Group={properties['Group']}"] if properties["Group"] else []
     return (*groups, f"UMask={properties['UMask']:04o}")

@@ -19,7 +19,7 @@ from jetspec.host.systemd.engines import suggest_adoption
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.manager import Properties, Systemd
-from jetspec.host.systemd.source import Source, read_source, restore_command
+from jetspec.host.systemd.source import UnitSource, read_source, restore_command
 from jetspec.host.systemd.unitfiles import OUR_PREFIX, hash_files, list_watched, read_files
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.tuning import Tuning
@@ -28,6 +28,8 @@ _UNREADABLE = Stamp("trial", "")
 
 
 class Survey:
+    """Reads the state of one unit, and remembers what is costly to work out again."""
+
     def __init__(self, locations: Locations, unit: str) -> None:
         self.unit, self._locations = unit, locations
         self.systemd = Systemd(locations.user)
@@ -35,15 +37,16 @@ class Survey:
         self.lifecycle = Lifecycle(Journal(locations.user))
         self.containers = Containers(locations.user)
         self.properties: Properties = {}
-        self.source: Source | None = None
+        self.source: UnitSource | None = None
         self.edits = Edits(locations.runtime_dir / f"files-{unit}")
         self._search_path: list[str] = []
         self._watched: list[str] = []
         self._checked: tuple[object, bool] = (None, False)
-        self._kept_it_down = False
+        self._blocked_boot = False
         """The boot would have started the unit, but for a damaged drop-in of ours."""
 
     def look(self, inject: Inject, frequent: bool = False) -> UnitReading:
+        """Observe the unit now."""
         properties = self.properties = self.systemd.read_unit(self.unit)
         # Under any of its names, since an alias has the same process and drop-ins.
         owners = (Dropins(self._locations, name).find_other_owner() for name in self.list_names())
@@ -82,26 +85,27 @@ class Survey:
         )
         stamp = started.stamp if started and started.invocation == life.invocation else None
         view = replace(view, stamp=stamp, edited=edited)
-        view = self._unmask(view, source, kept)
+        view = self._mark_stale_after_env_edit(view, source, kept)
         if view.kept and not view.kept.stale and self._is_outdated(view.kept.kept, kept_text):
             view = replace(view, kept=replace(view.kept, outdated=True))
         followed, ending = self.containers.follow(properties, life, ending, source.launch, frequent)
         launch, warnings = self.containers.complete(source.launch, followed)
         view = replace(view, **asdict(followed), ending=ending)
-        self._kept_it_down &= not followed.invocation
-        if self._kept_it_down and view.state == "stopped":
+        self._blocked_boot &= not followed.invocation
+        if self._blocked_boot and view.state == "stopped":
             view = replace(view, state="dead")
         if not properties["SendSIGKILL"] or properties["KillMode"] == "none":
             warnings.append(_explain_no_kill(self.unit))
             leftovers = self.systemd.list_processes(self.unit) if view.state == "dead" else []
             view = replace(view, leftovers=tuple(leftovers[:3]))
         if followed.invocation != life.invocation:
-            view = replace(view, stamp=self._recognize(view, launch.deployment.own))
+            view = replace(view, stamp=self._stamp_from_container(view, launch.deployment.own))
         return UnitReading(
             view, source.command, launch, source.unmanageable, (*warnings, *source.warnings)
         )
 
     def render(self, kind: Literal["trial", "kept"], kept: Kept) -> str:
+        """Write the text of a drop-in for this tuning."""
         source = self.source
         assert source is not None
         command = source.command
@@ -115,7 +119,7 @@ class Survey:
         return list(dict.fromkeys((self.unit, *self.properties["Names"])))
 
     def list_loaded(self) -> set[str]:
-        """Our drop-ins that systemd has in force, and not the generator's stand-ins for them."""
+        """Name our drop-ins that systemd has in force, less the generator's empty stand-ins."""
         paths = map(Path, self.properties.get("DropInPaths", ()))
         return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
 
@@ -129,11 +133,11 @@ class Survey:
         if problem == "masked" or view.kept_locked or not (damaged or ours):
             return view
         never_ran = not properties["InactiveExitTimestampMonotonic"]
-        self._kept_it_down |= never_ran and properties["UnitFileState"] == "enabled"
+        self._blocked_boot |= never_ran and properties["UnitFileState"] == "enabled"
         return replace(view, orphaned=True)
 
-    def _recognize(self, view: UnitView, own: Tuning) -> Stamp | None:
-        """A container that the unit did not start has left no stamp, but shows its arguments."""
+    def _stamp_from_container(self, view: UnitView, own: Tuning) -> Stamp | None:
+        """Tell from its arguments what a container runs that the engine started, not the unit."""
         container = self.containers.current
         server = find_server(container, read_text) if container else None
         if server is None:
@@ -148,9 +152,13 @@ class Survey:
     def _is_overridden(self) -> bool:
         return bool(self.list_loaded() & {KEPT, TRIAL})
 
-    def _unmask(self, view: UnitView, source: Source, kept: Record | None) -> UnitView:
-        """The generator cannot see an edit of an environment file or a --config file, so a start
-        that takes one up still has our drop-in. That is a command nobody has proven."""
+    def _mark_stale_after_env_edit(
+        self, view: UnitView, source: UnitSource, kept: Record | None
+    ) -> UnitView:
+        """Mark the kept drop-in stale if an environment file or --config file changed under it.
+
+        The generator cannot see such an edit, so a start then runs a command that is unproven.
+        """
         if not (view.kept and kept and not view.edited and source.is_masked_by(kept)):
             return view
         view = replace(view, kept=replace(view.kept, stale=True))
@@ -169,7 +177,7 @@ class Survey:
         files_hash: str,
         inject: Inject,
         record: Record | None,
-    ) -> tuple[Source, bool]:
+    ) -> tuple[UnitSource, bool]:
         loaded = self.systemd.build_command(self.properties)
         overridden, last = self._is_overridden(), self.source
         if overridden and record is None and last:
@@ -184,7 +192,7 @@ class Survey:
         texts = {path: text for path, text in source.texts.items() if text is not None}
         hashes = {UNIT_FILES: files_hash} | {p: hash_files({p: text}) for p, text in texts.items()}
         paths = {UNIT_FILES: list(files)} | {path: [path] for path in texts}
-        edited = self.edits.is_pending(life, hashes, paths, self._is_unloaded(files))
+        edited = self.edits.is_pending(life, hashes, paths, self._needs_reload(files))
         # Until the edit is taken up, the old port and key are the ones that answer.
         if edited and record and not last:
             last = read_source(
@@ -193,8 +201,8 @@ class Survey:
         self.source = last if edited and last else source
         return self.source, edited
 
-    def _is_unloaded(self, files: dict[str, str]) -> bool:
-        """NeedDaemonReload alone misses a new drop-in folder."""
+    def _needs_reload(self, files: dict[str, str]) -> bool:
+        """Whether systemd has yet to load these files. NeedDaemonReload misses a new folder."""
         loaded = {Path(path).name for path in self.properties["DropInPaths"]}
         source = self.properties.get("SourcePath") or "\0"
         on_disk = {Path(p).name for p in files if p.endswith(".conf") and not p.startswith(source)}

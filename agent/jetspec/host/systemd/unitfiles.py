@@ -19,7 +19,7 @@ _NOISE = re.compile(r"[ \t\r\f\v]*(?:[#;]|$)")
 
 
 def list_watched(properties: Properties, search_path: Sequence[str]) -> list[str]:
-    """Each path stands for the file, whether it exists or not, and for PATH.d/*.conf."""
+    """List where the unit's files could be. Each path also stands for PATH.d/*.conf."""
     names = {"service"}
     for name in properties["Names"]:
         stem = name.removesuffix(".service").partition("@")[0]
@@ -32,7 +32,7 @@ def list_watched(properties: Properties, search_path: Sequence[str]) -> list[str
 
 
 def read_files(watched: Iterable[str]) -> dict[str, str]:
-    """The text of each file that exists, in the generator's order."""
+    """Read each file that exists, in the generator's order."""
     files = {}
     for path in watched:
         try:
@@ -49,7 +49,7 @@ def read_files(watched: Iterable[str]) -> dict[str, str]:
 
 
 def hash_files(files: dict[str, str]) -> str:
-    """Comments and blank lines are left out: they change no meaning, so they cost no restart."""
+    """Hash the files without comments and blank lines, so that editing those costs no restart."""
     hashed = hashlib.sha256()
     for path, text in files.items():
         lines = [path, *(line for line in text.split("\n") if not _NOISE.match(line))]
@@ -58,7 +58,7 @@ def hash_files(files: dict[str, str]) -> str:
 
 
 def find_later_override(files: dict[str, str]) -> str | None:
-    """A drop-in of the operator's that sorts after ours and would undo it."""
+    """Find a drop-in of the operator's that sorts after ours and would undo it."""
     for path, text in files.items():
         later = path.endswith(".conf") and Path(path).name > OUR_PREFIX
         if later and re.search(r"^\s*(ExecStart\s*=|ExecStartPre\s*=\s*$)", text, re.M):
