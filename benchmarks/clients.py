@@ -8,7 +8,6 @@ from jetspec.bench.summary import add_traffic
 from jetspec.config.model import Verify, Workload
 from jetspec.core.usage import Usage, add_usage
 from jetspec.core.verdict.measurement import Measurement
-from jetspec.server.metrics import Drafting, Metrics
 
 VERIFY = Verify()
 DEPTH = 3
@@ -88,7 +87,4 @@ def measure_traffic(server, baseline=None):
     plan, slices = Plan(Workload(), VERIFY, baseline), []
     while not plan.has_enough_traffic(slices, len(slices) * SLICE_SECONDS > BUDGET_SECONDS):
         slices.append(server.serve(SLICE_SECONDS))
-    total = add_usage(slices)
-    counts = Drafting(*map(round, (total.drafts, total.draft_tokens, total.accepted)))
-    readings = [(Metrics(), Metrics(drafting=counts if total.drafts else None))]
-    return add_traffic(Measurement(()), slices, readings)
+    return add_traffic(Measurement(()), slices, any(each.drafts for each in slices))

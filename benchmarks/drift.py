@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 
 from benchmarks.timings import GREEDY, Case, make_devices, take_measurement
-from jetspec.core.verdict.measurement import Acceptance
+from jetspec.core.usage import Usage
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
 from tests.core.world import World
@@ -75,7 +75,14 @@ class DriftingWorld(World):
         requests, generated = len(plain.lengths), sum(plain.lengths)
         steps = round((generated - requests) / tokens_per_step)
         accepted = generated - requests - steps
-        return Acceptance(steps, steps * DEPTH, accepted, (), generated, requests)
+        return Usage(
+            drafts=steps,
+            draft_tokens=steps * DEPTH,
+            accepted_tokens=accepted,
+            accepted_per_position=(),
+            generated_tokens=generated,
+            requests=requests,
+        )
 
 
 def run_once(machine, seed):

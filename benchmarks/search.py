@@ -14,7 +14,8 @@ from jetspec.config.model import Verify
 from jetspec.core import facts
 from jetspec.core.drafts.catalogue import Catalogue, Entry
 from jetspec.core.drafts.options import list_options
-from jetspec.core.verdict.measurement import Acceptance, Measurement, RunSummary
+from jetspec.core.usage import Usage
+from jetspec.core.verdict.measurement import Measurement, RunSummary
 from tests.core.driver import Driver
 from tests.core.world import World
 
@@ -54,13 +55,13 @@ class DeviceWorld(World):
                 summarize(1.0, 1.0, self._find_prefill()), ngram_ceiling=self.device.ngram_ceiling
             )
         trial = self.device.drafters[tuning.method].measure(tuning.depth)
-        counts = Acceptance(
-            trial.drafts,
-            trial.draft_tokens,
-            sum(trial.accepted_per_position),
-            trial.accepted_per_position,
-            trial.generated_tokens,
-            trial.requests,
+        counts = Usage(
+            drafts=trial.drafts,
+            draft_tokens=trial.draft_tokens,
+            accepted_tokens=sum(trial.accepted_per_position),
+            accepted_per_position=trial.accepted_per_position,
+            generated_tokens=trial.generated_tokens,
+            requests=trial.requests,
         )
         result = summarize(1 + trial.throughput_gain, 1 - trial.tpot_drop, trial.prefill_fraction)
         return replace(result, acceptance=counts)

@@ -3,7 +3,7 @@ import pytest
 from jetspec.bench.summary import Record, find_ngram_ceiling, read_answer, summarize, time_reply
 from jetspec.config.fields import Prompt
 from jetspec.demo.simulator.text import look_up, tokenize, write_answer
-from jetspec.server.metrics import Drafting, Metrics
+from jetspec.server.metrics import Metrics
 from jetspec.server.stream import Reply
 
 TEXT = " ".join(f"word{n}" for n in range(120))
@@ -52,7 +52,7 @@ def test_tokens_that_were_not_seen_alone_raise_the_ceiling():
 
 
 def test_a_speculating_server_gives_no_ceiling():
-    assert find_ceiling(stream("abc"), Metrics(drafting=Drafting())) is None
+    assert find_ceiling(stream("abc"), Metrics(has_drafts=True)) is None
 
 
 @pytest.mark.parametrize(

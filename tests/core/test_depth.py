@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from jetspec.config.model import Verify
 from jetspec.core.run.depth import MAX_DEPTH, DepthPoint, choose_depth, predict_gain
-from jetspec.core.verdict.measurement import Acceptance, Verification
+from jetspec.core.usage import Usage
+from jetspec.core.verdict.result import Verification
 from jetspec.reasons import Finding, Reason
 
 VERIFY = Verify()
@@ -27,7 +28,14 @@ def measure(depth, chance, cost, fixed=0.0, plain=0.0, reach=1.0, prefill=0.0):
         Finding(Reason.PASSED if passed else Reason.MARGINAL, ""),
         throughput_gain=1 / time - 1,
         tpot_drop=1 - decode,
-        acceptance=Acceptance(drafts, round(drafts * width), sum(accepted), accepted, 100_010, 10),
+        acceptance=Usage(
+            drafts=drafts,
+            draft_tokens=round(drafts * width),
+            accepted_tokens=sum(accepted),
+            accepted_per_position=accepted,
+            generated_tokens=100_010,
+            requests=10,
+        ),
     )
     return DepthPoint(depth, verification, prefill / time)
 
@@ -108,7 +116,19 @@ def test_a_load_regression_leads_only_lower():
         [],
         [change(measure(3, 0.92, 0.05), acceptance=None)],
         [change(measure(3, 0.92, 0.05), throughput_gain=None)],
-        [change(measure(3, 0.92, 0.05), acceptance=Acceptance(0, 0, 0, (0, 0, 0), 100, 1))],
+        [
+            change(
+                measure(3, 0.92, 0.05),
+                acceptance=Usage(
+                    drafts=0,
+                    draft_tokens=0,
+                    accepted_tokens=0,
+                    accepted_per_position=(0, 0, 0),
+                    generated_tokens=100,
+                    requests=1,
+                ),
+            )
+        ],
         [fail(measure(3, 0.92, 0.05), Reason.BAD_OUTPUT)],
     ],
 )
@@ -118,7 +138,7 @@ def test_nothing_to_go_on_stops(points):
 
 def test_missing_positions_and_tpot_are_made_good():
     point = measure(5, 0.6, 0.2)
-    counts = replace(point.verification.acceptance, accepted_per_position=())
+    counts = point.verification.acceptance._replace(accepted_per_position=())
     assert choose_depth([change(point, acceptance=counts, tpot_drop=None)], VERIFY).depth == 2
 
 
@@ -126,7 +146,14 @@ def test_missing_positions_and_tpot_are_made_good():
 def any_point(draw):
     depth, count = draw(st.integers(1, 24)), st.integers(0, 500)
     accepted = tuple(draw(st.lists(count, max_size=depth + 1)))
-    counts = Acceptance(draw(count), draw(count), sum(accepted), accepted, draw(count), draw(count))
+    counts = Usage(
+        drafts=draw(count),
+        draft_tokens=draw(count),
+        accepted_tokens=sum(accepted),
+        accepted_per_position=accepted,
+        generated_tokens=draw(count),
+        requests=draw(count),
+    )
     point = replace(measure(depth, 0.5, 0.1), prefill_fraction=draw(st.floats(0, 1)))
     return change(point, acceptance=counts, throughput_gain=draw(st.floats(-1, 5)))
 
@@ -139,7 +166,9 @@ def test_the_rules_hold_even_for_counters_that_make_no_sense(points, excluded):
         return
     assert 1 <= choice.depth <= MAX_DEPTH
     assert choice.depth not in excluded | {point.depth for point in points}
-    assert any(p.depth > choice.depth or p.verification.acceptance.rate > 0.6 for p in points)
+    assert any(
+        p.depth > choice.depth or p.verification.acceptance.acceptance_rate > 0.6 for p in points
+    )
 
 
 def test_no_prediction_is_above_what_the_tokens_of_a_step_allow():

@@ -9,7 +9,6 @@ from jetspec.core.state.model import Live
 from jetspec.core.state.recording import gather_evidence
 from jetspec.core.unit.tracking import note_clean_stop
 from jetspec.core.usage import Usage, add_usage
-from jetspec.core.verdict.measurement import Acceptance
 from jetspec.reasons import Reason
 from jetspec.report.status import build_status
 from jetspec.tuning import Tuning
@@ -57,7 +56,18 @@ class ServedWorld(World):
 
     def measure(self, work):
         tuning = self.process.tuning
-        counts = Acceptance(1000, 3000, 1400, (), 2412, 12) if tuning.speculative else None
+        counts = (
+            Usage(
+                drafts=1000,
+                draft_tokens=3000,
+                accepted_tokens=1400,
+                accepted_per_position=(),
+                generated_tokens=2412,
+                requests=12,
+            )
+            if tuning.speculative
+            else None
+        )
         return replace(
             super().measure(work),
             acceptance=counts,

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from benchmarks.drift import Machine, run_once
 from jetspec.bench.summary import find_prefill_fraction, summarize
 from jetspec.config.model import Verify
+from jetspec.core.usage import Usage
 from jetspec.core.verdict.judge import judge_speculation
 from jetspec.core.verdict.machine import Side, count_tokens_per_step
-from jetspec.core.verdict.measurement import Acceptance, Level, Measurement, Sample
+from jetspec.core.verdict.measurement import Level, Measurement, Sample
 from jetspec.reasons import Reason
 
 TOKENS = 101
@@ -34,7 +35,18 @@ def measure(decoding=1.0, machine=1.0, tokens_per_step=None, ttft=0.2, prefill=N
     )
     runs = tuple(summarize(level.concurrency, level.rounds, []) for level in levels)
     steps = round(2400 / (tokens_per_step or 1))
-    counts = Acceptance(steps, 3 * steps, 2400 - steps, (), 2424, 24) if tokens_per_step else None
+    counts = (
+        Usage(
+            drafts=steps,
+            draft_tokens=3 * steps,
+            accepted_tokens=2400 - steps,
+            accepted_per_position=(),
+            generated_tokens=2424,
+            requests=24,
+        )
+        if tokens_per_step
+        else None
+    )
     return Measurement(runs, 0, counts, find_prefill_fraction(levels[0].rounds), levels=levels)
 
 
@@ -52,7 +64,9 @@ def test_a_steady_machine_is_taken_at_its_word():
 
 def test_a_baseline_slowed_by_other_load_is_not_a_gain():
     result = judge([measure(machine=0.55)], [measure(1.06, tokens_per_step=1.5)])
-    assert result.candidate[0].throughput_tok_s / result.baseline[0].throughput_tok_s > 1.9
+    assert (
+        result.candidate.runs[0].throughput_tok_s / result.baseline.runs[0].throughput_tok_s > 1.9
+    )
     assert result.verdict != "pass" and result.throughput_gain < 0.2
     assert result.machine_change > 0.6 and result.load_throughput_gain < 0.2
     assert Reason.UNSTEADY in [warning.reason for warning in result.warnings]

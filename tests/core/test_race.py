@@ -9,7 +9,7 @@ from jetspec.core.drafts.catalogue import Catalogue, Entry
 from jetspec.core.facts import ModelConfig
 from jetspec.core.run.depth import Depths
 from jetspec.core.summary import list_warnings
-from jetspec.core.verdict.measurement import Acceptance
+from jetspec.core.usage import Usage
 from jetspec.reasons import Reason
 from tests.core.driver import Driver
 from tests.core.scenario import OWN, find_warning, let_pass, list_restarts, settle
@@ -143,7 +143,17 @@ def test_a_block_is_searched_downward():
 def test_acceptance_near_zero_is_put_down_to_the_draft(method, blamed):
     driver = race({method: "slow"}, EAGLE)
     driver.edit(speculation={"enabled": True, "method": method})
-    measure, counts = driver.world.measure, Acceptance(500, 2500, 10, (10, 0, 0, 0, 0), 522, 12)
+    measure, counts = (
+        driver.world.measure,
+        Usage(
+            drafts=500,
+            draft_tokens=2500,
+            accepted_tokens=10,
+            accepted_per_position=(10, 0, 0, 0, 0),
+            generated_tokens=522,
+            requests=12,
+        ),
+    )
     driver.world.measure = lambda work: replace(measure(work), acceptance=work.baseline and counts)
     assert (settle(driver), list_restarts(driver)[-1]) == (Reason.NO_GAIN, OWN)
     assert ("workload.prompts" not in driver.summary.finding.hint) == blamed

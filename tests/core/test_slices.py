@@ -21,7 +21,7 @@ def serve(prompt=200, batch=1, tokens_per_step=None, slowdown=1.0):
 
 
 def judge(before, after):
-    one, other = (add_traffic(Measurement(()), side, []) for side in (before, after))
+    one, other = (add_traffic(Measurement(()), side, False) for side in (before, after))
     return judge_speculation(Side((one,)), Side((other,), "eagle3"), Verify()), one, other
 
 

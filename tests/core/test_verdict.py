@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 from jetspec.bench.summary import summarize
 from jetspec.config.model import Verify
 from jetspec.core.verdict.judge import judge_as_measured, judge_soundness
-from jetspec.core.verdict.measurement import Answer, Level, Measurement, Sample, Verification
+from jetspec.core.verdict.measurement import Answer, Level, Measurement, Sample
+from jetspec.core.verdict.result import Verification
 from jetspec.reasons import Reason
 
 VERIFY = Verify()
@@ -112,7 +113,7 @@ def test_the_gain_of_each_kind():
         return replace(assemble(rounds, []), kinds=("chat", "editing"))
 
     gains = judge(measure_kinds(2), measure_kinds(1)).gain_per_kind
-    assert {e.kind: round(e.throughput_gain, 2) for e in gains} == {"chat": 0, "editing": 1}
+    assert {kind: round(gain, 2) for kind, gain in gains.items()} == {"chat": 0, "editing": 1}
 
 
 def test_summaries_alone_give_plain_ratios():

@@ -13,7 +13,8 @@ from jetspec.core.state.effects import (
 )
 from jetspec.core.state.observation import Ending, KeptFile, Stamp, UnitView
 from jetspec.core.unit.recovery import needs_restart
-from jetspec.core.verdict.measurement import Acceptance, Measurement, RunSummary
+from jetspec.core.usage import Usage
+from jetspec.core.verdict.measurement import Measurement, RunSummary
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
@@ -46,7 +47,14 @@ FATES = (*SPEEDS, *START_FAILURES, "deeper", "crashes", "hangs", "never_ready", 
 
 def count_accepted(depth):
     accepted = tuple(round(1000 * 0.92**n) for n in range(1, depth + 1))
-    return Acceptance(1000, 1000 * depth, sum(accepted), accepted, 1000 + sum(accepted), 12)
+    return Usage(
+        drafts=1000,
+        draft_tokens=1000 * depth,
+        accepted_tokens=sum(accepted),
+        accepted_per_position=accepted,
+        generated_tokens=1000 + sum(accepted),
+        requests=12,
+    )
 
 
 @dataclass

@@ -5,6 +5,7 @@ command kept and another on trial. Never edit one: when the format changes, add 
 """
 
 import json
+import re
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from jetspec.cli.main import main
+from jetspec.core.usage import Usage
+from jetspec.core.verdict.result import Interval
 from jetspec.daemon.config_reader import ConfigReader, LoadedConfig
 from jetspec.daemon.state_file import StateFile, open_store
 from jetspec.host.history import read_records
@@ -22,17 +25,24 @@ from jetspec.report.document import RunRecord
 
 FORMATS = sorted(path for path in Path(__file__).parent.iterdir() if path.name.isdecimal())
 each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+# A stored verdict's workings, which nothing read and which the ledger gives again.
+NEVER_READ = re.compile(r"/loads/\d+/(interval|regressed)$")
 
 
 def list_losses(old, new, path=""):
     """Where `new` lacks or alters something in `old`. It may add keys."""
+    if path.endswith("/acceptance") and old:
+        new = Usage(*new)._asdict()
+    elif path.endswith("_interval") and isinstance(old, dict):
+        new = Interval(*new)._asdict()
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = [(key, value, new.get(key, ...)) for key, value in old.items()]
     elif isinstance(old, list) and isinstance(new, list | tuple) and len(old) == len(new):
         pairs = list(zip(range(len(old)), old, new, strict=True))
     else:
         return [] if old == new else [path]
-    return [loss for key, a, b in pairs for loss in list_losses(a, b, f"{path}/{key}")]
+    losses = (loss for key, a, b in pairs for loss in list_losses(a, b, f"{path}/{key}"))
+    return [loss for loss in losses if not NEVER_READ.search(loss)]
 
 
 def read_data(path):
@@ -59,7 +69,27 @@ def load_and_save(folder, tmp_path):
     shutil.copy(folder / "state.json", tmp_path)
     store = open_store(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
     store.save(store.load())
-    return read_data(folder / "state.json"), read_data(store.path)
+    return read_data(folder / "state.json"), restore_verdicts(read_data(store.path))
+
+
+def restore_verdicts(value):
+    """Put each verdict's figures back where formats 1 and 2 had them."""
+    if not isinstance(value, dict):
+        return list(map(restore_verdicts, value)) if isinstance(value, list) else value
+    value = {key: restore_verdicts(each) for key, each in value.items()}
+    if "verification" in value:
+        value |= {"kv_cache_tokens_before": None, "kv_cache_tokens_after": None}
+    if not (result := value.get("verification")):
+        return value
+    before, after = result["baseline"], result["candidate"]
+    result["baseline"], result["candidate"] = before["runs"], after["runs"]
+    kinds = result["gain_per_kind"].items()
+    result["gain_per_kind"] = [{"kind": kind, "throughput_gain": gain} for kind, gain in kinds]
+    loads = result["gain_per_concurrency"].items()
+    result["loads"] = [{"concurrency": int(n), "throughput_gain": gain} for n, gain in loads]
+    value["kv_cache_tokens_before"] = before["kv_cache_tokens"]
+    value["kv_cache_tokens_after"] = after["kv_cache_tokens"]
+    return value
 
 
 def test_a_state_of_format_2_is_loaded_whole(tmp_path):

@@ -26,14 +26,8 @@ from jetspec.core.state.model import (
 from jetspec.core.state.observation import Observation, UnitView
 from jetspec.core.summary import Summary
 from jetspec.core.usage import Usage
-from jetspec.core.verdict.measurement import (
-    Acceptance,
-    IncumbentGain,
-    Interval,
-    KindGain,
-    RunSummary,
-    Verification,
-)
+from jetspec.core.verdict.measurement import RunSummary
+from jetspec.core.verdict.result import IncumbentGain, Interval, SideSummary, Verification
 from jetspec.daemon.publisher import Publisher
 from jetspec.host.locations import Locations
 from jetspec.reasons import Finding, Reason
@@ -49,16 +43,31 @@ SETTLED = Summary("settled", 0, PASSED)
 RESULT = Verification(
     "pass",
     PASSED,
-    baseline=(RunSummary(1, 25, 40, 90, 120, 40, 44, 5170), RunSummary(8, 150, 50, 1, 2, 3, 4, 5)),
-    candidate=(RunSummary(1, 38, 26, 95, 130, 70, 80, 3400), RunSummary(8, 156, 48, 1, 2, 3, 4, 5)),
-    throughput_gain=0.520004,
+    baseline=SideSummary(
+        (RunSummary(1, 25, 40, 90, 120, 40, 44, 5170), RunSummary(8, 150, 50, 1, 2, 3, 4, 5)),
+        200000,
+    ),
+    candidate=SideSummary(
+        (RunSummary(1, 38, 26, 95, 130, 70, 80, 3400), RunSummary(8, 156, 48, 1, 2, 3, 4, 5)),
+        180000,
+    ),
+    throughput_gain=0.52,
     tpot_drop=0.35,
     load_throughput_gain=0.04,
-    acceptance=Acceptance(100, 300, 189, (80, 62, 47), 289, 12),
+    acceptance=Usage(
+        drafts=100,
+        draft_tokens=300,
+        accepted_tokens=189,
+        accepted_per_position=(80, 62, 47),
+        generated_tokens=289,
+        requests=12,
+    ),
+    acceptance_rate=0.63,
+    acceptance_per_position=(0.8, 0.62, 0.47),
     throughput_gain_interval=Interval(0.49, 0.55),
     tpot_drop_interval=Interval(0.33, 0.37),
     load_throughput_gain_interval=Interval(-0.01, 0.09),
-    gain_per_kind=(KindGain("chat", 0.41), KindGain("code", 0.63)),
+    gain_per_kind={"chat": 0.41, "code": 0.63},
     agreement=0.75,
     throughput_gain_ceiling=1.8,
 )
@@ -82,8 +91,6 @@ def make_state(config=EAGLE, result=RESULT, model="org/model", version="0.32.0")
         PASSED,
         {"model": model, "vllm_version": version},
         verification=result,
-        kv_cache_tokens_before=200000,
-        kv_cache_tokens_after=180000,
         power_mode="MAXN",
         at_unix=NOW - 3600,
     )
@@ -161,10 +168,10 @@ def test_the_longest_inputs_keep_it_under_32_kib(publish, tmp_path, letter):
     findings = [Finding(reason, text, text) for reason in Reason]
     result = replace(
         RESULT,
-        baseline=RESULT.baseline * 2,
-        candidate=RESULT.candidate * 2,
-        acceptance=Acceptance(7, 7000, 1000, (1,) * 1000, 1000, 12),
-        gain_per_kind=tuple(KindGain(f"{n}{'𠮷' * 23}", 1 / 3) for n in range(64)),
+        baseline=SideSummary(RESULT.baseline.runs * 2),
+        candidate=SideSummary(RESULT.candidate.runs * 2),
+        acceptance_per_position=(0.1429,) * 1000,
+        gain_per_kind={f"{n}{'𠮷' * 23}": 0.3333 for n in range(64)},
     )
     obs = replace(OBSERVATION, config_error=findings[0], device=Device("thor", text, text))
     for config in (
@@ -175,7 +182,7 @@ def test_the_longest_inputs_keep_it_under_32_kib(publish, tmp_path, letter):
         {**EAGLE, "note": "x" * 1300},
         {**EAGLE, "note": letter},
     ):
-        result = replace(result, incumbent=IncumbentGain(Tuning(config), 1 / 3, 1 / 3))
+        result = replace(result, incumbent=IncumbentGain(config, 1 / 3, 1 / 3))
         state = make_state(config, result, model=text, version=text)
         run = replace(state.run, changes=tuple(Change(name, text, text) for name in RUN))
         trial = Trial(state.kept.proof.candidate, "agent", 0)

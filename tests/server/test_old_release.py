@@ -8,7 +8,7 @@ import pytest
 from jetspec.reasons import Reason
 from jetspec.server.client import ServedModel, pick_model
 from jetspec.server.failures import read_failure
-from jetspec.server.metrics import Drafting, Metrics, parse_metrics
+from jetspec.server.metrics import Metrics, parse_metrics
 from jetspec.server.stream import Reply, read_stream
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
@@ -32,9 +32,8 @@ def test_a_stream(version, name, chunks):
 
 def test_the_metrics_of_a_speculating_server():
     metrics = parse_metrics(read("0.21.0", "metrics-ngram.prom"))
-    drafting = Drafting(79, 395, 296, (63, 60, 59, 58, 56))
-    assert metrics == Metrics(0, 1996, 584, 19, drafting, 0.25, 32 * 128)
-    assert metrics.usage.is_timed and metrics.usage.accepted == 296
+    assert metrics == Metrics(0, 1996, 584, 19, True, 0.25, 32 * 128, has_timings=True)
+    assert metrics.usage.is_timed and metrics.usage[-4:] == (79, 395, 296, (63, 60, 59, 58, 56))
 
 
 @each_release

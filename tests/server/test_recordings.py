@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jetspec.server.client import Broken, ServedModel, pick_model
-from jetspec.server.metrics import Drafting, Metrics, parse_metrics
+from jetspec.server.metrics import Metrics, parse_metrics
 from jetspec.server.stream import Reply, read_stream
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
@@ -50,7 +50,8 @@ def test_a_stream_that_breaks_off(end):
 
 def test_the_metrics_of_a_speculating_server():
     metrics = parse_metrics((RECORDINGS / "metrics-ngram.prom").read_text())
-    assert metrics == Metrics(0, 45, 13, 1, Drafting(2, 10, 10, (2,) * 5), 0.25, 43520)
+    assert metrics == Metrics(0, 45, 13, 1, True, 0.25, 43520, has_timings=True)
+    assert metrics.counters[-4:] == (2, 10, 10, (2,) * 5)
 
 
 @pytest.mark.parametrize(

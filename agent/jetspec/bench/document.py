@@ -8,7 +8,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from jetspec.config.opening import decode_text, open_regular
-from jetspec.core.verdict.measurement import Measurement, RunSummary, Verification
+from jetspec.core.verdict.measurement import Measurement, RunSummary
+from jetspec.core.verdict.result import Verification
 from jetspec.reasons import Finding, Reason, Refusal
 
 LIMIT = 8 << 20
@@ -42,6 +43,8 @@ def read_document(path: Path) -> BenchDocument:
         data = file.read()
     try:
         values = json.loads(decode_text(data), parse_constant=str)
+        if isinstance(values, dict):
+            values.pop("verification", None)  # It is of another comparison.
         document = TypeAdapter(BenchDocument).validate_python(values)
     except ValidationError as error:
         first = error.errors()[0]

@@ -9,7 +9,6 @@ import time
 
 from jetspec.bench.session import Session
 from jetspec.core.usage import Usage
-from jetspec.server.metrics import Metrics
 
 SLICES_AN_INTERVAL = 4
 """Of `watch_interval`."""
@@ -19,8 +18,6 @@ class Gatherer:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.slices: list[Usage] = list(session.job.seen)
-        self.readings: list[tuple[Metrics, Metrics]] = []
-        """The counters on either side of each slice that was gathered here."""
 
     def gather(self) -> bool:
         """Until there are enough slices; False if no request ends for a while first."""
@@ -38,6 +35,5 @@ class Gatherer:
             moved, last = time.monotonic() if now.finished != last.finished else moved, now
             if now.usage and first.usage and (rise := now.usage.minus(first.usage)).is_slice(0):
                 self.slices.append(rise)
-                self.readings.append((first, now))
                 first = now
         return True

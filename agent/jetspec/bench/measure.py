@@ -123,15 +123,15 @@ def _assemble(session: Session, sampler: Sampler, traffic: Gatherer | None) -> M
         has_fields=any(prompt.request for prompt in session.job.prompts or ()),
     )
     if traffic:
-        return summary.add_traffic(common, traffic.slices, traffic.readings)
+        return summary.add_traffic(
+            common, traffic.slices, session.sender.traffic.metrics.has_drafts
+        )
     single = records[1]
-    readings = [(record.before, record.after) for record in single]
-    generated = sum(record.reply.tokens or 0 for record in single)
     return replace(
         common,
         # In case the other side has to be measured by its traffic.
         slices=(*session.job.seen, *summary.list_slices(single)[-BASELINE_SLICES:]),
-        acceptance=summary.add_acceptance(readings, generated, len(single)),
+        acceptance=summary.add_counters(single),
         prefill_fraction=summary.find_prefill_fraction(levels[0].rounds),
         ngram_ceiling=summary.find_ngram_ceiling(single),
     )

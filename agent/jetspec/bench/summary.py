@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import Any
 
 from jetspec.bench.prompts import name_prompt
@@ -16,7 +16,6 @@ from jetspec.core.verdict.flaws import (
     read_object,
 )
 from jetspec.core.verdict.measurement import (
-    Acceptance,
     Answer,
     Flaw,
     Measurement,
@@ -25,7 +24,6 @@ from jetspec.core.verdict.measurement import (
     RunSummary,
     Sample,
 )
-from jetspec.core.verdict.slices import find_waiting_share
 from jetspec.core.verdict.statistics import find_percentile
 from jetspec.server.metrics import Metrics
 from jetspec.server.stream import Reply, flatten
@@ -70,9 +68,7 @@ def summarize(concurrency: int, rounds: Sequence[Round], replies: Sequence[Reply
     )
 
 
-def add_traffic(
-    loads: Measurement, slices: Sequence[Usage], readings: Sequence[tuple[Metrics, Metrics]]
-) -> Measurement:
+def add_traffic(loads: Measurement, slices: Sequence[Usage], has_drafts: bool) -> Measurement:
     """`loads` has all but the figures at concurrency 1, whose place the traffic takes."""
     total = add_usage(slices)
     return replace(
@@ -80,8 +76,8 @@ def add_traffic(
         source="traffic",
         runs=(_summarize_traffic(slices), *loads.runs),
         slices=tuple(slices),
-        acceptance=add_acceptance(readings, total.tokens, total.requests),
-        prefill_fraction=round(find_waiting_share(slices), 4),
+        acceptance=total if has_drafts else None,
+        prefill_fraction=round(total.prefill_fraction, 4),
     )
 
 
@@ -93,7 +89,7 @@ def _summarize_traffic(slices: Sequence[Usage]) -> RunSummary:
     latencies = [max(e.prefill_seconds, 0.0) + e.decode_seconds for e in slices]
     return RunSummary(
         concurrency=1,
-        throughput_tok_s=round(total.tokens / sum(latencies), 3),
+        throughput_tok_s=round(total.generated_tokens / sum(latencies), 3),
         tpot_ms_p50=find_ms([each.decode_seconds / each.decoded for each in slices], 50),
         ttft_ms_p50=find_ms(ttfts, 50),
         ttft_ms_p99=find_ms(ttfts, 99),
@@ -121,25 +117,13 @@ def find_prefill_fraction(rounds: Sequence[Round]) -> float:
     return round(waiting / seconds, 4) if seconds else 0.0
 
 
-def add_acceptance(
-    readings: Sequence[tuple[Metrics, Metrics]], generated: float, requests: float
-) -> Acceptance | None:
-    totals: list[int] = []
-    for first, last in readings:
-        if last.drafting is None:
-            return None
-        counts = zip_longest(totals, _list(last), _list(first), fillvalue=0)
-        totals = [total + after - before for total, after, before in counts]
-    if not totals:
+def add_counters(records: Sequence[Record]) -> Usage | None:
+    """Add up the counters' rise over these requests; None if the server does not draft."""
+    if not all(record.after.has_drafts for record in records):
         return None
-    drafts, drafted, accepted, *positions = totals
-    return Acceptance(drafts, drafted, accepted, tuple(positions), int(generated), int(requests))
-
-
-def _list(metrics: Metrics) -> tuple[int, ...]:
-    if (each := metrics.drafting) is None:
-        return ()
-    return each.drafts, each.draft_tokens, each.accepted_tokens, *each.accepted_per_position
+    rise = add_usage(record.after.counters.minus(record.before.counters) for record in records)
+    generated = sum(record.reply.tokens or 0 for record in records)
+    return rise._replace(requests=len(records), generated_tokens=generated)
 
 
 def find_ngram_ceiling(records: Sequence[Record]) -> float | None:

@@ -180,7 +180,7 @@ def _write_document(
         model=facts.model,
         vllm_version=facts.version,
         speculating=facts.speculating,
-        acceptance_rate=round(acceptance.rate, 4) if acceptance else None,
+        acceptance_rate=round(acceptance.acceptance_rate, 4) if acceptance else None,
         warnings=measurement.warnings,
         measurement=measurement,
     )

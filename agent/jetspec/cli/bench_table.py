@@ -6,7 +6,8 @@ from rich.table import Table
 
 from jetspec.bench.document import BenchDocument
 from jetspec.core.verdict.judge import format_change
-from jetspec.core.verdict.measurement import Interval, RunSummary, Verification
+from jetspec.core.verdict.measurement import RunSummary
+from jetspec.core.verdict.result import Interval, Verification
 
 ROWS = {
     "throughput_tok_s": "throughput, tok/s",
@@ -25,7 +26,7 @@ def print_document(console: Console, document: BenchDocument) -> None:
     version = f" on vLLM {document.vllm_version}" if document.vllm_version else ""
     console.print(f"{document.model}{version}{state}", style="bold")
     verification = document.verification
-    console.print(_tabulate(verification.baseline if verification else (), document.runs))
+    console.print(_tabulate(verification.baseline.runs if verification else (), document.runs))
     if document.acceptance_rate is not None:
         console.print(f"Acceptance: {document.acceptance_rate:.2f}")
     if verification:
@@ -53,12 +54,14 @@ def _print_verdict(console: Console, result: Verification) -> None:
     figures = [
         ("Throughput gain", result.throughput_gain, result.throughput_gain_interval),
         ("TPOT drop", result.tpot_drop, result.tpot_drop_interval),
-        *((f"At concurrency {e.concurrency}", e.throughput_gain, e.interval) for e in result.loads),
     ]
+    intervals = {result.load_throughput_gain: result.load_throughput_gain_interval}
+    for level, gain in result.gain_per_concurrency.items():
+        figures.append((f"At concurrency {level}", gain, intervals.get(gain)))
     for label, value, interval in figures:
         console.print(f"{label}: {format_change(value or 0.0)}{_format_interval(interval)}")
     if len(result.gain_per_kind) > 1:
-        gains = (f"{e.kind} {format_change(e.throughput_gain)}" for e in result.gain_per_kind)
+        gains = (f"{kind} {format_change(gain)}" for kind, gain in result.gain_per_kind.items())
         console.print(f"By kind: {', '.join(gains)}")
     if result.agreement is not None:
         console.print(f"Identical answers: {result.agreement:.0%}")

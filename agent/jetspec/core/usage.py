@@ -1,25 +1,27 @@
-"""What vLLM's counters say of the requests that it served, with no request of ours."""
+"""vLLM's counters: the one type for a reading of them, and for the rise between two readings."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 LEAST_DECODED = 16
 """Tokens in a slice. Fewer give too rough a time for a step."""
 
 
 class Usage(NamedTuple):
-    """The counters since vLLM started, or their rise between two looks, which is a slice.
+    """The counters since vLLM started, or their rise between two readings, which is a slice.
 
-    Times are summed over requests, so two at once count twice.
+    Times are summed over requests, so two at once count twice. It is stored as a JSON array, so a
+    new field goes last.
     """
 
     seconds: float = 0.0
-    """Between the two looks, idle time included."""
+    """Between the two readings, idle time included."""
 
     requests: float = 0
     prompt_tokens: float = 0
     cached_tokens: float = 0
-    tokens: float = 0
+    generated_tokens: float = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     iterations: float = 0
@@ -27,16 +29,18 @@ class Usage(NamedTuple):
 
     drafts: float = 0
     draft_tokens: float = 0
-    accepted: float = 0
+    accepted_tokens: float = 0
+    accepted_per_position: tuple[float, ...] = ()
 
     @property
     def decoded(self) -> float:
-        """Each request's first token comes from its prefill."""
-        return max(self.tokens - self.requests, 0)
+        """Tokens that came from decoding: each request's first comes from its prefill."""
+        return max(self.generated_tokens - self.requests, 0)
 
     @property
     def steps(self) -> float:
-        return max(self.decoded - self.accepted, self.drafts)
+        """Decoding steps, with a draft or without."""
+        return max(self.decoded - self.accepted_tokens, self.drafts)
 
     @property
     def tokens_per_step(self) -> float:
@@ -45,6 +49,15 @@ class Usage(NamedTuple):
     @property
     def drafted_per_step(self) -> float:
         return self.draft_tokens / self.steps if self.steps else 0.0
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted_tokens / self.draft_tokens if self.draft_tokens else 0.0
+
+    @property
+    def acceptance_per_position(self) -> tuple[float, ...]:
+        """The share of drafts that were accepted as far as each position."""
+        return tuple(n / self.drafts for n in self.accepted_per_position) if self.drafts else ()
 
     @property
     def batch(self) -> float:
@@ -57,7 +70,13 @@ class Usage(NamedTuple):
     @property
     def context(self) -> float:
         """The tokens that a step reads, on average."""
-        return (self.prompt_tokens + self.tokens / 2) / max(self.requests, 1)
+        return (self.prompt_tokens + self.generated_tokens / 2) / max(self.requests, 1)
+
+    @property
+    def prefill_fraction(self) -> float:
+        """Time to first token, as a share of all request time."""
+        waiting = max(self.prefill_seconds, 0.0)
+        return waiting / (waiting + self.decode_seconds) if self.decode_seconds > 0 else 0.0
 
     @property
     def is_timed(self) -> bool:
@@ -67,15 +86,25 @@ class Usage(NamedTuple):
         return self.is_timed and self.decoded >= LEAST_DECODED and self.seconds >= least_seconds
 
     def minus(self, other: "Usage") -> "Usage":
-        return Usage(*(round(mine - its, 4) for mine, its in zip(self, other, strict=True)))
+        return _combine([self, other], lambda pair: pair[0] - pair[1])
 
 
 def add_usage(parts: Iterable[Usage]) -> Usage:
-    return Usage(*(round(sum(column), 4) for column in zip(*parts, strict=True)))
+    return _combine(list(parts) or [Usage()], sum)
 
 
 def find_own_part(rise: Usage, tokens: int, prompt_tokens: int) -> Usage:
-    """One request's part of the rise that was seen while it ran; exact if it ran alone."""
-    share = tokens / max(rise.tokens, tokens, 1)
-    part = Usage(*(each * share for each in rise))
-    return part._replace(seconds=0.0, requests=1, tokens=tokens, prompt_tokens=prompt_tokens)
+    """Return one request's part of the rise that was seen while it ran; exact if it ran alone."""
+    share = tokens / max(rise.generated_tokens, tokens, 1)
+    part = _combine([rise], lambda column: column[0] * share)
+    return part._replace(
+        seconds=0.0, requests=1, generated_tokens=tokens, prompt_tokens=prompt_tokens
+    )
+
+
+def _combine(parts: list[Usage], merge: Callable[[tuple[float, ...]], float]) -> Usage:
+    """Apply `merge` to each counter's values across `parts`."""
+    *counters, positions = zip(*parts, strict=True)
+    merged: list[Any] = [round(merge(column), 4) for column in counters]
+    merged.append(tuple(round(merge(each), 4) for each in zip_longest(*positions, fillvalue=0)))
+    return Usage(*merged)

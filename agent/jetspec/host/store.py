@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import TypeAdapter
 
 from jetspec.host.files import write_file
+from jetspec.host.migrations import reshape_verdicts
 
 FORMAT_VERSION = 2
 
@@ -43,7 +44,7 @@ class Store(Generic[T]):
             data = document["data"]
             if document["version"] == 1 and self._migrate:
                 data = self._migrate(data)
-            return self._adapter.validate_json(json.dumps(data))
+            return self._adapter.validate_json(json.dumps(reshape_verdicts(data)))
         except FileNotFoundError:
             return None
         except PermissionError:

@@ -1,13 +1,15 @@
 """The shape of status.json and of a run's record. Fields are added, never renamed or removed."""
 
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from jetspec.core.facts import Board
 from jetspec.core.ledger.conditions import Value
 from jetspec.core.summary import Phase
-from jetspec.core.verdict.measurement import RunSummary, Source
+from jetspec.core.verdict.measurement import RunSummary
+from jetspec.core.verdict.result import Comparison, SideSummary
 
 
 class _Part(BaseModel):
@@ -71,53 +73,15 @@ class Progress(_Part):
     seconds_left: int | None = Field(default=None, description="Of this measurement or start.")
 
 
-class Side(_Part):
-    runs: list[RunSummary]
-    kv_cache_tokens: int | None
+@dataclass(frozen=True, kw_only=True)
+class VerificationStatus(Comparison):
+    """A verdict's figures, with the command that they are of and when it was measured."""
 
-
-class IncumbentStatus(_Part):
-    speculative_config: dict[str, Any] | None
-    throughput_tok_s: float
-    throughput_gain: float = Field(description="Of the candidate over this command.")
-
-
-class VerificationStatus(_Part):
-    verdict: Literal["pass", "marginal", "fail"]
     verified_at: str
     verified_at_unix: int
-    stale: bool = Field(description="The power mode has changed since.")
-    close: bool = Field(description="The intervals allow another verdict, so the estimate decided.")
+    stale: Annotated[bool, Field(description="The power mode has changed since.")]
     speculative_config: dict[str, Any] | None
     gpu_memory_utilization: float | None
-    throughput_gain: float | None
-    throughput_gain_interval: tuple[float, float] | None
-    tpot_drop: float | None
-    tpot_drop_interval: tuple[float, float] | None
-    load_throughput_gain: float | None
-    load_throughput_gain_interval: tuple[float, float] | None
-    acceptance_rate: float | None
-    acceptance_per_position: list[float]
-    gain_per_kind: dict[str, float]
-    agreement: float | None = Field(description="The share of answers equal to the baseline's.")
-    baseline: Side
-    candidate: Side
-    throughput_gain_ceiling: float | None = Field(
-        default=None, description="The most that the tokens a step yielded could have gained."
-    )
-    machine_change: float | None = Field(
-        default=None,
-        description="The machine's own change of speed, which the gains are net of; null if none.",
-    )
-    incumbent: IncumbentStatus | None = Field(
-        default=None, description="The speculating command that ran before."
-    )
-    gain_per_concurrency: dict[str, float] = Field(
-        default={}, description="The throughput gain at each level above 1."
-    )
-    source: Source = Field(
-        default="benchmark", description="Whose requests were timed: jetspec's, or the clients'."
-    )
 
 
 class LiveStatus(_Part):
@@ -166,7 +130,7 @@ class Status(_Part):
     verification: VerificationStatus | None = Field(
         description="The measurement that explains what runs or, after a rejection, the rejected."
     )
-    baseline: Side | None = Field(
+    baseline: SideSummary | None = Field(
         default=None, description="With no verification: what the run measured before it refused."
     )
     live: LiveStatus | None = Field(

@@ -4,6 +4,7 @@ import json
 import re
 import time
 from contextlib import suppress
+from dataclasses import fields, replace
 from typing import Any, Literal
 
 from jetspec.command.redact import mask_urls
@@ -11,16 +12,14 @@ from jetspec.core.ledger.conditions import VERSION, Value
 from jetspec.core.ledger.entries import Candidate, Entry, Verdict
 from jetspec.core.state.model import Run, State
 from jetspec.core.verdict.machine import count_tokens_per_step
-from jetspec.core.verdict.measurement import IncumbentGain, Interval
+from jetspec.core.verdict.result import Comparison
 from jetspec.reasons import Finding
 from jetspec.report.document import (
     AttemptRecord,
     ChangeRecord,
-    IncumbentStatus,
     MeasurementRecord,
     Note,
     RunRecord,
-    Side,
     Trying,
     VerificationStatus,
 )
@@ -82,39 +81,28 @@ def build_trying(candidate: Candidate) -> Trying:
 
 
 def build_verification(verdict: Verdict, stale: bool = False) -> VerificationStatus | None:
-    result, tuning = verdict.verification, verdict.candidate.tuning
+    """Return a verdict's published figures, cut to the status's size limit."""
+    result, tuning = verdict.verification, verdict.tuning
     if result is None:
         return None
-    counts = result.acceptance if result.acceptance and result.acceptance.drafts else None
-    positions = [n / counts.drafts for n in counts.accepted_per_position] if counts else []
+    if incumbent := result.incumbent:
+        incumbent = replace(
+            incumbent, speculative_config=bound_config(incumbent.speculative_config)
+        )
+    kinds = list(result.gain_per_kind.items())[:MOST_ENTRIES]
+    result = replace(
+        result,
+        incumbent=incumbent,
+        gain_per_kind={kind[:40]: gain for kind, gain in kinds},
+        acceptance_per_position=result.acceptance_per_position[:MOST_ENTRIES],
+    )
     return VerificationStatus(
-        verdict=result.verdict,
+        **{each.name: getattr(result, each.name) for each in fields(Comparison)},
         verified_at=format_time(verdict.at_unix),
         verified_at_unix=int(verdict.at_unix),
         stale=stale,
-        close=result.close,
         speculative_config=bound_config(tuning.speculative),
         gpu_memory_utilization=tuning.share,
-        throughput_gain=_round(result.throughput_gain),
-        throughput_gain_interval=_pair(result.throughput_gain_interval),
-        tpot_drop=_round(result.tpot_drop),
-        tpot_drop_interval=_pair(result.tpot_drop_interval),
-        load_throughput_gain=_round(result.load_throughput_gain),
-        load_throughput_gain_interval=_pair(result.load_throughput_gain_interval),
-        acceptance_rate=_round(result.acceptance.rate if result.acceptance else None),
-        acceptance_per_position=[round(rate, 4) for rate in positions[:MOST_ENTRIES]],
-        gain_per_kind={
-            each.kind[:40]: round(each.throughput_gain, 4)
-            for each in result.gain_per_kind[:MOST_ENTRIES]
-        },
-        agreement=_round(result.agreement),
-        baseline=Side(runs=list(result.baseline), kv_cache_tokens=verdict.kv_cache_tokens_before),
-        candidate=Side(runs=list(result.candidate), kv_cache_tokens=verdict.kv_cache_tokens_after),
-        throughput_gain_ceiling=result.throughput_gain_ceiling,
-        machine_change=result.machine_change,
-        incumbent=_build_incumbent(result.incumbent) if result.incumbent else None,
-        gain_per_concurrency={str(e.concurrency): e.throughput_gain for e in result.loads},
-        source=result.source,
     )
 
 
@@ -145,14 +133,6 @@ def build_record(state: State, run: Run) -> RunRecord:
         attempts=[_build_attempt(verdict) for verdict in run.verdicts],
         changes=build_changes(run),
         measurements=[_build_measurement(e, entries[:n]) for n, e in enumerate(entries)],
-    )
-
-
-def _build_incumbent(incumbent: IncumbentGain) -> IncumbentStatus:
-    return IncumbentStatus(
-        speculative_config=bound_config(incumbent.tuning.speculative),
-        throughput_tok_s=incumbent.throughput_tok_s,
-        throughput_gain=incumbent.throughput_gain,
     )
 
 
@@ -194,7 +174,3 @@ def _build_attempt(verdict: Verdict) -> AttemptRecord:
 
 def _round(value: float | None) -> float | None:
     return None if value is None else round(value, 4)
-
-
-def _pair(interval: Interval | None) -> tuple[float, float] | None:
-    return None if interval is None else (round(interval.low, 4), round(interval.high, 4))

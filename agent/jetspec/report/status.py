@@ -12,6 +12,7 @@ from jetspec.core.unit.condition import find_condition
 from jetspec.core.unit.metering import add_up_tally
 from jetspec.core.unit.position import find_running
 from jetspec.core.verdict.payoff import estimate_gain
+from jetspec.core.verdict.result import SideSummary
 from jetspec.reasons import Finding, Reason
 from jetspec.report.document import (
     Condition,
@@ -22,7 +23,6 @@ from jetspec.report.document import (
     Progress,
     RunStatus,
     ServiceStatus,
-    Side,
     Status,
 )
 from jetspec.report.records import (
@@ -112,13 +112,13 @@ def _build_run(run: Run, most: int) -> RunStatus:
     )
 
 
-def _build_baseline(state: State) -> Side | None:
+def _build_baseline(state: State) -> SideSummary | None:
     run = state.run
     if run is None or run.outcome is None or run.outcome.as_asked:
         return None
     plain = (e for e in reversed(state.ledger) if e.run == run.id and not e.tuning.speculative)
     sides = (
-        Side(runs=list(entry.measurement.runs), kv_cache_tokens=entry.kv_cache_tokens)
+        SideSummary(entry.measurement.runs, entry.kv_cache_tokens)
         for entry in plain
         if entry.measurement
     )
@@ -136,9 +136,9 @@ def _build_live(state: State) -> LiveStatus | None:
     return LiveStatus(
         since_unix=int(tally.since_unix),
         requests=round(usage.requests),
-        tokens=round(usage.tokens),
+        tokens=round(usage.generated_tokens),
         tpot_ms=round(1000 * usage.decode_seconds / usage.decoded, 3) if timed else None,
-        acceptance_rate=round(usage.accepted / usage.draft_tokens, 4) if drafted else None,
+        acceptance_rate=round(usage.acceptance_rate, 4) if drafted else None,
         tokens_per_step=round(usage.tokens_per_step, 4) if timed else None,
         gain=None if gain is None else round(gain, 4),
         seconds_saved=None if gain is None else round(gain * usage.decode_seconds, 1),

@@ -45,14 +45,6 @@ MOST_LINES = 1000
 
 
 @dataclass(frozen=True)
-class Drafting:
-    drafts: int = 0
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
-    accepted_per_position: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
 class Metrics:
     """Summed over engines. None: the server does not say."""
 
@@ -60,15 +52,22 @@ class Metrics:
     prompt_tokens: int | None = None
     generated_tokens: int | None = None
     finished: int | None = None
-    drafting: Drafting | None = None
+    has_drafts: bool = False
     share: float | None = None
     kv_cache_tokens: int | None = None
     asleep: bool = False
     cache_usage: float = 0.0
     """It moves during a long prefill, whose tokens are counted only at its end."""
 
-    usage: Usage | None = field(default=None, compare=False)
-    """Its `seconds` are this device's clock at the look."""
+    counters: Usage = field(default_factory=Usage, compare=False)
+    """Its `seconds` are this device's clock at the reading."""
+
+    has_timings: bool = False
+
+    @property
+    def usage(self) -> Usage | None:
+        """The counters, if they can time the clients' requests."""
+        return self.counters if self.has_timings else None
 
     @property
     def tokens(self) -> int | None:
@@ -78,7 +77,7 @@ class Metrics:
 
     @property
     def speculating(self) -> bool | None:
-        if self.drafting:
+        if self.has_drafts:
             return True
         return None if self.tokens is None and self.in_flight is None else False
 
@@ -118,42 +117,39 @@ def parse_metrics(text: str) -> Metrics:
                 seconds[name.removesuffix("_seconds_sum")] += sample.value
             else:
                 totals[name] += int(sample.value)
-    drafting = Drafting(
-        totals.get("spec_decode_num_drafts", 0),
-        totals.get("spec_decode_num_draft_tokens", 0),
-        totals.get("spec_decode_num_accepted_tokens", 0),
-        tuple(positions[position] for position in sorted(positions)),
-    )
     running = totals.get("num_requests_running")
     return Metrics(
         in_flight=None if running is None else running + totals.get("num_requests_waiting", 0),
         prompt_tokens=totals.get("prompt_tokens"),
         generated_tokens=totals.get("generation_tokens"),
         finished=totals.get("request_success"),
-        drafting=drafting if any(name.startswith("spec_decode") for name in totals) else None,
+        has_drafts=any(name.startswith("spec_decode") for name in totals),
         share=_read_number(cache, "gpu_memory_utilization"),
         kv_cache_tokens=_read_cache_tokens(cache),
         asleep=asleep,
         cache_usage=cache_usage,
-        usage=_read_usage(totals, seconds, drafting),
+        has_timings=_has_step_times(seconds) or "request_decode_time" in seconds,
+        counters=_read_counters(totals, seconds, tuple(positions[n] for n in sorted(positions))),
     )
 
 
-def _read_usage(
-    totals: dict[str, int], seconds: dict[str, float], drafting: Drafting
-) -> Usage | None:
-    if "inter_token_latency" in seconds and "time_to_first_token" in seconds:
+def _has_step_times(seconds: dict[str, float]) -> bool:
+    return "inter_token_latency" in seconds and "time_to_first_token" in seconds
+
+
+def _read_counters(
+    totals: dict[str, int], seconds: dict[str, float], positions: tuple[int, ...]
+) -> Usage:
+    if _has_step_times(seconds):
         # These rise with each step, as the counts of drafts do.
         requests, tokens = totals["time_to_first_token_seconds_count"], totals["generation_tokens"]
         prefill = seconds["time_to_first_token"] - seconds["request_queue_time"]
         decode = seconds["inter_token_latency"]
-    elif "request_decode_time" in seconds:
+    else:
         # These rise only as a request ends.
         requests = totals["request_decode_time_seconds_count"]
         tokens = totals["request_generation_tokens_sum"]
         prefill, decode = seconds["request_prefill_time"], seconds["request_decode_time"]
-    else:
-        return None
     return Usage(
         time.monotonic(),
         requests,
@@ -163,9 +159,10 @@ def _read_usage(
         prefill,
         decode,
         totals["iteration_tokens_total_count"],
-        drafting.drafts,
-        drafting.draft_tokens,
-        drafting.accepted_tokens,
+        totals["spec_decode_num_drafts"],
+        totals["spec_decode_num_draft_tokens"],
+        totals["spec_decode_num_accepted_tokens"],
+        positions,
     )
 
 

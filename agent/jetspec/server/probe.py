@@ -104,7 +104,6 @@ def _ask(client: httpx.Client, model: ServedModel, reply: stream.Reply, timeout:
 
 
 def _gather(client: httpx.Client, model: ServedModel, metrics: Metrics) -> ServerFacts:
-    positions = metrics.drafting.accepted_per_position if metrics.drafting else ()
     return ServerFacts(
         model=model.root,
         version=fetch_version(client),
@@ -112,7 +111,7 @@ def _gather(client: httpx.Client, model: ServedModel, metrics: Metrics) -> Serve
         share=metrics.share,
         kv_cache_tokens=metrics.kv_cache_tokens,
         speculating=metrics.speculating,
-        depth=len(positions) or None,
+        depth=len(metrics.counters.accepted_per_position) or None,
         in_flight=metrics.in_flight,
         tokens=metrics.tokens,
         usage=metrics.usage,

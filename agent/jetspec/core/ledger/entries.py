@@ -10,7 +10,8 @@ from typing import Literal
 from jetspec.config.model import Verify
 from jetspec.core.facts import Failure
 from jetspec.core.ledger.conditions import Conditions
-from jetspec.core.verdict.measurement import Measurement, Verification
+from jetspec.core.verdict.measurement import Measurement
+from jetspec.core.verdict.result import Verification
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
@@ -47,8 +48,6 @@ class Verdict:
     verification: Verification | None = None
     failure: Failure | None = None
     prefill_fraction: float = 0.0
-    kv_cache_tokens_before: int | None = None
-    kv_cache_tokens_after: int | None = None
     power_mode: str | None = None
     at_unix: float = 0.0
     recalled: bool = False

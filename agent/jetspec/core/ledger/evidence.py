@@ -20,6 +20,7 @@ from jetspec.core.verdict.judge import (
 )
 from jetspec.core.verdict.machine import Side, find_ceiling
 from jetspec.core.verdict.measurement import Measurement
+from jetspec.core.verdict.result import Verification
 from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 
@@ -83,9 +84,7 @@ class Evidence:
         baselines = self._match_baselines(tuning, last)[-1:]
         before = baselines[0].measurement if baselines else None
         verification = judge_soundness(before, last.measurement)
-        return replace(
-            self._describe([last], baselines, verification.finding), verification=verification
-        )
+        return self._describe_judged([last], baselines, verification)
 
     def judge_on_earlier_vllm(self, tuning: Tuning) -> Verdict | None:
         """The latest verdict under conditions that differ only in vLLM's version."""
@@ -117,8 +116,7 @@ class Evidence:
         if not baselines:
             return self._judge_after_upgrade(last)
         verification = judge_speculation(make_side(baselines), make_side(own), self.verify)
-        verdict = self._describe(own, baselines, verification.finding)
-        return replace(verdict, verification=verification)
+        return self._describe_judged(own, baselines, verification)
 
     def _choose_run(self, tuning: Tuning) -> list[Entry]:
         """The entries to judge a command by.
@@ -177,12 +175,23 @@ class Evidence:
             f"({format_change(check.throughput_gain or 0.0)})"
         )
         finding = replace(earlier.finding, message=message)
+        carried = replace(earlier.verification, finding=finding, throughput_gain=gain)
         return replace(
-            self._describe([entry], [], finding),
-            verification=replace(earlier.verification, finding=finding, throughput_gain=gain),
-            kv_cache_tokens_before=earlier.kv_cache_tokens_before,
+            self._describe_judged([entry], [], carried),
             compared_with=(*earlier.entries, *earlier.compared_with),
         )
+
+    def _describe_judged(
+        self, own: list[Entry], baselines: list[Entry], result: Verification
+    ) -> Verdict:
+        """Return the verdict for a comparison, with each side's KV cache size filled in."""
+        before = baselines[-1].kv_cache_tokens if baselines else result.baseline.kv_cache_tokens
+        result = replace(
+            result,
+            baseline=replace(result.baseline, kv_cache_tokens=before),
+            candidate=replace(result.candidate, kv_cache_tokens=own[-1].kv_cache_tokens),
+        )
+        return replace(self._describe(own, baselines, result.finding), verification=result)
 
     def _describe(self, own: list[Entry], baselines: list[Entry], finding: Finding) -> Verdict:
         last = own[-1]
@@ -191,8 +200,6 @@ class Evidence:
             finding,
             last.conditions,
             prefill_fraction=last.measurement.prefill_fraction if last.measurement else 0.0,
-            kv_cache_tokens_before=baselines[-1].kv_cache_tokens if baselines else None,
-            kv_cache_tokens_after=last.kv_cache_tokens,
             power_mode=last.power_mode,
             at_unix=last.at_unix,
             recalled=last.run != self.run,

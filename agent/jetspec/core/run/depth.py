@@ -11,7 +11,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from jetspec.config.model import Verify
-from jetspec.core.verdict.measurement import Verification
+from jetspec.core.verdict.result import Verification
+from jetspec.core.verdict.speedup import decoding_speedup, infer_step_cost, request_speedup
 from jetspec.reasons import Reason
 
 MAX_DEPTH = 16
@@ -79,7 +80,7 @@ class DepthChoice:
 
 @dataclass(frozen=True)
 class _Fit:
-    """One trial. Steps are per token decoded; times are shares of a baseline request."""
+    """What one trial shows. Steps are counted per token decoded."""
 
     depth: int
     rate: float
@@ -89,19 +90,21 @@ class _Fit:
 
     plain_steps: float
     drafting_steps: float
+    step_cost: float
+    """Of a drafting step, in plain steps, without its padding."""
+
+    decoding: float
+    """The speed-up of decoding alone."""
+
     prefill: float
-    decode: float
+    """As a share of a baseline request's time."""
+
     tpot_drop: float | None
 
     @property
     def width(self) -> float:
+        """The tokens in a draft, on average."""
         return _sum_powers(self.reach, self.depth)
-
-    @property
-    def step_cost(self) -> float:
-        """Of a drafting step, without its padding."""
-        cost = (self.decode / (1 - self.prefill) - self.plain_steps) / self.drafting_steps
-        return cost - _pad(self.depth)
 
 
 def choose_depth(
@@ -177,25 +180,23 @@ def _fit(point: DepthPoint) -> _Fit | None:
     gain, counts = point.verification.throughput_gain, point.verification.acceptance
     if gain is None or gain <= -1 or counts is None or min(counts.drafts, counts.draft_tokens) < 1:
         return None
-    # Each request's first token comes from its prefill.
-    drafted_for = counts.drafts + counts.accepted_tokens
-    plain = max(0, counts.generated_tokens - counts.requests - drafted_for)
-    tokens = min(plain + drafted_for, max(counts.generated_tokens - counts.requests, counts.drafts))
-    survival = tuple(n / counts.drafts for n in counts.accepted_per_position[: point.depth])
+    survival = counts.acceptance_per_position[: point.depth]
     if not survival:
-        chance = _solve_ratio(drafted_for / counts.drafts, point.depth + 1)
+        chance = _solve_ratio(1 + counts.accepted_tokens / counts.drafts, point.depth + 1)
         survival = tuple(chance ** (position + 1) for position in range(point.depth))
-    time = 1 / (1 + gain)
-    prefill = min(time, 1) * min(max(point.prefill_fraction, 0.0), 0.99)
+    prefill = min(max(point.prefill_fraction, 0.0), 0.99) / max(1 + gain, 1)
+    mean_cost = infer_step_cost(counts.tokens_per_step, 1 + gain, prefill)
+    drafting = counts.drafts / counts.steps
     return _Fit(
         depth=point.depth,
-        rate=counts.rate,
+        rate=counts.acceptance_rate,
         survival=survival,
         reach=_solve_ratio(counts.draft_tokens / counts.drafts, point.depth),
-        plain_steps=plain / tokens,
-        drafting_steps=counts.drafts / tokens,
+        plain_steps=(1 - drafting) / counts.tokens_per_step,
+        drafting_steps=drafting / counts.tokens_per_step,
+        step_cost=1 + (mean_cost - 1) / drafting - _pad(point.depth),
+        decoding=decoding_speedup(counts.tokens_per_step, mean_cost),
         prefill=prefill,
-        decode=time - prefill,
         tpot_drop=point.verification.tpot_drop,
     )
 
@@ -208,11 +209,11 @@ def _predict(fits: list[_Fit], depth: int, depths: Depths) -> tuple[float, float
     growth = _sum_powers(fits[-1].reach, depth) - _sum_powers(fits[-1].reach, near.depth)
     # No step is cheaper than a plain one, so no prediction is above the tokens that steps yield.
     cost = near.step_cost + _find_slope(fits, near, depth, depths) * growth + _pad(depth)
-    cost = max(cost, 1)
-    decode = (near.plain_steps + steps * cost) * (1 - near.prefill)
-    decode = max(decode, near.decode / MAX_DEPTH)
-    drop = None if near.tpot_drop is None else 1 - (1 - near.tpot_drop) * decode / near.decode
-    return 1 / (near.prefill + decode) - 1, drop
+    all_steps = near.plain_steps + steps
+    mean_cost = (near.plain_steps + steps * max(cost, 1)) / all_steps
+    decoding = min(decoding_speedup(1 / all_steps, mean_cost), near.decoding * MAX_DEPTH)
+    drop = None if near.tpot_drop is None else 1 - (1 - near.tpot_drop) * near.decoding / decoding
+    return request_speedup(decoding, near.prefill) - 1, drop
 
 
 def _find_slope(fits: list[_Fit], near: _Fit, depth: int, depths: Depths) -> float:

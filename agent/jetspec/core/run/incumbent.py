@@ -14,8 +14,9 @@ from jetspec.core.verdict.judge import (
     is_surely_faster,
 )
 from jetspec.core.verdict.machine import estimate_ratio, is_steady
-from jetspec.core.verdict.measurement import IncumbentGain
+from jetspec.core.verdict.result import IncumbentGain
 from jetspec.reasons import Finding, Reason
+from jetspec.tuning import Tuning
 
 WORTH_A_REPEAT = 1.10
 
@@ -34,7 +35,9 @@ def weigh_against(
     measured = compare_speed(before.latest, after.latest)
     low, high = replace(measured, value=estimate.ratio).bound(CONFIDENCE)
     gain = IncumbentGain(
-        incumbent[-1].tuning, before.latest.runs[0].throughput_tok_s, round(estimate.ratio - 1, 4)
+        incumbent[-1].tuning.speculative,
+        before.latest.runs[0].throughput_tok_s,
+        round(estimate.ratio - 1, 4),
     )
     verification = replace(verdict.verification, incumbent=gain)
     figures = _describe(gain, after.latest.runs[0].throughput_tok_s, estimate.error > 0)
@@ -62,8 +65,9 @@ def weigh_against(
 
 
 def _describe(gain: IncumbentGain, throughput: float, estimated: bool) -> str:
+    name = Tuning(gain.speculative_config).describe()
     net = " net of the machine's own change" if estimated else ""
     return (
-        f"{throughput:.1f} tok/s against {gain.throughput_tok_s:.1f} for {gain.tuning.describe()}, "
+        f"{throughput:.1f} tok/s against {gain.throughput_tok_s:.1f} for {name}, "
         f"which ran before: {format_change(gain.throughput_gain)}{net}"
     )

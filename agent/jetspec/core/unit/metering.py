@@ -34,7 +34,7 @@ def track_traffic(state: State, obs: Observation) -> State:
         return update_live(state, traffic=traffic)
     last, traffic = traffic.counters, replace(traffic, counters=facts.usage)
     # Counters that have fallen are a new process's, behind a wrapper.
-    if last is None or facts.usage.tokens < last.tokens:
+    if last is None or facts.usage.generated_tokens < last.generated_tokens:
         return update_live(state, traffic=traffic)
     rise = facts.usage.minus(last).minus(probed.probe.own)
     state = update_live(state, traffic=_add_rise(traffic, rise, obs))

@@ -8,7 +8,7 @@ restart.
 
 import math
 from dataclasses import replace
-from typing import Literal
+from typing import NamedTuple
 
 from jetspec.config.model import Verify
 from jetspec.core.verdict.comparison import (
@@ -25,14 +25,13 @@ from jetspec.core.verdict.comparison import (
     pair_rounds,
 )
 from jetspec.core.verdict.machine import Estimate, Side, drop_impossible, estimate_ratio
-from jetspec.core.verdict.measurement import Interval, KindGain, LoadGain, Measurement, Verification
+from jetspec.core.verdict.measurement import Measurement
 from jetspec.core.verdict.misfit import name_misfit
+from jetspec.core.verdict.result import Grade, Interval, SideSummary, Verification
 from jetspec.core.verdict.slices import Slices, compare_decoding, compare_requests
 from jetspec.core.verdict.soundness import find_bad_output, measure_agreement
 from jetspec.core.verdict.statistics import Ratio
 from jetspec.reasons import Finding, Reason
-
-Grade = Literal["pass", "marginal", "fail"]
 
 CONFIDENCE = 0.95
 STOP_CONFIDENCE = 0.99
@@ -61,6 +60,13 @@ UNLIKE_TRAFFIC = Finding(
 )
 
 
+class _LoadGain(NamedTuple):
+    concurrency: int
+    throughput_gain: float
+    interval: Interval | None
+    regressed: bool
+
+
 def judge_speculation(baseline: Side, candidate: Side, verify: Verify) -> Verification:
     baseline, candidate = drop_impossible(baseline, candidate)
     result = _judge(baseline.latest, candidate.latest, estimate_ratio(baseline, candidate), verify)
@@ -86,7 +92,7 @@ def _judge(
     figures = result.finding.message
     if _is_in_doubt(estimate, grade, verify):
         return replace(result, verdict="fail", close=True, finding=explain_doubt(figures))
-    if grade != "fail" and any(load.regressed for load in result.loads):
+    if grade != "fail" and any(load.regressed for load in _compare_loads(before, after, estimate)):
         hint = "Speculation costs throughput under load here; a smaller depth or draft may not."
         return replace(
             result, verdict="fail", finding=Finding(Reason.LOAD_REGRESSION, figures, hint)
@@ -102,18 +108,12 @@ def judge_soundness(baseline: Measurement | None, candidate: Measurement) -> Ver
     if baseline is None:
         run = candidate.runs[0]
         figures = f"throughput {run.throughput_tok_s:.1f} tok/s, TPOT {run.tpot_ms_p50:.1f} ms"
-        result = Verification(
-            "pass",
-            Finding(Reason.APPLIED, figures),
-            candidate=candidate.runs,
-            acceptance=candidate.acceptance,
-            warnings=candidate.warnings,
-            source=candidate.source,
-        )
+        result = _describe_alone(candidate, figures)
     else:
         as_measured = Estimate(compare_speed(baseline, candidate).value)
         result = _tabulate(baseline, candidate, None, as_measured)
-        result = replace(result, warnings=result.warnings + _warn_of_slowdown(result))
+        slower = _warn_of_slowdown(baseline, candidate, as_measured)
+        result = replace(result, warnings=result.warnings + slower)
     bad = find_bad_output(baseline.answers if baseline else (), candidate.answers)
     return replace(result, verdict="fail", finding=bad) if bad else result
 
@@ -124,12 +124,10 @@ def judge_upgrade(before: Side, after: Side) -> Verification:
     What slows prefill as much as decoding would slow the plain command too, so it does not count.
     """
     estimate = estimate_ratio(before, after)
-    result, hopeful = (
-        _tabulate(before.latest, after.latest, None, Estimate(ratio))
-        for ratio in (estimate.at_best, _find_hope(estimate))
-    )
+    result = _tabulate(before.latest, after.latest, None, Estimate(estimate.at_best))
+    slower = _warn_of_slowdown(before.latest, after.latest, Estimate(_find_hope(estimate)))
     bad = find_bad_output(before.latest.answers, after.latest.answers)
-    problem = bad or next(iter(_warn_of_slowdown(hopeful)), None)
+    problem = bad or next(iter(slower), None)
     return replace(result, verdict="fail", finding=problem) if problem else result
 
 
@@ -220,8 +218,9 @@ def _compare_single(
 
 
 def _compare_loads(
-    baseline: Measurement, candidate: Measurement, machine: float, estimate: Estimate
-) -> tuple[LoadGain, ...]:
+    baseline: Measurement, candidate: Measurement, estimate: Estimate
+) -> tuple[_LoadGain, ...]:
+    machine = compare_speed(baseline, candidate).value / estimate.ratio
     before = {run.concurrency: run.throughput_tok_s for run in baseline.runs[1:]}
     loads = []
     for run in candidate.runs[1:]:
@@ -232,7 +231,7 @@ def _compare_loads(
         ratio = _restate(compare_waves(*pair) if pair else plain, 1 / machine, estimate)
         fell = ratio.value < 1 - LEAST_FALL and ratio.bound(FALL_CONFIDENCE)[1] < 1
         interval = _bound_gain(ratio) if pair else None
-        loads.append(LoadGain(run.concurrency, round(ratio.value - 1, 4), interval, fell))
+        loads.append(_LoadGain(run.concurrency, round(ratio.value - 1, 4), interval, fell))
     return tuple(loads)
 
 
@@ -246,13 +245,29 @@ def _bound_drop(ratio: Ratio) -> Interval:
     return Interval(round(1 - high, 4), round(1 - low, 4))
 
 
+def _describe_alone(candidate: Measurement, figures: str) -> Verification:
+    """Return a passing verdict with the figures that need no baseline."""
+    counts = candidate.acceptance
+    positions = counts.acceptance_per_position if counts else ()
+    return Verification(
+        "pass",
+        Finding(Reason.APPLIED, figures),
+        candidate=SideSummary(candidate.runs),
+        acceptance=counts,
+        acceptance_rate=round(counts.acceptance_rate, 4) if counts else None,
+        acceptance_per_position=tuple(round(rate, 4) for rate in positions),
+        warnings=candidate.warnings,
+        source=candidate.source,
+    )
+
+
 def _tabulate(
     baseline: Measurement, candidate: Measurement, level: int | None, estimate: Estimate
 ) -> Verification:
     """Every figure of the comparison, as yet with nothing against it."""
     throughput, tpot = _compare_single(baseline, candidate, estimate)
     machine = compare_speed(baseline, candidate).value / estimate.ratio
-    loads = _compare_loads(baseline, candidate, machine, estimate)
+    loads = _compare_loads(baseline, candidate, estimate)
     load = next((each for each in loads if each.concurrency == level), loads[-1] if loads else None)
     pair = pair_rounds(baseline, candidate, 1)
     kinds = compare_kinds(*pair, baseline.kinds) if pair and baseline.kinds else {}
@@ -265,15 +280,12 @@ def _tabulate(
     if from_traffic:
         figures[1] += " on live traffic"
     warnings = {each.reason: each for each in baseline.warnings + candidate.warnings}
-    result = Verification(
-        "pass",
-        Finding(Reason.APPLIED, ", ".join(figures)),
-        baseline=baseline.runs,
-        candidate=candidate.runs,
+    result = replace(
+        _describe_alone(candidate, ", ".join(figures)),
+        baseline=SideSummary(baseline.runs),
         throughput_gain=round(throughput.value - 1, 4),
         tpot_drop=round(1 - tpot.value, 4),
         load_throughput_gain=load.throughput_gain if load else None,
-        acceptance=candidate.acceptance,
         warnings=(
             *warnings.values(),
             *_warn_of_machine(estimate, machine),
@@ -281,8 +293,8 @@ def _tabulate(
             *_warn_of_cache(baseline, candidate),
         ),
         load_throughput_gain_interval=load.interval if load else None,
-        loads=loads,
-        gain_per_kind=tuple(KindGain(k, round(each / machine - 1, 4)) for k, each in kinds.items()),
+        gain_per_concurrency={str(each.concurrency): each.throughput_gain for each in loads},
+        gain_per_kind={kind: round(each / machine - 1, 4) for kind, each in kinds.items()},
         agreement=measure_agreement(baseline.answers, candidate.answers),
         throughput_gain_ceiling=estimate.ceiling and round(estimate.ceiling - 1, 4),
         machine_change=round(machine - 1, 4) if estimate.error else None,
@@ -319,7 +331,7 @@ def _warn_of_cache(baseline: Measurement, candidate: Measurement) -> tuple[Findi
     return (Finding(Reason.CACHE_HITS_LOST, message, hint),)
 
 
-def _warn_of_doubt(loads: tuple[LoadGain, ...]) -> tuple[Finding, ...]:
+def _warn_of_doubt(loads: tuple[_LoadGain, ...]) -> tuple[Finding, ...]:
     return tuple(
         Finding(
             Reason.UNSTEADY,
@@ -332,12 +344,15 @@ def _warn_of_doubt(loads: tuple[LoadGain, ...]) -> tuple[Finding, ...]:
     )
 
 
-def _warn_of_slowdown(result: Verification) -> tuple[Finding, ...]:
+def _warn_of_slowdown(
+    baseline: Measurement, candidate: Measurement, estimate: Estimate
+) -> tuple[Finding, ...]:
+    result = _tabulate(baseline, candidate, None, estimate)
     gain, interval = result.throughput_gain or 0.0, result.throughput_gain_interval
-    single = LoadGain(1, gain, interval, interval is None or interval.high < 0)
+    single = _LoadGain(1, gain, interval, interval is None or interval.high < 0)
     falls = [
         f"{-each.throughput_gain:.0%} at concurrency {each.concurrency}"
-        for each in (single, *result.loads)
+        for each in (single, *_compare_loads(baseline, candidate, estimate))
         if each.regressed and each.throughput_gain < -SMALL_FALL
     ]
     if not falls:

@@ -24,6 +24,7 @@ from jetspec.core.verdict.comparison import (
     is_comparable,
 )
 from jetspec.core.verdict.measurement import Measurement
+from jetspec.core.verdict.speedup import request_speedup, served_speedup
 from jetspec.core.verdict.statistics import Ratio, average
 
 CONFIDENCE = 0.95
@@ -90,17 +91,14 @@ def find_ceiling(plain: Measurement, speculating: Measurement) -> float | None:
         return None
     if has_traffic(plain, speculating):
         # The gain is for the requests that came after, which may be longer or shorter.
-        return speculating.prefill_fraction + (1 - speculating.prefill_fraction) * tokens
-    return 1 / (plain.prefill_fraction + (1 - plain.prefill_fraction) / tokens)
+        return served_speedup(tokens, speculating.prefill_fraction)
+    return request_speedup(tokens, plain.prefill_fraction)
 
 
 def count_tokens_per_step(measurement: Measurement) -> float | None:
     """Every inexactness here counts too few steps, so the figure is never too low."""
     if counts := measurement.acceptance:
-        # Each request's first token comes from its prefill.
-        decoded = counts.generated_tokens - counts.requests
-        steps = max(decoded - counts.accepted_tokens, counts.drafts)
-        return max(decoded / steps, 1.0) if steps > 0 else None
+        return counts.tokens_per_step if counts.steps else None
     # With no counters: vLLM streams a chunk a step. A proxy may send one a token, though.
     samples = [s for each in measurement.get_rounds(1) for s in each if s.chunks > 1]
     decoded, steps = sum(s.tokens - 1 for s in samples), sum(s.chunks - 1 for s in samples)

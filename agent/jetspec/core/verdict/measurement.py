@@ -1,18 +1,17 @@
-"""What a benchmark brings back, and what is concluded from two of them."""
+"""What a benchmark of one command brings back."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from jetspec.core.usage import Usage
 from jetspec.reasons import Finding
-from jetspec.tuning import Tuning
 
 Flaw = Literal[
     "empty", "stutter", "garbled", "tool", "leak", "format",
     "loop", "jumbled", "salad", "no_call", "short",
 ]  # fmt: skip
 ProbeKind = Literal["easy", "plain", "long", "cached", "tool", "json", "image", "adapter"]
-Source = Literal["benchmark", "traffic"]
+TimedBy = Literal["benchmark", "traffic"]
 
 
 @dataclass(frozen=True)
@@ -27,22 +26,6 @@ class RunSummary:
     itl_ms_p50: float
     itl_ms_p99: float
     e2e_latency_ms_p50: float
-
-
-@dataclass(frozen=True)
-class Acceptance:
-    """The rise of the server's counters over the requests measured at concurrency 1."""
-
-    drafts: int
-    draft_tokens: int
-    accepted_tokens: int
-    accepted_per_position: tuple[int, ...]
-    generated_tokens: int
-    requests: int
-
-    @property
-    def rate(self) -> float:
-        return self.accepted_tokens / self.draft_tokens if self.draft_tokens else 0.0
 
 
 @dataclass(frozen=True)
@@ -96,7 +79,9 @@ class Measurement:
     """Concurrency 1 first."""
 
     seconds: float = 0.0
-    acceptance: Acceptance | None = None
+    acceptance: Usage | None = None
+    """The rise of the counters over the timed requests; None if the server does not draft."""
+
     prefill_fraction: float = 0.0
     """Time to first token as a share of all request time, at concurrency 1."""
 
@@ -114,7 +99,7 @@ class Measurement:
     """All that were sent: warm-up, probes and discarded ones too."""
 
     warnings: tuple[Finding, ...] = ()
-    source: Source = "benchmark"
+    source: TimedBy = "benchmark"
     """With "traffic", the first run is of the clients' requests, and has no rounds."""
 
     slices: tuple[Usage, ...] = ()
@@ -132,74 +117,3 @@ class Measurement:
 
     def get_rounds(self, concurrency: int) -> tuple[Round, ...]:
         return next((each.rounds for each in self.levels if each.concurrency == concurrency), ())
-
-
-@dataclass(frozen=True)
-class Interval:
-    """A 95% confidence interval."""
-
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class KindGain:
-    kind: str
-    throughput_gain: float
-
-
-@dataclass(frozen=True)
-class LoadGain:
-    concurrency: int
-    throughput_gain: float
-    interval: Interval | None = None
-    regressed: bool = False
-
-
-@dataclass(frozen=True)
-class IncumbentGain:
-    """The candidate beside the speculating command that ran before it."""
-
-    tuning: Tuning
-    throughput_tok_s: float
-    throughput_gain: float
-
-
-@dataclass(frozen=True)
-class Verification:
-    verdict: Literal["pass", "marginal", "fail"]
-    finding: Finding
-    """Passed, Marginal, NoGain, LoadRegression, BadOutput, Inconclusive or Applied."""
-
-    baseline: tuple[RunSummary, ...] = ()
-    candidate: tuple[RunSummary, ...] = ()
-    throughput_gain: float | None = None
-    tpot_drop: float | None = None
-    load_throughput_gain: float | None = None
-    acceptance: Acceptance | None = None
-    single_stream_passed: bool = False
-    """Concurrency 1 alone met both thresholds."""
-
-    warnings: tuple[Finding, ...] = ()
-    throughput_gain_interval: Interval | None = None
-    tpot_drop_interval: Interval | None = None
-    load_throughput_gain_interval: Interval | None = None
-    close: bool = False
-    """The intervals allow another verdict, so the estimate decided."""
-
-    loads: tuple[LoadGain, ...] = ()
-    """Every level above concurrency 1."""
-
-    gain_per_kind: tuple[KindGain, ...] = ()
-    agreement: float | None = None
-    """The share of prompts answered at concurrency 1 exactly as the baseline answered them."""
-
-    throughput_gain_ceiling: float | None = None
-    """The most that the tokens a step yielded could have gained."""
-
-    machine_change: float | None = None
-    """How much faster the machine itself was for the candidate. The gains are net of this, and
-    `baseline` and `candidate` are as measured. None: it was steady."""
-
-    incumbent: IncumbentGain | None = None
-    source: Source = "benchmark"

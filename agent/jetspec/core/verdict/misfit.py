@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jetspec.core.verdict.measurement import Verification
+from jetspec.core.verdict.result import Verification
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import loads_weights
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jetspec.core.usage import Usage, add_usage
-from jetspec.core.verdict.measurement import Verification
+from jetspec.core.verdict.result import Verification
 from jetspec.core.verdict.slices import count_yield
+from jetspec.core.verdict.speedup import decoding_speedup, infer_step_cost
 
 LEAST_REQUESTS = 20
 LEAST_LOSS = 0.02
@@ -35,19 +36,12 @@ def find_draft_cost(proof: Verification, prefill_fraction: float) -> DraftCost |
     counts, gain, interval = proof.acceptance, proof.throughput_gain, proof.throughput_gain_interval
     if counts is None or not counts.draft_tokens or gain is None:
         return None
-    trial = Usage(
-        requests=counts.requests,
-        tokens=counts.generated_tokens,
-        drafts=counts.drafts,
-        draft_tokens=counts.draft_tokens,
-        accepted=counts.accepted_tokens,
-    )
-    if not trial.steps or prefill_fraction >= min(1 + gain, 1):
+    if not counts.steps or prefill_fraction >= min(1 + gain, 1):
         return None
 
     def find_cost(ratio: float) -> float:
-        decoding = (ratio - prefill_fraction) / (1 - prefill_fraction)
-        return max(trial.tokens_per_step / decoding - 1, 0.0) / trial.drafted_per_step
+        step = infer_step_cost(counts.tokens_per_step, ratio, prefill_fraction / ratio)
+        return max(step - 1, 0.0) / counts.drafted_per_step
 
     best = min(1 + interval.high, (1 + gain) * MOST_DOUBT) if interval else (1 + gain) * MOST_DOUBT
     return DraftCost(find_cost(1 + gain), find_cost(best))
@@ -59,7 +53,7 @@ def find_break_even(usage: Usage, cost: float) -> float:
 
 def estimate_gain(usage: Usage, cost: float) -> float:
     """In decoding speed, over no speculation."""
-    return usage.tokens_per_step / find_break_even(usage, cost) - 1
+    return decoding_speedup(usage.tokens_per_step, find_break_even(usage, cost)) - 1
 
 
 def find_regression(slices: Sequence[Usage], cost: DraftCost, span: float) -> Usage | None:
@@ -77,7 +71,8 @@ def find_regression(slices: Sequence[Usage], cost: DraftCost, span: float) -> Us
     total, size = add_usage(recent), len(recent) // PARTS
     if estimate_gain(total, cost.least) >= -LEAST_LOSS:
         return None
-    at_best = count_yield(recent).bound(CONFIDENCE)[1] / find_break_even(total, cost.least) - 1
+    most_tokens = count_yield(recent).bound(CONFIDENCE)[1]
+    at_best = decoding_speedup(most_tokens, find_break_even(total, cost.least)) - 1
     ends = (add_usage(recent[:size]), add_usage(recent[-size:]))
     lasted = all(estimate_gain(each, cost.likely) < 0 for each in ends)
     return total if lasted and at_best < -LEAST_LOSS else None

@@ -14,6 +14,7 @@ from operator import mul
 from typing import NamedTuple
 
 from jetspec.core.usage import Usage, add_usage
+from jetspec.core.verdict.speedup import served_speedup
 from jetspec.core.verdict.statistics import (
     Ratio,
     Variance,
@@ -88,10 +89,9 @@ def compare_requests(before: Slices, after: Slices) -> Ratio | None:
     decoding = compare_decoding(before, after)
     if decoding is None:
         return None
-    prefill, fraction = compare_first_tokens(before, after), find_waiting_share(after)
-    decoding_part = (1 - fraction) * decoding.value
-    ratio = fraction * (prefill.value if prefill else 1.0) + decoding_part
-    return Ratio(ratio, decoding.error * decoding_part / ratio, decoding.degrees)
+    prefill, fraction = compare_first_tokens(before, after), add_usage(after).prefill_fraction
+    ratio = served_speedup(decoding.value, fraction, prefill.value if prefill else 1.0)
+    return Ratio(ratio, decoding.error * (1 - fraction) * decoding.value / ratio, decoding.degrees)
 
 
 def count_yield(slices: Sequence[Usage]) -> Ratio:
@@ -104,13 +104,6 @@ def count_yield(slices: Sequence[Usage]) -> Ratio:
         return Ratio(mean, ASSUMED_NOISE)
     squares = sum((each.decoded - mean * each.steps) ** 2 for each in slices)
     return Ratio(mean, math.sqrt(squares * count / (count - 1)) / total.decoded, count - 1)
-
-
-def find_waiting_share(slices: Sequence[Usage]) -> float:
-    """Time to first token, as a share of all request time."""
-    total = add_usage(slices)
-    waiting = max(total.prefill_seconds, 0.0)
-    return waiting / (waiting + total.decode_seconds) if total.decode_seconds > 0 else 0.0
 
 
 @lru_cache(maxsize=16)
