@@ -19,7 +19,8 @@ from jetspec.daemon.config_reader import ConfigReader, LoadedConfig
 from jetspec.daemon.state_file import StateFile, open_store
 from jetspec.host.history import read_records
 from jetspec.host.locations import find_locations
-from jetspec.host.store import FORMAT_VERSION, Store
+from jetspec.host.migrations import FORMAT_VERSION
+from jetspec.host.store import Store
 from jetspec.host.systemd.dropins import read_record
 from jetspec.report.document import RunRecord
 
@@ -31,7 +32,7 @@ NEVER_READ = re.compile(r"/loads/\d+/(interval|regressed)$")
 
 def list_losses(old, new, path=""):
     """Where `new` lacks or alters something in `old`. It may add keys."""
-    if path.endswith("/acceptance") and old:
+    if path.endswith("/acceptance") and isinstance(old, dict):
         new = Usage(*new)._asdict()
     elif path.endswith("_interval") and isinstance(old, dict):
         new = Interval(*new)._asdict()
@@ -69,7 +70,7 @@ def load_and_save(folder, tmp_path):
     shutil.copy(folder / "state.json", tmp_path)
     store = open_store(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
     store.save(store.load())
-    return read_data(folder / "state.json"), restore_verdicts(read_data(store.path))
+    return read_data(folder / "state.json"), read_data(store.path)
 
 
 def restore_verdicts(value):
@@ -93,7 +94,15 @@ def restore_verdicts(value):
 
 
 def test_a_state_of_format_2_is_loaded_whole(tmp_path):
-    assert list_losses(*load_and_save(FORMATS[1], tmp_path)) == []
+    old, new = load_and_save(FORMATS[1], tmp_path)
+    new = restore_verdicts(new)
+    assert [entry.pop("verdict") for entry in old["ledger"]] == [None] * len(new["ledger"])
+    assert list_losses(old.pop("activity"), new["activity"] | new["activity"]["trial"]) == []
+    assert list_losses(old, new) == []
+
+
+def test_a_state_of_format_3_is_loaded_whole(tmp_path):
+    assert list_losses(*load_and_save(FORMATS[2], tmp_path)) == []
 
 
 def test_a_state_of_format_1_has_all_its_facts_in_the_ledger(tmp_path):
@@ -101,13 +110,14 @@ def test_a_state_of_format_1_has_all_its_facts_in_the_ledger(tmp_path):
         return {key: value for key, value in record.items() if key not in keys}
 
     def list_lost(attempt, verdict):
-        assert verdict["conditions"] == {"format_1": attempt["context"]}
+        assert verdict["conditions"] == {"command": f"format 1: {attempt['context']}"}
         return list_losses(omit(attempt, "context", "timeouts"), verdict)
 
     old, new = load_and_save(FORMATS[0], tmp_path)
+    new = restore_verdicts(new)
     reshaped = ("kept", "baseline", "remembered", "run", "trial", "move", "steady")
     assert list_losses(omit(old, *reshaped, "displaced", "stranded", "blamed"), new) == []
-    assert list_losses({**old["trial"], "intent": old["move"]}, new["activity"]) == []
+    assert list_losses({"trial": old["trial"], "intent": old["move"]}, new["activity"]) == []
     assert list_losses(omit(old["run"], "key", "identity", "attempts"), new["run"]) == []
     assert list_lost(old["kept"]["proof"], new["kept"]["proof"]) == []
     baseline, *entries = new["ledger"]
@@ -115,8 +125,9 @@ def test_a_state_of_format_1_has_all_its_facts_in_the_ledger(tmp_path):
     assert len(entries) == len(old["remembered"]) > 1
     for attempt in old["remembered"]:
         [entry] = [each for each in entries if each["at_unix"] == attempt["at_unix"]]
-        if attempt["verification"]:
-            assert list_lost(attempt, entry["verdict"]) == []
+        if result := attempt["verification"]:
+            assert list_losses(result["candidate"], entry["measurement"]["runs"]) == []
+            assert entry["problem"] == (attempt["finding"] if result["verdict"] == "fail" else None)
         else:
             assert entry["problem"] == attempt["finding"]
             assert list_losses(attempt["failure"], entry["failure"]) == []
@@ -131,8 +142,9 @@ def test_the_agent_takes_up_the_state_and_the_drop_in_agrees(folder, tmp_path):
     assert state.trial and state.ledger and state.kept.proof.verification.verdict == "pass"
 
     record = read_record(folder / "kept.conf")
-    assert record.kept == replace(state.kept, proof=None, written=False)
+    assert (record.kept.tuning, record.kept.fallbacks) == (state.kept.tuning, state.kept.fallbacks)
     assert record.kept.fallbacks and record.kept.conditions
+    assert record.kept.conditions == state.kept.conditions or folder.name == "1"
     # The token in the drop-in's own script is how a running process is known to be this command.
     text = (folder / "kept.conf").read_text()
     assert f"kept {record.stamp.token}" in text

@@ -6,10 +6,10 @@ Each file in 1/states is what that release's core saved in the virtual world of 
 from dataclasses import replace
 from pathlib import Path
 
-from jetspec.core.ledger.conditions import FORMAT_1
 from jetspec.core.summary import find_proof
 from jetspec.daemon.state_file import open_store
 from jetspec.host.locations import find_locations
+from jetspec.host.migrations import name_conditions
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -35,15 +35,20 @@ def upgrade(name, fates=None, **tables):
     driver = Driver(world, **tables)
     driver.agents, driver.saved = 10, state
     driver.oracle.trust(world.process.tuning)
-    driver.start_agent()
+    restart_agent(driver)
     return driver
+
+
+def restart_agent(driver):
+    driver.saved = name_conditions(driver.saved, driver.observe())
+    driver.start_agent()
 
 
 def test_a_kept_command_keeps_its_run_and_its_proof():
     driver = upgrade("kept", speculation=EAGLE, memory=SHARE)
     assert (settle(driver), driver.state.run.id) == (Reason.PASSED, 1)
     assert find_proof(driver.state, driver.observe()).gain == 0.6
-    assert FORMAT_1 not in driver.world.kept[0].conditions
+    assert driver.world.kept[0].conditions["command"] == driver.world.describe().fingerprint
     driver.edit(speculation=EAGLE, memory=SHARE, service={"max_restarts": 5})
     assert (settle(driver), list_restarts(driver), driver.measured) == (Reason.PASSED, [], [])
 
@@ -78,6 +83,7 @@ def test_rejections_are_remembered_for_this_file_and_for_another():
     driver = upgrade("rejected", speculation=EAGLE)
     assert (settle(driver), driver.state.run.id) == (Reason.NO_GAIN, 2)
     driver.edit(speculation=NGRAM, workload={"output_tokens": 256})
+    restart_agent(driver)
     assert settle(driver) is Reason.START_TIMEOUT
     driver.edit(speculation=EAGLE)
     assert (settle(driver), list_restarts(driver), driver.measured) == (Reason.NO_GAIN, [], [])

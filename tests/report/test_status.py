@@ -13,6 +13,7 @@ from jetspec.core.ledger.conditions import RUN, Change
 from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.loop import Decision
 from jetspec.core.state.model import (
+    Activity,
     Health,
     Identity,
     Kept,
@@ -186,7 +187,7 @@ def test_the_longest_inputs_keep_it_under_32_kib(publish, tmp_path, letter):
         state = make_state(config, result, model=text, version=text)
         run = replace(state.run, changes=tuple(Change(name, text, text) for name in RUN))
         trial = Trial(state.kept.proof.candidate, "agent", 0)
-        state = replace(state, unit="u" * 255, run=run, activity=trial)
+        state = replace(state, unit="u" * 255, run=run, activity=Activity("trial", trial=trial))
         summary = Summary("measuring", 0, findings[1])
         status = publish(state, obs, summary, (text, 1, 2), findings)
         assert (tmp_path / "status.json").stat().st_size < 32 << 10

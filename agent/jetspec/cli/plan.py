@@ -33,6 +33,7 @@ from jetspec.daemon.observer import Observer
 from jetspec.daemon.state_file import open_store
 from jetspec.host.files import read_text
 from jetspec.host.locations import Locations
+from jetspec.host.migrations import name_conditions
 from jetspec.host.models.check import check_models
 from jetspec.host.service import UnitReading
 from jetspec.host.store import Corrupt, TooNew
@@ -68,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     state, warnings = _load_state(args.locations)
     obs, reading = _look(args.locations, args.file or args.locations.config)
-    state = track_world(state, obs)
+    state = track_world(name_conditions(state, obs), obs)
     forecast = forecast_run(state, obs)
     # The served model's config and card can show drafts that its name did not.
     while isinstance(forecast, CheckModels):

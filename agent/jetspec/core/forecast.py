@@ -15,9 +15,12 @@ from jetspec.core.run.window import check_window, estimate_trial
 from jetspec.core.state.effects import CheckModels
 from jetspec.core.state.model import Outcome, Running, State
 from jetspec.core.state.observation import Observation
-from jetspec.core.unit import activity
+from jetspec.core.unit.activity import (
+    end_trial,
+    find_kept,
+    find_running,
+)
 from jetspec.core.unit.kept import review_kept
-from jetspec.core.unit.position import find_kept, find_running
 from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 
@@ -85,7 +88,7 @@ def _clear_the_way(state: State, obs: Observation, running: Tuning) -> Situation
     if not state.live.health.answering:
         # What is free while vLLM is down says nothing of its headroom.
         obs = replace(obs, device=replace(obs.device, memory_available_gib=None))
-    state = replace(activity.end_trial(state), running=Running(obs.unit.invocation, running))
+    state = replace(end_trial(state), running=Running(obs.unit.invocation, running))
     return describe_situation(replace(open_run(state, obs), live=state.live), obs)
 
 

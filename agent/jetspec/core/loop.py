@@ -29,15 +29,22 @@ from jetspec.core.run.trial import advance_trial, request_measurement, resume_tr
 from jetspec.core.run.untried import hold_after_upgrade
 from jetspec.core.run.window import check_window, estimate_start, estimate_trial
 from jetspec.core.state.effects import CheckModels, Effect, Measure, SendProbe, Work
-from jetspec.core.state.model import Outcome, State, update_run
+from jetspec.core.state.model import Outcome, State, Trial, update_live, update_run
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, publish_verdicts
-from jetspec.core.unit import activity, hooks
+from jetspec.core.unit import hooks
+from jetspec.core.unit.activity import (
+    find_kept,
+    find_running,
+    is_away,
+    is_serving,
+    runs_kept,
+    transition,
+)
 from jetspec.core.unit.condition import find_condition
 from jetspec.core.unit.converger import clear_orphans, converge
 from jetspec.core.unit.drain import begin_drain, is_busy, is_drained, may_cut_requests, stop_drain
 from jetspec.core.unit.kept import restore_kept, review_kept, set_kept
-from jetspec.core.unit.position import find_kept, find_running, is_away, is_serving, runs_kept
 from jetspec.core.unit.probing import request_probe
 from jetspec.core.unit.tracking import track_arrival, track_world
 from jetspec.core.unit.watch import watch_kept
@@ -71,14 +78,14 @@ class Decision:
 
 def decide(state: State, obs: Observation) -> Decision:
     if obs.unit.claimed_by:
-        state = activity.come_to_rest(track_world(state, obs))
+        state = transition(track_world(state, obs), "rest")
         return Decision(state, hooks.conclude_outage(state, obs))
     if obs.reinstalled or (obs.unit.orphaned and obs.unit.kept):
         state = restore_kept(state, obs)
     if obs.unit.orphaned:
         # A unit that systemd could not load for our file's sake is owed its start.
         owed = obs.unit.state == "missing" and state.is_resting
-        return Decision(activity.leave(state) if owed else state, clear_orphans(obs.unit))
+        return Decision(transition(state, "leave") if owed else state, clear_orphans(obs.unit))
     state = resume_trial(review_kept(track_world(state, obs), obs), obs)
     state = advance_trial(obey_operator(state, obs), obs)
     state = review_kept(track_arrival(state, obs), obs)
@@ -159,7 +166,7 @@ def _end_run(state: State, obs: Observation, outcome: Outcome) -> Decision:
         seconds = estimate_start(state.start_seconds)
         if closed := check_window(obs.config.service, obs.minute_of_day, seconds):
             return Decision(state, waiting=closed)
-        state = activity.leave(state)
+        state = transition(state, "leave")
     # A refusal that stands is not written again for each small change in its figures.
     if before is None or before.finding.reason is not outcome.finding.reason:
         state = close_run(state, obs, outcome)
@@ -190,7 +197,7 @@ def _begin_when_allowed(state: State, obs: Observation, candidate: Candidate) ->
             return Decision(close_run(state, obs, outcome))
         return Decision(stop_drain(state), waiting=closed)
     if switched_off and not in_place:
-        return Decision(activity.leave(state))
+        return Decision(transition(state, "leave"))
     if waiting := _await_turn(state, obs):
         return waiting
     if not in_place and (waiting := _await_hook(state, obs, candidate)):
@@ -198,7 +205,8 @@ def _begin_when_allowed(state: State, obs: Observation, candidate: Candidate) ->
     if not in_place:
         state = begin_drain(state, obs.now)
     if in_place or _may_restart(state, obs):
-        return Decision(activity.begin_trial(state, candidate, obs.agent, obs.now))
+        state = transition(state, "begin_trial", trial=Trial(candidate, obs.agent, obs.now))
+        return Decision(update_live(state, drain_since=None))
     # A hook may stop the clients, so each "yes" is given a whole drain.
     draining = hooks.has_hooks(obs) and obs.now - obs.hook.since < obs.config.service.drain_timeout
     if is_busy(state, obs):

@@ -12,11 +12,11 @@ from jetspec.core.run.regression import find_regression
 from jetspec.core.run.situation import Situation, describe_situation
 from jetspec.core.run.untried import warn_of_untried
 from jetspec.core.state.effects import CheckModels, Fetch, Measure
-from jetspec.core.state.model import NEVER, Down, State
+from jetspec.core.state.model import NEVER, State
 from jetspec.core.state.observation import Observation, UnitView, read_conditions
+from jetspec.core.unit.activity import find_kept, find_running, is_serving, runs_kept
 from jetspec.core.unit.condition import find_condition
 from jetspec.core.unit.drain import is_drain_futile
-from jetspec.core.unit.position import find_kept, find_running, is_serving, runs_kept
 from jetspec.core.unit.watch import CRASH_LOOP
 from jetspec.reasons import Finding, Reason
 
@@ -152,7 +152,7 @@ def _describe_motion(decision: Decision, obs: Observation) -> Summary | None:
             return Summary("measuring", 0, Finding(Reason.MEASURING, f"Measuring {name}."))
         return Summary("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
     arrived = runs_kept(state, obs) and is_serving(state, obs.unit)
-    if state.is_resting or isinstance(state.activity, Down) or decision.hold or arrived:
+    if state.is_resting or state.is_down or decision.hold or arrived:
         return None
     if runs_kept(state, obs) and state.live.health.condition in ("asleep", "foreign"):
         return None
@@ -183,7 +183,7 @@ def _describe_outage(decision: Decision, obs: Observation) -> Summary | None:
         message = f"Another program answers at vLLM's address: {state.live.health.detail}."
         hint = "See which has the port with `ss -ltnp`, or correct service.url."
         return Summary(phase, 2, Finding(Reason.NOT_SERVING, message, hint))
-    if isinstance(state.activity, Down):
+    if state.activity.finding:
         return Summary(phase, 2, state.activity.finding)
     if condition == "stopped":
         message = f"{unit.name} is stopped, and jetspec leaves it so."

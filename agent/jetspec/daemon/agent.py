@@ -20,8 +20,7 @@ from jetspec.core.state.effects import (
 from jetspec.core.state.model import Live
 from jetspec.core.state.observation import Observation
 from jetspec.core.summary import Summary, summarize_decision
-from jetspec.core.unit.activity import come_to_rest
-from jetspec.core.unit.position import runs_kept
+from jetspec.core.unit.activity import runs_kept, transition
 from jetspec.core.unit.probing import find_pause
 from jetspec.core.unit.tracking import note_clean_stop
 from jetspec.daemon.config_reader import ConfigReader
@@ -34,6 +33,7 @@ from jetspec.daemon.state_file import StateFile, explain_storage
 from jetspec.daemon.unit_cache import UnitCache
 from jetspec.daemon.worker import WorkContext, Worker
 from jetspec.host.locations import Locations
+from jetspec.host.migrations import name_conditions
 from jetspec.host.requests import Requests
 from jetspec.host.service import HookSettings, Service
 from jetspec.host.systemd.manager import SystemdError
@@ -58,6 +58,7 @@ class Agent:
         )
         self._neighbours = Neighbours(locations)
         self._state = self._state_file.load()
+        self._migrated = False
         self._reinstalled = self._requests.is_reinstalled()
         self._last: tuple[Decision, Observation] | None = None
         self._blocker: Finding | None = None
@@ -90,6 +91,8 @@ class Agent:
             work_is_busy=self._worker.busy,
             done=self._worker.take_result(),
         )
+        if obs.has_config and not self._migrated:
+            self._state, self._migrated = name_conditions(self._state, obs), True
         decision, obs = self._decide_durably(obs)
         self._state, self._last = decision.state, (decision, obs)
         self._service.save_notes(self._describe_hooks(obs, endpoint.url))
@@ -136,7 +139,7 @@ class Agent:
             if not state.is_resting and not runs_kept(state, obs):
                 # What we last saw is being replaced, so the status must not say that it serves.
                 state = replace(state, running=None, live=Live())
-            at_rest = Decision(come_to_rest(state))
+            at_rest = Decision(transition(state, "rest"))
             self._publish(
                 at_rest, replace(obs, now_unix=time.time()), Summary("stopped", 1, _STOPPED)
             )

@@ -10,8 +10,8 @@ from jetspec.config.file import parse_config, read_api_key, read_bytes
 from jetspec.config.model import Config
 from jetspec.config.prompts import read_prompts
 from jetspec.core.rules.requests import find_clashing_field
-from jetspec.core.state.format1 import migrate_config
 from jetspec.host.locations import Locations
+from jetspec.host.migrations import migrate_config
 from jetspec.host.store import Corrupt, Store, TooNew
 from jetspec.reasons import Finding, Refusal
 from jetspec.tuning import digest

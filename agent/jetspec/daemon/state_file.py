@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from jetspec.core.state.format1 import migrate_state
 from jetspec.core.state.model import Live, Run, State
 from jetspec.host.files import check_room, describe_error
 from jetspec.host.history import find_last_run, save_record
 from jetspec.host.locations import Locations
+from jetspec.host.migrations import migrate_state
 from jetspec.host.store import Corrupt, Store, TooNew
 from jetspec.reasons import Finding, Reason
 from jetspec.report.records import build_record

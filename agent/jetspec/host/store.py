@@ -3,14 +3,12 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter
 
 from jetspec.host.files import write_file
-from jetspec.host.migrations import reshape_verdicts
-
-FORMAT_VERSION = 2
+from jetspec.host.migrations import FORMAT_VERSION, Json
 
 T = TypeVar("T")
 
@@ -28,10 +26,9 @@ class Store(Generic[T]):
         self,
         path: Path,
         kind: type[T],
+        migrate: Callable[[Json, int], Json] = lambda data, _: data,
         volatile: set[str] | None = None,
-        migrate: Callable[[Any], Any] | None = None,
     ) -> None:
-        """`migrate` turns the data of format 1 into today's, where they differ."""
         self.path = path
         self._adapter = TypeAdapter(kind)
         self._volatile, self._migrate = volatile, migrate
@@ -41,10 +38,8 @@ class Store(Generic[T]):
             document = json.loads(self.path.read_bytes())
             if document["version"] > FORMAT_VERSION:
                 raise TooNew(f"{self.path} has format version {document['version']}")
-            data = document["data"]
-            if document["version"] == 1 and self._migrate:
-                data = self._migrate(data)
-            return self._adapter.validate_json(json.dumps(reshape_verdicts(data)))
+            data = self._migrate(document["data"], document["version"])
+            return self._adapter.validate_json(json.dumps(data))
         except FileNotFoundError:
             return None
         except PermissionError:

@@ -8,9 +8,9 @@ from jetspec.core.run.regression import find_draft_cost
 from jetspec.core.state.model import Run, State
 from jetspec.core.state.observation import Observation
 from jetspec.core.summary import Summary, find_explanation, find_proof, list_warnings
+from jetspec.core.unit.activity import find_running
 from jetspec.core.unit.condition import find_condition
 from jetspec.core.unit.metering import add_up_tally
-from jetspec.core.unit.position import find_running
 from jetspec.core.verdict.payoff import estimate_gain
 from jetspec.core.verdict.result import SideSummary
 from jetspec.reasons import Finding, Reason

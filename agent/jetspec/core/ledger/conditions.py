@@ -13,9 +13,6 @@ Conditions = dict[str, Value]
 
 VERSION = "vllm_version"
 FIELDS = "workload.prompts.fields"
-FORMAT_1 = "format_1"
-"""The hash that stood for all the conditions in format 1. It matches nothing until it is named."""
-
 SERVER = ("model", VERSION)
 """Known only once vLLM answers. A unit can change them by pulling a new image."""
 
@@ -87,11 +84,7 @@ def omit(conditions: Conditions, names: Collection[str]) -> Conditions:
 
 
 def list_differences(stored: Conditions, present: Conditions) -> list[str]:
-    return [
-        name
-        for name, value in stored.items()
-        if name == FORMAT_1 or present.get(name, value) != value
-    ]
+    return [name for name, value in stored.items() if present.get(name, value) != value]
 
 
 def holds(stored: Conditions, present: Conditions, ignoring: Collection[str] = ()) -> bool:
@@ -102,11 +95,10 @@ def list_changes(stored: Conditions, present: Conditions) -> tuple[Change, ...]:
     return tuple(
         Change(name) if name in _HASHED else Change(name, stored[name], present[name])
         for name in list_differences(stored, present)
-        if name != FORMAT_1
     )
 
 
 def complete(stored: Conditions, present: Conditions, names: Collection[str]) -> Conditions:
     """A condition that was not known, or not yet defined, is taken to have been as it is now."""
     missing = [name for name in names if name not in stored and name in present]
-    return {**stored, **pick(present, missing)} if missing and FORMAT_1 not in stored else stored
+    return {**stored, **pick(present, missing)} if missing else stored

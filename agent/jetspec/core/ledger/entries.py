@@ -95,9 +95,6 @@ class Entry:
     while_kept: bool = False
     """It failed outside any trial, as the kept command."""
 
-    verdict: Verdict | None = None
-    """Format 1 stored a candidate's verdict, and only a summary of its measurement."""
-
     @property
     def tuning(self) -> Tuning:
         return self.candidate.tuning

@@ -10,7 +10,7 @@ from itertools import groupby, takewhile
 
 from jetspec.config.model import Verify
 from jetspec.core.drafts.options import name_method
-from jetspec.core.ledger.conditions import FIELDS, VERSION, Conditions, holds
+from jetspec.core.ledger.conditions import VERSION, Conditions, holds
 from jetspec.core.ledger.entries import Entry, Ledger, Verdict
 from jetspec.core.verdict.judge import (
     format_change,
@@ -46,10 +46,7 @@ class Evidence:
 
     def find_baseline(self, like: Tuning) -> Entry | None:
         """The latest baseline with this speculation, at any share, in the present power mode."""
-        latest = next(reversed(self._list_baselines(like, self.power_mode)), None)
-        # An earlier release sent the prompts bare, which was less work.
-        bare = latest and self.present.get(FIELDS) and not _get_measurement(latest).has_fields
-        return None if bare else latest
+        return next(reversed(self._list_baselines(like, self.power_mode)), None)
 
     def list_measured(self, tuning: Tuning) -> list[Entry]:
         """The full measurements of a command in the latest run that has any."""
@@ -79,7 +76,7 @@ class Evidence:
         if not entries:
             return None
         last = entries[-1]
-        if last.measurement is None or last.verdict:
+        if last.measurement is None:
             return self.restate(last)
         baselines = self._match_baselines(tuning, last)[-1:]
         before = baselines[0].measurement if baselines else None
@@ -95,21 +92,18 @@ class Evidence:
             if version == self.present.get(VERSION) or not entries:
                 continue
             last = entries[-1]
-            if last.problem or last.verdict or earlier._match_baselines(Tuning(), last):
+            if last.problem or earlier._match_baselines(Tuning(), last):
                 return earlier.judge(tuning)
         return None
 
     def restate(self, entry: Entry) -> Verdict:
-        """The verdict of an entry that needs no comparison: a failure, or one from format 1."""
-        if entry.verdict:
-            recalled = entry.run != self.run
-            return replace(entry.verdict, conditions=entry.conditions, recalled=recalled)
+        """Return the verdict of a failure, which needs no comparison."""
         assert entry.problem is not None
         return replace(self._describe([entry], [], entry.problem), failure=entry.failure)
 
     def _judge_entries(self, entries: list[Entry]) -> Verdict | None:
         last = entries[-1]
-        if last.problem or last.verdict:
+        if last.problem:
             return self.restate(last)
         own = [*takewhile(lambda entry: _is_repeat(entry, last), reversed(entries))][::-1]
         baselines = self._match_baselines(Tuning(), last)

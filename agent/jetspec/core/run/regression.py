@@ -6,7 +6,7 @@ from jetspec.core.run.window import check_window, estimate_start
 from jetspec.core.state.model import State
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import record_entry
-from jetspec.core.unit.position import runs_kept
+from jetspec.core.unit.activity import runs_kept
 from jetspec.core.verdict import payoff
 from jetspec.reasons import Finding, Reason
 

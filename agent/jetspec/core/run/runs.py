@@ -5,11 +5,15 @@ from dataclasses import replace
 from jetspec.core.ledger.conditions import RUN, SERVER, SHARE, Change, holds, list_changes, pick
 from jetspec.core.run.outcomes import end_early
 from jetspec.core.run.trial import fail_trial
-from jetspec.core.state.model import Down, Outcome, Run, State, update_live
+from jetspec.core.state.model import Outcome, Run, State, update_live
 from jetspec.core.state.observation import Observation, read_conditions
 from jetspec.core.state.recording import close_run
-from jetspec.core.unit import activity
-from jetspec.core.unit.position import find_kept, find_running
+from jetspec.core.unit.activity import (
+    end_trial,
+    find_kept,
+    find_running,
+    transition,
+)
 from jetspec.reasons import RETRY_HINT, Finding, Reason
 
 BURST_SECONDS = 300.0
@@ -31,7 +35,7 @@ def may_work(state: State, obs: Observation) -> bool:
 
 def obey_operator(state: State, obs: Observation) -> State:
     state = _obey_abort(open_run(_obey_release(state, obs), obs), obs)
-    return activity.end_trial(state) if obs.blocker or not may_work(state, obs) else state
+    return end_trial(state) if obs.blocker or not may_work(state, obs) else state
 
 
 def open_run(state: State, obs: Observation) -> State:
@@ -61,7 +65,7 @@ def open_run(state: State, obs: Observation) -> State:
         and pick(kept.conditions, SHARE) == pick(present, SHARE),
         inherited_restarts=0 if retried else _count_inherited(state, obs.now),
     )
-    state = replace(activity.end_trial(state), runs=run.id, run=run, reopen_for="")
+    state = replace(end_trial(state), runs=run.id, run=run, reopen_for="")
     return update_live(state, reports={}, fetched={}, drain_since=None)
 
 
@@ -69,7 +73,7 @@ def _count_inherited(state: State, now: float) -> int:
     """Otherwise each save of the file would bring a new allowance of restarts."""
     old = state.run
     kept_failed = bool(state.ledger) and state.ledger[-1].while_kept
-    if old is None or isinstance(state.activity, Down) or (kept_failed and old.outcome):
+    if old is None or state.is_down or (kept_failed and old.outcome):
         return 0
     unfinished = old.outcome is None or old.outcome.finding.reason is Reason.RESTART_LIMIT
     in_burst = unfinished and 0 <= now - old.started_at < BURST_SECONDS
@@ -97,4 +101,4 @@ def _obey_release(state: State, obs: Observation) -> State:
         state = close_run(state, obs, Outcome(released, False))
     if obs.release in ("", state.release_seen):
         return state
-    return activity.leave(replace(state, release_seen=obs.release))
+    return transition(replace(state, release_seen=obs.release), "leave")

@@ -14,7 +14,7 @@ from jetspec.core.state.effects import CheckModels, Fetch
 from jetspec.core.state.model import Identity, Kept, Outcome, Run, State
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import gather_evidence
-from jetspec.core.unit.position import find_running
+from jetspec.core.unit.activity import find_running
 from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 

@@ -10,13 +10,12 @@ from jetspec.core.facts import Failure, ServerFacts
 from jetspec.core.rules.runtimes import describe_runtime
 from jetspec.core.state.effects import Measure
 from jetspec.core.state.model import State, Trial, update_run
-from jetspec.core.state.observation import Observation
+from jetspec.core.state.observation import Observation, UnitView
 from jetspec.core.state.recording import gather_evidence, record_entry
-from jetspec.core.unit.activity import end_trial, update_trial
+from jetspec.core.unit.activity import end_trial, find_kept, find_running, update_trial
 from jetspec.core.unit.converger import has_given_up
 from jetspec.core.unit.hooks import allows_trial
 from jetspec.core.unit.metering import list_recent
-from jetspec.core.unit.position import find_kept, find_running
 from jetspec.core.unit.probing import MOST_MISSES, find_probe_timeout
 from jetspec.reasons import RETRY_HINT, Finding, Reason
 from jetspec.tuning import Tuning, count
@@ -50,8 +49,8 @@ def advance_trial(state: State, obs: Observation) -> State:
         return state
     if unit.state in ("stopped", "missing"):
         return end_trial(state)
-    trial = _bind(trial, find_running(state, unit), unit.invocation)
-    if not (trial.intent or trial.invocation or allows_trial(state, obs)):
+    trial = _bind(trial, state, unit)
+    if not (state.activity.intent or trial.invocation or allows_trial(state, obs)):
         return end_trial(state)  # A hook has been set since it began, and is yet to be asked.
     state = update_trial(state, trial)
     ending = unit.ending
@@ -76,7 +75,7 @@ def request_measurement(state: State, obs: Observation) -> Measure | None:
     like = trial.candidate.tuning if purpose == "apply" else Tuning()
     baseline = None if purpose == "baseline" else gather_evidence(state, obs).find_baseline(like)
     # Slices have no counts by position, which the search for a depth needs of speculation.
-    is_plain = trial.candidate.tuning.speculative is None and trial.intent is None
+    is_plain = trial.candidate.tuning.speculative is None and state.activity.intent is None
     seen = list_recent(state.live.traffic, SEEN_SECONDS)[-SEEN_SLICES:] if is_plain else ()
     return Measure(
         obs.unit.invocation,
@@ -99,17 +98,18 @@ def fail_trial(
     return record_entry(end_trial(state), obs, candidate, problem=finding, failure=failure)
 
 
-def _bind(trial: Trial, running: Tuning | None, invocation: str) -> Trial:
+def _bind(trial: Trial, state: State, unit: UnitView) -> Trial:
     """Tie the trial to a process, so that any other one means that it ended."""
     if trial.invocation:
         return trial
-    if trial.intent:
-        return replace(trial, invocation=trial.intent.invocation)
-    return replace(trial, invocation=invocation) if running == trial.candidate.tuning else trial
+    if state.activity.intent:
+        return replace(trial, invocation=state.activity.intent.invocation)
+    in_place = find_running(state, unit) == trial.candidate.tuning
+    return replace(trial, invocation=unit.invocation) if in_place else trial
 
 
 def _check_start(state: State, obs: Observation, trial: Trial) -> Finding | None:
-    if has_given_up(trial.intent, obs):
+    if has_given_up(state.activity.intent, obs):
         return Finding(
             Reason.NOT_APPLIED,
             "systemd did not start the unit",

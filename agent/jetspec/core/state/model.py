@@ -105,57 +105,33 @@ class Intent:
 
 
 @dataclass(frozen=True)
-class Resting:
-    """jetspec owes the unit nothing."""
-
-    kind: Literal["resting"] = "resting"
-    intent: None = None
-
-
-@dataclass(frozen=True)
 class Trial:
-    """A candidate is being started or measured."""
+    """A candidate that is being started or measured."""
 
     candidate: Candidate
     agent: str
     """The agent process that began it; empty once the device has rebooted since."""
 
     started_at: float
-    intent: Intent | None = None
     invocation: str | None = None
     problem: Finding | None = None
     """Why its benchmark ended with no figures."""
 
     problem_at: float = 0.0
-    kind: Literal["trial"] = "trial"
+
+
+ActivityKind = Literal["resting", "trial", "away", "returning", "down"]
 
 
 @dataclass(frozen=True)
-class Away:
-    """The unit may run another command than the kept one. A trial or the way back is next."""
+class Activity:
+    """What jetspec is doing to the unit. `unit/activity.py` has the transitions."""
 
+    kind: ActivityKind = "resting"
     intent: Intent | None = None
-    kind: Literal["away"] = "away"
-
-
-@dataclass(frozen=True)
-class Returning:
-    """The unit has been restarted on the kept command, which does not serve yet."""
-
-    intent: Intent | None = None
-    kind: Literal["returning"] = "returning"
-
-
-@dataclass(frozen=True)
-class Down:
-    """Even the kept command does not serve, and it has no fallback."""
-
-    finding: Finding
-    intent: Intent | None = None
-    kind: Literal["down"] = "down"
-
-
-Activity = Resting | Trial | Away | Returning | Down
+    trial: Trial | None = None
+    finding: Finding | None = None
+    """Why the unit is down."""
 
 
 @dataclass(frozen=True)
@@ -266,7 +242,7 @@ class State:
     kept: Kept | None = None
     ledger: Ledger = ()
     run: Run | None = None
-    activity: Activity = field(default_factory=Resting)
+    activity: Activity = field(default_factory=Activity)
     survived_boot: bool = True
     """This boot has not been taken down by the kept command."""
 
@@ -286,11 +262,15 @@ class State:
 
     @property
     def trial(self) -> Trial | None:
-        return self.activity if isinstance(self.activity, Trial) else None
+        return self.activity.trial
 
     @property
     def is_resting(self) -> bool:
-        return isinstance(self.activity, Resting)
+        return self.activity.kind == "resting"
+
+    @property
+    def is_down(self) -> bool:
+        return self.activity.kind == "down"
 
 
 def update_live(state: State, **changes: Any) -> State:

@@ -18,9 +18,13 @@ from jetspec.core.state.effects import (
 )
 from jetspec.core.state.model import Intent, Kept, State, update_live
 from jetspec.core.state.observation import Observation, Stamp, UnitView
-from jetspec.core.unit import activity, hooks
+from jetspec.core.unit import hooks
+from jetspec.core.unit.activity import (
+    find_kept,
+    find_running,
+    transition,
+)
 from jetspec.core.unit.drain import begin_drain, is_drain_over, is_drained
-from jetspec.core.unit.position import find_kept, find_running
 from jetspec.core.unit.tracking import count_restart
 from jetspec.tuning import Tuning
 
@@ -96,12 +100,12 @@ def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | N
     if intent and intent.tuning == wanted and not was_undone(state, unit):
         if intent.issues < MOST_ISSUES and _is_overdue(intent, obs):
             again = replace(intent, at=obs.now, issues=intent.issues + 1)
-            return activity.note_restart(state, again), _restart(state, obs, wanted)
+            return transition(state, "restart", intent=again), _restart(state, obs, wanted)
         return state, None
     if (state.is_resting and not unit.runs_unproven) or find_running(state, unit) == wanted:
         return state, None
     if state.is_resting:
-        state = activity.leave(state)
+        state = transition(state, "leave")
     if state.trial is None:
         state = hooks.begin_delay(state, obs.now)
         if hooks.delays_going_back(state, obs):
@@ -110,7 +114,7 @@ def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | N
         if not (is_drained(state, obs) or is_drain_over(state, obs)):
             return state, None
     state = count_restart(update_live(hooks.end_delay(state), drain_since=None), obs.now)
-    state = activity.note_restart(state, Intent(wanted, unit.invocation, obs.now))
+    state = transition(state, "restart", intent=Intent(wanted, unit.invocation, obs.now))
     return state, _restart(state, obs, wanted)
 
 

@@ -2,7 +2,7 @@
 
 from jetspec.core.state.model import State, update_live
 from jetspec.core.state.observation import Observation
-from jetspec.core.unit.position import is_serving
+from jetspec.core.unit.activity import is_serving
 
 FRESH_PROBE_SECONDS = 3.0
 

@@ -8,9 +8,9 @@ Nothing about them is in the saved state.
 """
 
 from jetspec.core.state.effects import Announce, Conclude
-from jetspec.core.state.model import NEVER, Down, State, update_live
+from jetspec.core.state.model import NEVER, State, update_live
 from jetspec.core.state.observation import Observation
-from jetspec.core.unit.position import find_kept, find_running, is_serving
+from jetspec.core.unit.activity import find_kept, find_running, is_serving
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
@@ -69,7 +69,7 @@ def end_delay(state: State) -> State:
 def delays_going_back(state: State, obs: Observation) -> bool:
     hook = obs.hook
     # Starting a unit that has been given up on takes nothing from anyone.
-    if not has_hooks(obs) or isinstance(state.activity, Down) or hook.stage == "open":
+    if not has_hooks(obs) or state.is_down or hook.stage == "open":
         return False
     could_not_run = hook.why == "revert" and hook.refusal and hook.invocation == obs.unit.invocation
     return not could_not_run and _find_time_left(state, obs) > 0
@@ -92,7 +92,7 @@ def conclude_outage(state: State, obs: Observation) -> Conclude | None:
 def _is_outage_over(state: State, obs: Observation) -> bool:
     unit, health, intent = obs.unit, state.live.health, state.activity.intent
     answers = is_serving(state, unit) or health.condition in ("asleep", "foreign")
-    if isinstance(state.activity, Down):
+    if state.is_down:
         return True
     if state.is_resting:
         # The restart may have been that of `recover`, which leaves no intent.

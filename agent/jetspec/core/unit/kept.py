@@ -10,9 +10,14 @@ from dataclasses import replace
 from jetspec.core.state.model import Kept, Outcome, State, update_live
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, gather_evidence, publish_verdicts
-from jetspec.core.unit import activity
+from jetspec.core.unit.activity import (
+    end_trial,
+    find_kept,
+    find_running,
+    runs_kept,
+    transition,
+)
 from jetspec.core.unit.blame import add_blame
-from jetspec.core.unit.position import find_kept, find_running, runs_kept
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
@@ -36,7 +41,7 @@ def set_kept(state: State, obs: Observation, kept: Kept | None, restart: bool = 
     if find_kept(state, obs) == before:
         return state
     state = update_live(replace(state, survived_boot=True, boots_lost=0), deaths=())
-    return activity.leave(state) if restart and not runs_kept(state, obs) else state
+    return transition(state, "leave") if restart and not runs_kept(state, obs) else state
 
 
 def review_kept(state: State, obs: Observation) -> State:
@@ -65,7 +70,7 @@ def review_kept(state: State, obs: Observation) -> State:
         f"Someone removed the drop-in that kept {kept.tuning.describe()}.",
         "Run `jetspec retry` to put it back, or `jetspec release` to leave the unit alone.",
     )
-    return close_run(_let_go(activity.end_trial(state), obs), obs, Outcome(finding, False))
+    return close_run(_let_go(end_trial(state), obs), obs, Outcome(finding, False))
 
 
 def restore_kept(state: State, obs: Observation) -> State:
@@ -90,7 +95,7 @@ def _was_passed_over(state: State, obs: Observation, kept: Kept) -> bool:
 def _let_go(state: State, obs: Observation) -> State:
     intent = state.activity.intent
     if runs_kept(state, obs) and not (intent and not intent.invocation):
-        state = activity.come_to_rest(state)  # What runs is proven: leave it be.
+        state = transition(state, "rest")  # What runs is proven: leave it be.
     return set_kept(state, obs, None, restart=False)
 
 
@@ -113,6 +118,6 @@ def _fall_back(state: State, obs: Observation, kept: Kept) -> State:
     state = set_kept(state, obs, build_kept(kept.fallbacks, obs.deployment.own))
     state = add_blame(state, state.ledger[-1])
     if find_running(state, obs.unit) != find_kept(state, obs):
-        state = activity.forget_restart(state)
+        state = transition(state, "forget_restart")
     outcome = Outcome(replace(cause, message=message), False, verdict)
     return close_run(publish_verdicts(state, (verdict,)), obs, outcome)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from jetspec.core.state.model import State, Tally, Traffic, update_live
 from jetspec.core.state.observation import Observation
-from jetspec.core.unit.position import find_running, runs_kept
+from jetspec.core.unit.activity import find_running, runs_kept
 from jetspec.core.usage import Usage, add_usage
 from jetspec.tuning import digest
 

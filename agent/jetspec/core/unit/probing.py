@@ -2,7 +2,7 @@
 
 from jetspec.config.model import Verify
 from jetspec.core.state.effects import SendProbe
-from jetspec.core.state.model import Down, State
+from jetspec.core.state.model import State
 from jetspec.core.state.observation import Observation
 from jetspec.core.unit.drain import is_busy
 
@@ -73,4 +73,4 @@ def find_pause(state: State, obs: Observation, working: bool) -> float:
 
 
 def _is_moving(state: State) -> bool:
-    return not state.is_resting and not isinstance(state.activity, Down)
+    return not state.is_resting and not state.is_down

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from jetspec.core.ledger.conditions import CHOICE, MEASUREMENT, RUN, complete
+from jetspec.core.ledger.conditions import MEASUREMENT, RUN, complete
 from jetspec.core.state.effects import CheckModels, Fetch
-from jetspec.core.state.format1 import name_conditions
 from jetspec.core.state.model import (
-    Down,
     Health,
     Identity,
     Intent,
@@ -16,12 +14,19 @@ from jetspec.core.state.model import (
     update_run,
 )
 from jetspec.core.state.observation import Observation, read_conditions
-from jetspec.core.unit import activity
+from jetspec.core.unit.activity import (
+    find_kept,
+    find_running,
+    is_serving,
+    runs_kept,
+    transition,
+    update_activity,
+    update_trial,
+)
 from jetspec.core.unit.blame import note_failure, settle_blame
 from jetspec.core.unit.condition import add_probe
 from jetspec.core.unit.kept import set_kept
 from jetspec.core.unit.metering import save_tally, track_traffic
-from jetspec.core.unit.position import find_kept, find_running, is_serving, runs_kept
 from jetspec.core.unit.probing import find_probe_timeout
 from jetspec.tuning import Tuning, digest
 
@@ -36,7 +41,6 @@ def track_world(state: State, obs: Observation) -> State:
         _track_restart,
         _track_death,
         _track_running,
-        _track_format_1,
         _track_probe,
         _track_models,
         track_traffic,
@@ -62,16 +66,16 @@ def track_arrival(state: State, obs: Observation) -> State:
     if state.trial:
         return state
     if unit.state in ("stopped", "missing"):
-        return replace(activity.come_to_rest(state), down_since=None)
+        return replace(transition(state, "rest"), down_since=None)
     if not is_serving(state, unit):
         return state
-    if not (state.is_resting or runs_kept(state, obs) or isinstance(state.activity, Down)):
+    if not (state.is_resting or runs_kept(state, obs) or state.is_down):
         return state
     if unit.runs_unproven:
         return state  # A kill now would make `recover` undo it.
     if intent and intent.invocation is None and intent.tuning == find_kept(state, obs):
         return state  # This is still the process that is about to be replaced.
-    return _complete_conditions(settle_blame(activity.come_to_rest(state)), obs)
+    return _complete_conditions(settle_blame(transition(state, "rest")), obs)
 
 
 def _complete_conditions(state: State, obs: Observation) -> State:
@@ -86,9 +90,6 @@ def _complete_conditions(state: State, obs: Observation) -> State:
     )
     if state.run:
         state = update_run(state, conditions=complete(state.run.conditions, present, RUN))
-    if state.kept and state.kept.conditions:
-        whole = complete(state.kept.conditions, present, CHOICE)
-        state = set_kept(state, obs, replace(state.kept, conditions=whole))
     return replace(state, ledger=ledger)
 
 
@@ -124,8 +125,10 @@ def _track_boot(state: State, obs: Observation) -> State:
         return state
     at_risk = state.kept is not None and state.kept.tuning.speculative is not None
     lost = state.boots_lost + 1 if at_risk and not state.survived_boot and not state.trial else 0
+    if state.trial:  # `resume_trial` ends it, on seeing that no agent of this boot began it.
+        state = update_trial(state, replace(state.trial, agent=""))
     return replace(
-        activity.note_reboot(state),
+        transition(state, "forget_restart"),
         boot=obs.boot,
         boots_lost=lost,
         survived_boot=not at_risk,
@@ -137,7 +140,7 @@ def _track_restart(state: State, obs: Observation) -> State:
     intent, invocation = state.activity.intent, obs.unit.invocation
     if intent is None or intent.invocation or invocation in ("", intent.from_invocation):
         return state
-    return activity.note_process(state, invocation)
+    return update_activity(state, intent=replace(intent, invocation=invocation))
 
 
 def _track_death(state: State, obs: Observation) -> State:
@@ -172,7 +175,7 @@ def _track_running(state: State, obs: Observation) -> State:
     if state.is_resting and file and not file.stale and obs.release is None:
         # A boot has run a drop-in that was given up, and that a bad disk would not let go of.
         given_up = find_running(state, unit) == file.kept.tuning != kept
-        return activity.leave(state) if given_up else state
+        return transition(state, "leave") if given_up else state
     if (
         intent
         and intent.tuning != kept
@@ -182,7 +185,7 @@ def _track_running(state: State, obs: Observation) -> State:
     ):
         # `recover`, or systemd after a crash, has already taken the way back.
         taken = Intent(kept, intent.invocation, obs.now, 1, unit.invocation)
-        return activity.note_restart(count_restart(state, obs.now), taken)
+        return transition(count_restart(state, obs.now), "restart", intent=taken)
     return state
 
 
@@ -204,14 +207,6 @@ def _name_running(state: State, obs: Observation) -> Tuning | None:
     return next((tuning for tuning in known if tuning and tuning.token == stamp.token), None)
 
 
-def _track_format_1(state: State, obs: Observation) -> State:
-    named = name_conditions(state, obs)
-    if named is None:
-        return state
-    ledger, run, kept = named
-    return set_kept(replace(state, ledger=ledger, run=run), obs, kept)
-
-
 def _track_probe(state: State, obs: Observation) -> State:
     if not obs.probed or obs.probed.invocation != obs.unit.invocation or obs.unit.state != "up":
         return state
@@ -219,9 +214,7 @@ def _track_probe(state: State, obs: Observation) -> State:
     health = add_probe(state.live.health, obs.probed.probe, obs.now, patience)
     if not health.answering:
         return update_live(state, health=health)
-    state = _note_serving(update_live(state, health=health, last_failure=None), obs.now)
-    # With a lost state, this is the first that is known of the server.
-    return _track_format_1(state, obs)
+    return _note_serving(update_live(state, health=health, last_failure=None), obs.now)
 
 
 def _note_serving(state: State, now: float) -> State:

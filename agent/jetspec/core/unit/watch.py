@@ -4,12 +4,15 @@ from dataclasses import replace
 
 from jetspec.core.facts import Failure
 from jetspec.core.ledger.entries import Candidate
-from jetspec.core.state.model import Down, Health, Kept, State
+from jetspec.core.state.model import Health, Kept, State
 from jetspec.core.state.observation import Observation, UnitView
 from jetspec.core.state.recording import record_entry
-from jetspec.core.unit import activity
+from jetspec.core.unit.activity import (
+    is_returning,
+    runs_kept,
+    transition,
+)
 from jetspec.core.unit.converger import has_given_up, was_undone
-from jetspec.core.unit.position import is_returning, runs_kept
 from jetspec.core.unit.probing import MOST_MISSES
 from jetspec.reasons import RETRY_HINT, Finding, Reason
 
@@ -25,12 +28,12 @@ def watch_kept(state: State, obs: Observation) -> State:
     if state.trial:
         return state
     state = _note_survival(state, obs)
-    if isinstance(state.activity, Down):
-        return activity.forget_restart(state) if _is_retry_due(state, obs) else state
+    if state.is_down:
+        return transition(state, "forget_restart") if _is_retry_due(state, obs) else state
     returning = is_returning(state, obs) or (not state.is_resting and runs_kept(state, obs))
     failure = _diagnose_return(state, obs) if returning else None
     if failure and obs.unit.leftovers:
-        return activity.give_up(state, _explain_leftovers(obs.unit))
+        return transition(state, "give_up", finding=_explain_leftovers(obs.unit))
     kept = state.kept
     guarded = kept and kept.fallbacks and not obs.config.paused
     if kept and guarded and (cause := failure or _diagnose_kept(state, obs)):
@@ -41,7 +44,7 @@ def watch_kept(state: State, obs: Observation) -> State:
             f"The kept command does not serve either: {failure.finding.message.rstrip('.')}.",
             f"See `journalctl -u {state.unit}`; jetspec notices by itself when it serves again.",
         )
-        return activity.give_up(state, finding)
+        return transition(state, "give_up", finding=finding)
     return state
 
 

@@ -21,13 +21,12 @@ from typing import Any, Literal
 from jetspec.command.container import Container
 from jetspec.command.directives import escape_literal, format_exec_line, format_optional
 from jetspec.command.unit import ExecLine, Inject
-from jetspec.core.state.format1 import migrate_kept
 from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import Stamp
 from jetspec.host.files import read_text, remove_file
 from jetspec.host.leases import Lease
 from jetspec.host.locations import Locations, aim_commands, name_agent
-from jetspec.host.store import FORMAT_VERSION
+from jetspec.host.migrations import FORMAT_VERSION, migrate_record
 from jetspec.host.systemd import scripts
 from jetspec.host.systemd.unitfiles import OUR_PREFIX
 from jetspec.tuning import Tuning
@@ -170,7 +169,8 @@ def render_boot(locations: Locations, container: Container, id_file: Path) -> st
 def parse_record(text: str) -> Record | None:
     try:
         body = _read_body(text)
-        kept = migrate_kept(body["kept"]) if body["version"] == 1 else body["kept"]
+        body = migrate_record(body, body["version"])
+        kept = body["kept"]
         fallbacks = tuple(Tuning(**each) for each in kept["fallbacks"])
         return Record(
             body["kind"],
@@ -179,7 +179,7 @@ def parse_record(text: str) -> Record | None:
             body["inject"],
             tuple(ExecLine(e["path"], tuple(e["argv"]), tuple(e["flags"])) for e in body["lines"]),
             dict(body["variables"]),
-            body.get("basis", ""),
+            body["basis"],
         )
     except (ValueError, KeyError, TypeError):
         return None
