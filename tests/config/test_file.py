@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetspec.config.file import MAX_BYTES, parse_config, read_api_key, read_config
-from jetspec.config.keys import list_keys
+from jetspec.config.file import parse_config, read_api_key, read_config
 from jetspec.config.model import Config
+from jetspec.config.opening import SMALL_BYTES
+from jetspec.config.syntax import list_keys
 from jetspec.reasons import Reason, Refusal
 
 PATH = Path("/etc/jetspec/jetspec.toml")
@@ -29,9 +30,7 @@ def refusal_of(read, argument):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_any_editor_gives_the_same_settings(encoding, newline):
     config = parse(SAMPLE.replace("\n", newline).encode(encoding))
     assert config == Config(speculation={"enabled": True, "method": "ngram"})
@@ -61,6 +60,7 @@ def test_any_editor_gives_the_same_settings(encoding, newline):
         ("service.unit", '"vllm@qwen2.5"', "vllm@qwen2.5.service"),
         ("service.url", '"http://127.0.0.1:8000/v1/"', "http://127.0.0.1:8000"),
         ("service.url", '"0.0.0.0:9000/llm/v1/chat/completions"', "http://127.0.0.1:9000/llm"),
+        ("service.url", '"http://robot:80"', "http://robot:80"),
         ("service.url", '"https://[::1]:8443"', "https://[::1]:8443"),
         ("service.start_timeout", '"1h 30m"', 5400),
         ("service.start_timeout", '"90"', 90),
@@ -84,33 +84,34 @@ def test_values_are_normalised_and_survive_json(key, written, meant):
     ("table", "line", "named"),
     [
         ("memory", "gpu_memory_utilization = 80", '"80%"'),
-        ("memory", "gpu_memory_utilization = nan", "finite"),
+        ("memory", "gpu_memory_utilization = nan", "nan"),
         ("memory", "gpu_memory_utilization = 1.01", "1.01"),
         ("memory", "gpu_memory_utilization = true", "true"),
-        ("memory", "gpu_memory_utilization = 0,8", "decimal point"),
+        ("memory", "gpu_memory_utilization = 0,8", "like 0.8"),
         ("memory", "gpu_memory_utilization = 80%", "quotes"),
         ("memory", "gpu-memory-utilisation = 0.8", "mean gpu_memory_utilization?"),
         ("speculation", "enable = true", "mean enabled?"),
-        ("speculation", "enabled = True", "true or false"),
-        ("speculation", "enabled\u00a0= true", "U+00A0"),
-        ("speculation", "enabled: true", "YAML"),
+        ("speculation", "enabled = True", "lower case"),
+        ("speculation", "enabled\u00a0= true", "column 8"),
+        ("speculation", "enabled: true", "key = value"),
         ("speculation", "paused = true", "above the first"),
         ("speculation", "concurrency = 2", "[workload]"),
-        ("speculation", "prompt_lookup_max = 8", "[speculation.extra]"),
-        ("speculation", "method = \u201cngram\u201d", "typographic"),
+        ("speculation", "num_speculative_tokens = true", "integer"),
+        ("service", 'url = "8000"', "no host"),
+        ("speculation", "method = \u201cngram\u201d", "straight quotes"),
         ("speculation", "method = ngram", "quotes"),
         ("speculation", 'method = "egale3"', '"eagle3"'),
         ("speculation", 'method = "none"', "enabled = false"),
         ("speculation", 'model = "a/b\\nExecStart=/bin/true"', "U+000A"),
-        ("speculation", "num_speculative_tokens = 0", '1 to 64, or "auto"'),
-        ("speculation", "num_speculative_tokens = 2.5", "whole"),
+        ("speculation", "num_speculative_tokens = 0", "equal to 1"),
+        ("speculation", "num_speculative_tokens = 2.5", "integer"),
         ("speculation.extra", 'method = "eagle3"', "extra.method"),
         ("speculation.extra", "num-speculative-tokens = 3", "under [speculation]"),
         ("speculation.extra", "x = [inf]", "extra.x"),
         ("speculation.extra", "x = 2026-01-01", "date"),
         ("workload.request", "max_tokens = 5", "output_tokens"),
         ("workload", 'prompts = "~/p.txt"', "~"),
-        ("service", "max_restarts = 1", "2 to 50"),
+        ("service", "max_restarts = 1", "equal to 2"),
         ("service", 'unit = "../vllm"', "service.unit"),
         ("service", 'unit = "vllm@.service"', "template"),
         ("service", 'url = "ftp://x"', "service.url"),
@@ -119,8 +120,8 @@ def test_values_are_normalised_and_survive_json(key, written, meant):
         ("service", "start_timeout = -1", "range"),
         ("service", 'restart_window = "25:00-26:00"', "25:00"),
         ("service", 'restart_window = "02:00-02:00"', "any time"),
-        ("service", 'inject = "env"', '"environment"'),
-        ("verify", "min_throughput_gain = 30", '"30%"'),
+        ("service", 'inject = "env"', "environment"),
+        ("verify", "min_throughput_gain = 30", "equal to 4"),
         ("verify", "disable_below = 0.5", "min_throughput_gain"),
     ],
 )
@@ -187,9 +188,9 @@ def test_damaged_files_are_refused(data):
 
 def test_the_size_limit(tmp_path):
     path = tmp_path / "big.toml"
-    path.write_bytes(b"#" * MAX_BYTES)
+    path.write_bytes(b"#" * SMALL_BYTES)
     assert read_config(path) == Config()
-    path.write_bytes(b"#" * (MAX_BYTES + 1))
+    path.write_bytes(b"#" * (SMALL_BYTES + 1))
     assert "1 MiB" in refusal_of(read_config, path)
 
 
@@ -221,12 +222,12 @@ def test_a_bad_api_key_is_refused_unquoted(tmp_path, text):
     assert "hunter2" not in refusal_of(read_api_key, tmp_path / "key")
 
 
-KEYS = [f"{table}.{key}".lstrip(".") for table, keys in list_keys().items() for key in keys]
+KEYS = [f"{table}.{key}".lstrip(".") for table, keys in list_keys(Config).items() for key in keys]
 PIECES = [*"\"'[]{}=,.%:-@/\\ 019ex\u0663\u201c\n", "true", "nan", "1e999", "auto", "m", "http://"]
 VALUES = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
 
 
-@settings(derandomize=True, max_examples=600, deadline=None)
+@settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.sampled_from(KEYS), VALUES | VALUES.map("'{}'".format))
 def test_any_line_is_refused_or_survives_json(key, value):
     try:

@@ -7,15 +7,15 @@ import pytest
 import tomli
 
 from jetspec.config.file import parse_config
-from jetspec.config.keys import list_keys
 from jetspec.config.model import Config
 from jetspec.config.prompts import read_prompts
+from jetspec.config.syntax import list_keys
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = (ROOT / "etc/jetspec.toml").read_text()
 MANUAL = (ROOT / "docs/configuration.md").read_text()
 PROMPTS = re.findall(r"(?m)\| `(.*)` \|$", (ROOT / "docs/prompts.md").read_text())
-TABLES = list_keys()
+TABLES = list_keys(Config)
 KEYS = {f"{t}.{key}".lstrip(".") for t in TABLES for key in TABLES[t]} - set(TABLES)
 SETTING = re.compile(r"(?m)^# (([\w.]+) = .*)$")
 

@@ -1,4 +1,4 @@
-"""A copy of the TOML file that is checked in another folder, such as the one that Ansible makes."""
+"""Find the named files for a copy of the TOML file, such as the one that Ansible checks."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from jetspec.config.model import Config
 
 
 def use_installed_files(config: Config, copy: Path, installed: Path) -> tuple[Config, list[str]]:
-    """A relative file that is not beside the copy is taken from beside the installed one.
+    """Look beside the installed file for each relative path that is not beside the copy.
 
     Also returns a note for each such file.
     """

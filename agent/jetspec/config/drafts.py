@@ -7,15 +7,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from jetspec.config import spellings
-from jetspec.config.file import MAX_BYTES
-from jetspec.config.model import KNOWN_METHODS, Speculation, Text
-from jetspec.config.opening import decode_text, open_regular, refuse
+from jetspec.config.model import KNOWN_METHODS, Text, free_table, whole_number
+from jetspec.config.opening import decode_text, read_small, refuse
 from jetspec.config.spellings import BadValue, show
-from jetspec.config.syntax import parse_toml
-from jetspec.reasons import Refusal
+from jetspec.config.syntax import describe_error, parse_toml
 from jetspec.tuning import loads_weights
 
 _METHODS = [each for each in KNOWN_METHODS if each != "auto" and loads_weights(each)]
+_NOT_IN_EXTRA = dict.fromkeys(
+    ("method", "model", "num_speculative_tokens"), "Set it in the entry itself."
+)
 
 
 def _parse_model(value: object) -> str:
@@ -39,39 +40,25 @@ def _parse_release(value: object) -> str:
     return value.strip()
 
 
-def _parse_extra(value: object) -> dict[str, Any]:
-    try:
-        return Speculation.model_validate({"extra": value}).extra
-    except ValidationError as error:
-        bad = error.errors()[0]["ctx"]["error"]
-        hint = "Set it in the entry itself." if "set by jetspec" in str(bad) else bad.hint
-        raise BadValue(str(bad), hint, *bad.key) from None
-
-
-def _count(high: int) -> BeforeValidator:
-    return BeforeValidator(lambda value: spellings.parse_count(value, 1, high))
-
-
 class Draft(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     targets: Annotated[tuple[str, ...], BeforeValidator(_parse_targets)]
     model: Annotated[str, BeforeValidator(_parse_model)] | None = None
-    num_speculative_tokens: Annotated[int, _count(64)] | None = None
-    extra: Annotated[dict[str, Any], BeforeValidator(_parse_extra)] = {}
+    num_speculative_tokens: Annotated[int, whole_number(1, 64)] | None = None
+    extra: Annotated[dict[str, Any], free_table(_NOT_IN_EXTRA)] = {}
     min_vllm_version: Annotated[str, BeforeValidator(_parse_release)] | None = None
-    rank: Annotated[int, _count(9)] | None = None
+    rank: Annotated[int, whole_number(1, 9)] | None = None
     source: Text | None = None
 
 
 def read_drafts(path: Path) -> list[tuple[str, Draft]]:
-    with open_regular(path, MAX_BYTES, "Remove the link, or put the file back.") as file:
-        text = decode_text(file.read(MAX_BYTES + 1) or b"")
+    text = decode_text(read_small(path, fix="Remove the link, or put the file back."))
     return parse_drafts(parse_toml(text, path), path)
 
 
 def parse_drafts(tables: dict[str, Any], path: Path) -> list[tuple[str, Draft]]:
-    """Each draft with its method."""
+    """Return each draft with its method."""
     drafts = []
     for name, rows in tables.items():
         method = _parse_method(name, path)
@@ -80,9 +67,10 @@ def parse_drafts(tables: dict[str, Any], path: Path) -> list[tuple[str, Draft]]:
             try:
                 draft = Draft.model_validate(row)
             except ValidationError as error:
-                raise _explain(place, error) from None
-            if "\ufffd" in f"{draft.model}{draft.targets}{draft.extra}":
-                raise refuse(f"{place} is not UTF-8 text.", "Save the file as UTF-8.")
+                # A misspelt key is also a missing one, and says more.
+                first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+                _, problem, hint = describe_error(first, Draft)
+                raise refuse(f"{place}: {problem}", hint) from None
             if draft.model is None and method != "mtp":
                 raise refuse(f"{place}: model is missing.", "Name the draft's repo id or path.")
             drafts.append((method, draft))
@@ -97,14 +85,3 @@ def _parse_method(name: str, path: Path) -> str:
         pass
     hint = f"Begin each entry with its method, as in [[eagle3]]: {', '.join(_METHODS)}."
     raise refuse(f"{path}: {show(name)} is not a method that takes a draft.", hint)
-
-
-def _explain(place: str, error: ValidationError) -> Refusal:
-    # A misspelt key is also a missing one, and says more.
-    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    key, keys = str(next(iter(first["loc"]), "")), f"The keys are {', '.join(Draft.model_fields)}."
-    if isinstance(bad := first.get("ctx", {}).get("error"), BadValue):
-        return refuse(f"{place}: {'.'.join((key, *bad.key))} {bad}.", bad.hint)
-    if first["type"] == "extra_forbidden":
-        return refuse(f"{place}: {show(key)} is not a known key.", keys)
-    return refuse(f"{place}: {key} is missing." if key else f"{place} is not a table.", keys)

@@ -6,7 +6,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+    model_validator,
+)
 
 from jetspec.config import spellings
 from jetspec.config.spellings import BadValue, show
@@ -34,28 +42,47 @@ _NOT_IN_REQUEST = {
 }
 
 
-def _bounded(parse: Callable[[object, Any, Any], object], low: float, high: float) -> Any:
-    return BeforeValidator(lambda value: parse(value, low, high))
+def _number(
+    kind: type, low: float, high: float, parse: Callable[[object], object] = lambda value: value
+) -> BeforeValidator:
+    """Check a number's range, after `parse` has read a spelling such as "80%"."""
+    adapter: TypeAdapter[Any] = TypeAdapter(Annotated[kind, Field(ge=low, le=high)])
+
+    def check(value: object) -> object:
+        # pydantic would take true for 1.
+        return adapter.validate_python(parse(value), strict=isinstance(value, bool))
+
+    return BeforeValidator(check)
 
 
-def _or_auto(parse: Callable[[object], object]) -> Any:
-    return BeforeValidator(lambda value: spellings.parse_or_auto(value, parse))
+def _or_auto(parse: Callable[..., object]) -> BeforeValidator:
+    return BeforeValidator(lambda v: "auto" if str(v).strip().lower() == "auto" else parse(v))
 
 
-def _number_or_text(kind: str, low: float, high: float) -> Any:
-    """The schema of a number that may also be written as text, such as "80%" or "30m"."""
+def _number_or_text(kind: str, low: float, high: float) -> WithJsonSchema:
+    """Return the schema of a number that may also be written as text, such as "80%" or "30m"."""
     number = {"type": kind, "minimum": low, "maximum": high}
     return WithJsonSchema({"anyOf": [number, {"type": "string", "pattern": r"^\s*[+.0-9]"}]})
 
 
-def _table(reserved: Mapping[str, str]) -> Any:
+def free_table(reserved: Mapping[str, str]) -> BeforeValidator:
+    """Check a table that is passed on as JSON. `reserved` has a hint for each key it must lack."""
+
     def check(value: object) -> object:
         if not isinstance(value, dict):
             raise BadValue("is not a table", "Write it as a [table], with one key = value a line.")
-        for key in value:
+        if spellings.is_nested_deeper(value, 17):
+            raise BadValue("is nested more than 16 deep", "Flatten it.")
+        for key, item in value.items():
             if hint := reserved.get(str(key).strip().lower().replace("-", "_")):
                 raise BadValue("is set by jetspec itself", hint, key)
-        spellings.check_json(value)
+            try:
+                text = json.dumps(item, allow_nan=False, ensure_ascii=False)
+            except (TypeError, ValueError):
+                problem = "holds a date, a time, inf or nan, which JSON cannot"
+                raise BadValue(problem, "Put it in quotes.", key) from None
+            if "\ufffd" in text:
+                raise BadValue("is not UTF-8 text", "Save the file as UTF-8.", key)
         if len(json.dumps(value)) > _MAX_TABLE_BYTES:
             raise BadValue(f"is over {_MAX_TABLE_BYTES} bytes as JSON", "Shorten it.")
         return value
@@ -63,16 +90,22 @@ def _table(reserved: Mapping[str, str]) -> Any:
     return BeforeValidator(check)
 
 
+def whole_number(low: int, high: int) -> BeforeValidator:
+    return _number(int, low, high)
+
+
 def _duration(low: float) -> list[Any]:
-    return [_bounded(spellings.parse_duration, low, _DAY), _number_or_text("number", low, _DAY)]
+    parse = BeforeValidator(lambda value: spellings.parse_duration(value, low, _DAY))
+    return [parse, _number_or_text("number", low, _DAY)]
 
 
 def _fraction(low: float, high: float) -> list[Any]:
-    return [_bounded(spellings.parse_fraction, low, high), _number_or_text("number", low, high)]
+    parse = _number(float, low, high, spellings.parse_percentage)
+    return [parse, _number_or_text("number", low, high)]
 
 
 def _count(low: int, high: int) -> list[Any]:
-    return [_bounded(spellings.parse_count, low, high), _number_or_text("integer", low, high)]
+    return [whole_number(low, high), _number_or_text("integer", low, high)]
 
 
 def _key(default: object, description: str, rules: list[Any] | None = None) -> Any:
@@ -81,10 +114,9 @@ def _key(default: object, description: str, rules: list[Any] | None = None) -> A
     return key
 
 
-Switch = Annotated[bool, BeforeValidator(spellings.parse_switch)]
 Text = Annotated[str, BeforeValidator(spellings.parse_text)]
 Share = Annotated[
-    float, _bounded(spellings.parse_fraction, 0.01, 1), _number_or_text("number", 0.01, 1)
+    float, _number(float, 0.01, 1, spellings.parse_percentage), _number_or_text("number", 0.01, 1)
 ]
 Models = Annotated[
     tuple[str, ...],
@@ -105,7 +137,7 @@ Command = Annotated[
 ]
 Depth = Annotated[
     int | Literal["auto"],
-    _or_auto(lambda value: spellings.parse_count(value, 1, 64)),
+    _or_auto(whole_number(1, 64).func),
     WithJsonSchema(
         {"anyOf": [{"type": "integer", "minimum": 1, "maximum": 64}, {"const": "auto"}]}
     ),
@@ -168,7 +200,7 @@ class Service(_Table):
 class Speculation(_Table):
     """Whether to speculate, and with what."""
 
-    enabled: Switch | None = _key(
+    enabled: bool | None = _key(
         None,
         "true: try speculative decoding, and keep it if it is proven faster. false: remove it, "
         "even the unit's own. Unset: leave it as the unit has it.",
@@ -184,23 +216,23 @@ class Speculation(_Table):
     num_speculative_tokens: Depth = _key(
         "auto", 'Tokens drafted in a step. "auto" searches for the best; a number is used as given.'
     )
-    force: Switch = _key(
+    force: bool = _key(
         False,
         "Lift the refusals for concurrency, bottleneck, headroom, runtime and small boards. It "
         "never lifts the verdict.",
     )
-    extra: Annotated[dict[str, Any], _table(_NOT_IN_EXTRA)] = _key(
+    extra: Annotated[dict[str, Any], free_table(_NOT_IN_EXTRA)] = _key(
         {}, "More keys for --speculative-config, merged as given, such as prompt_lookup_max."
     )
 
     @property
     def is_open(self) -> bool:
-        """Both the method and the draft are left to jetspec."""
+        """Whether both the method and the draft are left to jetspec."""
         return self.method == "auto" and not self.model
 
     @model_validator(mode="after")
     def _refuse_misspelt_method(self) -> "Speculation":
-        """Unknown methods pass through to vLLM, where a slip of the pen costs two restarts."""
+        """Refuse a near miss of a known method, since trying a typo costs two restarts."""
         stem = re.sub(r"\d+$", "", self.method)
         if self.force or self.method in KNOWN_METHODS or stem in KNOWN_METHODS:
             return self
@@ -222,10 +254,10 @@ class Memory(_Table):
     min_free_gib: float = _key(
         2.0,
         "GiB that must be available while the service runs without speculation.",
-        [_bounded(spellings.parse_gib, 0, 1024), _number_or_text("number", 0, 1024)],
+        [_number(float, 0, 1024, spellings.parse_gib), _number_or_text("number", 0, 1024)],
     )
-    drop_caches: Annotated[bool | Literal["auto"], _or_auto(spellings.parse_switch)] = _key(
-        "auto", 'Drop the kernel\'s caches between stop and start. "auto": on a Jetson.'
+    drop_caches: Annotated[bool | Literal["auto"], _or_auto(TypeAdapter(bool).validate_python)] = (
+        _key("auto", 'Drop the kernel\'s caches between stop and start. "auto": on a Jetson.')
     )
 
 
@@ -239,7 +271,7 @@ class Workload(_Table):
         _count(8, 8192),
     )
     prompts: Text | None = _key(None, "A file of your own prompts. Unset: the built-in set.")
-    request: Annotated[dict[str, Any], _table(_NOT_IN_REQUEST)] = _key(
+    request: Annotated[dict[str, Any], free_table(_NOT_IN_REQUEST)] = _key(
         {}, "Fields for each request, such as temperature. Unset: the server's defaults."
     )
 
@@ -323,13 +355,18 @@ class Hooks(_Table):
 class Config(_Table):
     """How the vLLM service should run. Every key is optional."""
 
-    paused: Switch = _key(False, "true: only observe, and end a trial in progress.")
+    paused: bool = _key(False, "true: only observe, and end a trial in progress.")
     service: Service = _key(Service(), "The vLLM service, and how it may be restarted.")
     speculation: Speculation = _key(Speculation(), "Whether to speculate, and with what.")
     memory: Memory = _key(Memory(), "vLLM's share of the memory.")
     workload: Workload = _key(Workload(), "What the device serves, which the benchmark imitates.")
     verify: Verify = _key(Verify(), "What counts as faster.")
     hooks: Hooks = _key(Hooks(), "Your own commands, run round each restart.")
+
+    @property
+    def is_switched_off(self) -> bool:
+        """Whether jetspec is paused, or is to remove speculation. Neither needs another file."""
+        return self.paused or self.speculation.enabled is False
 
     @property
     def asks_for_change(self) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from jetspec.config.spellings import SMART_QUOTES
+SMART_QUOTES = "\u2018\u2019\u201c\u201d"
 
 MAX_RECORD = 8 << 20
 """Room for a camera frame of 6 MB, in base64."""

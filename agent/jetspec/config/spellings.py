@@ -1,12 +1,10 @@
 """Turn a value as a person typed it into its one normal form, or say what is wrong with it."""
 
-import math
 import re
 import shlex
 import unicodedata
-from collections.abc import Callable
-from typing import Any
-from urllib.parse import urlsplit
+
+from pydantic import AnyHttpUrl, TypeAdapter
 
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _SECONDS_IN = {
@@ -26,20 +24,20 @@ _METHOD_ALIASES = {
     "dspark": "dspark",
 }
 _OTHER_UNITS = (".socket", ".target", ".timer", ".mount", ".path", ".slice", ".scope", ".container")
-SMART_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+_SMART_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 
 
 class BadValue(ValueError):
     """What is wrong, worded to follow the key's name, and how to put it right."""
 
-    def __init__(self, problem: str, hint: str | None = None, *key: str) -> None:
+    def __init__(self, problem: str, hint: str, *key: str) -> None:
         super().__init__(problem)
         self.hint = hint
         self.key = key
 
 
 def show(value: object) -> str:
-    """A value as it can stand in a message: short, and on one line."""
+    """Format a value for a message: short, and on one line."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, dict | list | tuple):
@@ -56,7 +54,9 @@ def parse_text(value: object) -> str:
         raise BadValue("is empty", "Give it a value, or remove the line.")
     if len(text) > 1024:
         raise BadValue(f"has {len(text)} characters, and the limit is 1024", "Shorten it.")
-    if text[0] in SMART_QUOTES:
+    if "\ufffd" in text:
+        raise BadValue("is not UTF-8 text", "Save the file as UTF-8.")
+    if text[0] in _SMART_QUOTES:
         raise BadValue("starts with a typographic quote", 'Keep only the straight quotes (").')
     for character in text:
         if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp"):
@@ -69,77 +69,33 @@ def parse_word(value: object) -> str:
     return parse_text(value).lower()
 
 
-def parse_or_auto(value: object, parse: Callable[[object], object]) -> object:
-    try:
-        return "auto" if str(value).strip().lower() == "auto" else parse(value)
-    except BadValue as bad:
-        raise BadValue(str(bad), f'{(bad.hint or "").rstrip(".")}, or "auto".') from None
+def parse_percentage(value: object) -> object:
+    """Turn "80%" into 0.8, and return any other value as it is."""
+    match = re.fullmatch(rf"\s*\+?({_NUMBER})\s*%\s*", str(value))
+    return round(float(match[1]) / 100, 10) if match else value
 
 
-def parse_switch(value: object) -> bool:
-    word = str(value).strip().lower()
-    if word in ("true", "yes", "on", "1"):
-        return True
-    if word in ("false", "no", "off", "0"):
-        return False
-    raise BadValue(f"is {show(value)}, which is neither true nor false", "Write true or false.")
-
-
-def parse_number(value: object, hint: str = "Write a number, such as 2.5.") -> float:
-    if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d+\s*%?\s*", value):
-        raise BadValue(f"is {show(value)}, with a comma", "Use a decimal point, and no commas.")
-    try:
-        if isinstance(value, bool) or not isinstance(value, int | float | str):
-            raise ValueError
-        number = float(value)
-    except (ValueError, OverflowError):
-        raise BadValue(f"is {show(value)}, which is not a number", hint) from None
-    if not math.isfinite(number):
-        raise BadValue(f"is {show(value)}, which is not a finite number", hint)
-    return number
-
-
-def check_range(value: object, number: float, low: float, high: float, unit: str = "") -> float:
-    if not low <= number <= high:
-        span = f"{low:g} to {high:g}{unit}"
-        raise BadValue(f"is {show(value)}, which is out of range", f"Use a value from {span}.")
-    return number
-
-
-def parse_count(value: object, low: int, high: int) -> int:
-    hint = f"Write a whole number from {low} to {high}."
-    number = parse_number(value, hint)
-    if not number.is_integer():
-        raise BadValue(f"is {show(value)}, which is not a whole number", hint)
-    return int(check_range(value, number, low, high))
-
-
-def parse_fraction(value: object, low: float, high: float) -> float:
-    if isinstance(value, str) and (match := re.fullmatch(rf"\s*\+?({_NUMBER})\s*%\s*", value)):
-        return check_range(value, round(float(match[1]) / 100, 10), low, high)
-    number = parse_number(value, 'Write a fraction such as 0.8, or a percentage such as "80%".')
-    if number > high and number >= 2 and low <= number / 100 <= high:
-        problem = f"is {show(value)}, which looks like a percentage where a fraction is meant"
-        raise BadValue(problem, f'Write {number / 100:g} or "{number:g}%".')
-    return check_range(value, number, low, high)
-
-
-def parse_gib(value: object, low: float, high: float) -> float:
-    bare = re.sub(r"(?i)\s*(gib|gb|g)\s*$", "", value) if isinstance(value, str) else value
-    number = parse_number(bare, "Write a number of GiB, such as 2.5.")
-    return check_range(value, number, low, high, " GiB")
+def parse_gib(value: object) -> object:
+    """Drop the unit of "1.5 GiB", and return any other value as it is."""
+    return re.sub(r"(?i)(gib|gb|g)\s*$", "", value) if isinstance(value, str) else value
 
 
 def parse_duration(value: object, low: float, high: float) -> float:
+    """Return the seconds in a number, or in text such as "1h30m"."""
+    text = str(value).strip().lower()
     hint = 'Write seconds as a number, or "90s", "30m" or "2h".'
-    text = value.strip().lower() if isinstance(value, str) and len(value) < 64 else ""
-    if not re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", text):
-        return check_range(value, parse_number(value, hint), low, high, " seconds")
-    parts = re.findall(rf"({_NUMBER})\s*([a-z]+)", text)
-    if any(unit not in _SECONDS_IN for _, unit in parts):
-        raise BadValue(f"is {show(value)}, which is not a duration", hint)
-    seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in parts)
-    return check_range(value, seconds, low, high, " seconds")
+    parts = re.findall(rf"({_NUMBER})\s*([a-z]+)", text[:64])
+    is_spelt = len(text) < 64 and re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", text)
+    try:
+        seconds = (
+            sum(float(n) * _SECONDS_IN[unit] for n, unit in parts) if is_spelt else float(text)
+        )
+    except (KeyError, ValueError):
+        raise BadValue(f"is {show(value)}, which is not a duration", hint) from None
+    if not low <= seconds <= high:
+        hint = f"Use a value from {low:g} to {high:g} seconds."
+        raise BadValue(f"is {show(value)}, which is out of range", hint)
+    return seconds
 
 
 def parse_window(value: object) -> str:
@@ -176,7 +132,7 @@ def parse_unit(value: object) -> str:
 
 
 def parse_command(value: object) -> tuple[str, ...]:
-    """Text is split as a shell would split it. No word is quoted back: it may be a secret."""
+    """Split a command into words as a shell would. No word is quoted back: it may be a secret."""
     if isinstance(value, str):
         words = _split_command(parse_text(value))
     elif isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
@@ -198,31 +154,26 @@ def _split_command(text: str) -> tuple[str, ...]:
         words = tuple(shlex.split(text))
     except ValueError:
         raise BadValue("has a quote that is not closed", "Close it, or write a list.") from None
-    if mark := re.search(rf"[|&;<>`$]|(?<=\s)[~{SMART_QUOTES}]", unquoted):
+    if mark := re.search(rf"[|&;<>`$]|(?<=\s)[~{_SMART_QUOTES}]", unquoted):
         hint = 'Put it in a script, or write ["sh", "-c", "..."]. Quote a word to pass it as it is.'
         raise BadValue(f"has an unquoted {mark[0]}, and no shell reads it", hint)
     return words
 
 
 def parse_url(value: object) -> str:
+    """Return the server's root: an address to connect to, without the /v1 that clients add."""
     text = parse_text(value)
     if any(mark in text for mark in "@?#"):  # Not quoted back: it may hold a secret.
         hint = "Give only the address; a key goes in the file that api_key_file names."
         raise BadValue("holds a user name, a query or a fragment", hint)
-    try:
-        parts = urlsplit(text if "://" in text else f"http://{text}")
-        host, port = parts.hostname or "", parts.port
-        if parts.scheme not in ("http", "https") or port == 0 or " " in text:
-            raise ValueError
-        if not re.fullmatch(r"[\w.:%-]+", host) or host.isdigit() or host in ("http", "https"):
-            raise ValueError
-    except ValueError:
-        hint = 'Write it like "http://127.0.0.1:8000".'
-        raise BadValue(f"is {show(value)}, which is not an HTTP address", hint) from None
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    host = f"[{host}]" if ":" in host else host
-    path = re.sub(r"/v1(/models|/completions|/chat/completions)?$", "", parts.path.rstrip("/"))
-    return f"{parts.scheme}://{host}{f':{port}' if port else ''}{path}"
+    url = TypeAdapter(AnyHttpUrl).validate_python(text if "://" in text else f"http://{text}")
+    # The URL standard reads a bare port as an IPv4 address, and "http:/x" as a host called http.
+    if url.host in ("http", "https") or re.fullmatch(r"(\w+://)?\d+(/.*)?", text):
+        raise BadValue(f"is {show(value)}, with no host", 'Write it like "http://127.0.0.1:8000".')
+    host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(str(url.host), url.host)
+    port = f":{url.port}" if f":{url.port}" in text else ""
+    path = re.sub(r"/v1(/models|/completions|/chat/completions)?$", "", str(url.path).rstrip("/"))
+    return f"{url.scheme}://{host}{port}{path}"
 
 
 def parse_method(value: object) -> str:
@@ -254,14 +205,9 @@ def _parse_model(value: object) -> str:
     return text.rstrip("/") or text
 
 
-def check_json(value: Any, *key: str) -> None:
-    """Refuse what TOML can say and JSON cannot. Values are not quoted back."""
-    if len(key) > 16:
-        raise BadValue("is nested more than 16 deep", "Flatten it.", key[0])
-    if isinstance(value, dict | list | tuple):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            check_json(item, *key, str(name))
-    elif isinstance(value, float) and not math.isfinite(value):
-        raise BadValue(f"is {value}, which is not a finite number", "Write a number.", *key)
-    elif not isinstance(value, str | int | float | None):
-        raise BadValue("is a date or time, which JSON cannot hold", "Put it in quotes.", *key)
+def is_nested_deeper(value: object, levels: int) -> bool:
+    """Whether lists and tables inside one another go past `levels`."""
+    if not isinstance(value, dict | list | tuple):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(is_nested_deeper(item, levels - 1) for item in items)

@@ -1,38 +1,25 @@
-"""Parse TOML, and name the cause when it does not parse. No value is quoted: it may be secret."""
+"""Parse TOML and check it against a model, with one wording for every error."""
 
+import difflib
 import re
-import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli
+from pydantic import BaseModel
 
 from jetspec.config.opening import refuse
-from jetspec.config.spellings import SMART_QUOTES
+from jetspec.config.spellings import BadValue, show
 from jetspec.reasons import Refusal
+
+Key = tuple[str, ...]
 
 _HEADER = re.compile(r"""[ \t]*\[\[?([\w."' \t-]+)\]\]?[ \t]*(?:#.*)?$""")
 _ASSIGNMENT = re.compile(r"""[ \t]*([\w."'-][\w."' \t-]*)=(.*)""")
-_CAUSES = (
-    (r"^[^#]*\ufffd", "is not UTF-8 text", "Save the file as UTF-8."),
-    (rf"^[^#]*[{SMART_QUOTES}]", "has a typographic quote", 'Use straight quotes (").'),
-    (r"^\s*(;|//)", "has a comment in another language's style", "Start a comment with #."),
-    (r"^\s*```", "is a Markdown code fence", "Remove the lines of backticks."),
-    (r"^\s*(<{7}|={7}|>{7})", "has a merge conflict's marker", "Finish the merge."),
-    (r'^\s*(\{|---|"?[\w.-]+"?\s*:)', "looks like YAML or JSON", "Write TOML: key = value."),
-    (r"^[^=#]+=\s*(#|$)", "has no value", "Give it a value, or remove the line."),
-    (r"^[^=#]+=\s*(True|False|TRUE|FALSE)\b", "has a capital letter", "Write true or false."),
-    (r"^[^=#]+=\s*(?i:none|null)\b", "has a null, which TOML lacks", "Remove the line."),
-    (r"^[^=#]+=\s*\d+,\d", "has a comma in a number", "Use a decimal point, as in 0.8."),
-    (r"^[^=#]+=\s*\.\d", "has a number that starts with a point", "Write 0.8, not .8."),
-    (r'^[^=#]+=\s*"[^"]*\\', "has a backslash inside double quotes", "Use / or single quotes."),
-    (r'^[^=#]+=\s*"[^"]*$', "has no closing quote", 'End the value with ".'),
-    (r"^[^=#]+=.*[,;]\s*$", "ends in a comma or semicolon", "Remove it."),
-    (
-        r"""^[^=#]+=\s*(?!(true|false|[\d.]+)\s*(#|$))[^\s"'\[{]""",
-        "has text with no quotes round it",
-        'Put the value in double quotes, as in "eagle3", "30m" or "80%".',
-    ),
+_SYNTAX = (
+    "Write [table] or key = value, with text in straight quotes, true and false in lower case, "
+    "numbers like 0.8, and # before a comment."
 )
 
 
@@ -42,16 +29,16 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
             return tomli.loads(text)
         except tomli.TOMLDecodeError as error:
             if not str(error).startswith("Cannot declare"):
-                raise _explain(error, text, path) from None
+                raise _refuse_syntax(error, text, path) from None
             return _merge_sections(text, path)
     except (RecursionError, ValueError):
         message = f"{path} has a value that is too long or nested too deeply to read."
         raise refuse(message, "Check that it is the right file.") from None
 
 
-def find_line(text: str, key: tuple[str, ...]) -> int | None:
-    """The line that sets a key, else the one that sets or opens its nearest table."""
-    table: tuple[str, ...] = ()
+def find_line(text: str, key: Key) -> int | None:
+    """Return the line that sets a key, else the one that sets or opens its nearest table."""
+    table: Key = ()
     best, best_depth = None, 0
     for number, line in enumerate(text.split("\n"), 1):
         if header := _HEADER.match(line):
@@ -66,7 +53,7 @@ def find_line(text: str, key: tuple[str, ...]) -> int | None:
     return best
 
 
-def _split_key(dotted: str) -> tuple[str, ...]:
+def _split_key(dotted: str) -> Key:
     return tuple(part.strip(" \t\"'") for part in dotted.split("."))
 
 
@@ -80,7 +67,7 @@ def _merge_sections(text: str, path: Path) -> dict[str, Any]:
         try:
             clash = _merge(merged, tomli.loads(section))
         except tomli.TOMLDecodeError as error:
-            raise _explain(error, section, path, start) from None
+            raise _refuse_syntax(error, section, path, start) from None
         if clash:
             line = start + (find_line(section, clash) or 1)
             message = f"{path}, line {line}: {'.'.join(clash)[:80]!r} is set a second time."
@@ -88,8 +75,8 @@ def _merge_sections(text: str, path: Path) -> dict[str, Any]:
     return merged
 
 
-def _merge(into: dict[str, Any], more: dict[str, Any]) -> tuple[str, ...]:
-    """Returns the first key that both set."""
+def _merge(into: dict[str, Any], more: dict[str, Any]) -> Key:
+    """Add `more` to `into`, and return the first key that both set."""
     for key, value in more.items():
         if key not in into:
             into[key] = value
@@ -100,28 +87,55 @@ def _merge(into: dict[str, Any], more: dict[str, Any]) -> tuple[str, ...]:
     return ()
 
 
-def _explain(error: Exception, text: str, path: Path, offset: int = 0) -> Refusal:
+def _refuse_syntax(error: Exception, text: str, path: Path, offset: int = 0) -> Refusal:
+    """Give tomli's error with its line and key. The value is not quoted: it may be secret."""
     lines = text.rstrip("\n").split("\n")
-    place = re.search(r"\(at line (\d+), column (\d+)\)$", str(error))
-    number = min(int(place[1]), len(lines)) if place else len(lines)
-    line = lines[number - 1][:2000]
-    assignment = _ASSIGNMENT.match(line)
+    cause, _, where = str(error).rpartition(" (at ")
+    place = re.match(r"line (\d+)(, column \d+)", where)
+    number, column = (min(int(place[1]), len(lines)), place[2]) if place else (len(lines), "")
+    assignment = _ASSIGNMENT.match(lines[number - 1][:2000])
     subject = assignment[1].strip()[:80] if assignment else "the line"
-    character = line[int(place[2]) - 1 :][:1] if place else ""
-    problem, hint = _find_cause(str(error), line, character)
-    return refuse(f"{path}, line {number + offset}: {subject} {problem}.", hint)
+    message = f"{path}, line {number + offset}: {subject} is not TOML ({cause[:200]}{column})."
+    return refuse(message, _SYNTAX)
 
 
-def _find_cause(error: str, line: str, character: str) -> tuple[str, str]:
-    if error.startswith(("Cannot overwrite", "Duplicate")):
-        return "is set a second time", "Keep one of the two lines."
-    if character == "\0":
-        return "holds zero bytes, so the file is damaged or not text", "Write the file again."
-    if character and character not in " \t" and unicodedata.category(character)[0] in "CZ":
-        name = unicodedata.name(character, "control character").lower()
-        return f"has an invisible {name} (U+{ord(character):04X})", "Type the line again."
-    for pattern, problem, hint in _CAUSES:
-        if re.search(pattern, line):
-            return problem, hint
-    reason = error.rpartition(" (at ")[0]
-    return f"is not TOML ({reason[:1].lower()}{reason[1:]})", 'Write [table] or key = "value".'
+def describe_error(error: Mapping[str, Any], model: type[BaseModel]) -> tuple[Key, str, str]:
+    """Return the key that one of pydantic's errors is about, a sentence on it, and a hint."""
+    key, keys = tuple(map(str, error["loc"])), list_keys(model)
+    table = ".".join(key[:-1])
+    known = f"The keys here are {', '.join(keys.get(table, ()))}."
+    if isinstance(bad := error.get("ctx", {}).get("error"), BadValue):
+        key, problem, hint = (*key, *bad.key), str(bad), bad.hint
+    elif error["type"] == "extra_forbidden":
+        problem, hint = "is not a known key", _suggest_key(keys, table, key[-1]) or known
+    elif error["type"] == "missing":
+        problem, hint = "is missing", known
+    elif error["type"] == "model_type":
+        problem, hint = "must be a table", "Write its name in [brackets], and its keys below."
+    else:
+        problem = f"cannot be {show(error['input'])}: {error['msg']}"
+        hint = 'See `man jetspec.toml`. A fraction is 0.8 or "80%".'
+    name = ".".join(part if re.fullmatch(r"[\w-]{1,60}", part) else show(part) for part in key)
+    return key, f"{name or 'it'} {problem}.", hint
+
+
+def list_keys(model: type[BaseModel]) -> dict[str, Key]:
+    """Return the keys of each table; those of the top level are under ""."""
+    tables = {"": tuple(model.model_fields)}
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            tables[name] = tuple(type(field.default).model_fields)
+    return tables
+
+
+def _suggest_key(tables: dict[str, Key], table: str, key: str) -> str | None:
+    """Name the nearest key, in the same table if there is one."""
+    word = key[:80].lower()
+    homes = {name: home for home, names in tables.items() for name in names}
+    close = difflib.get_close_matches(word, homes if word in homes else tables[table], 1, 0.7)
+    for name in close or difflib.get_close_matches(word, homes, 1, 0.7):
+        if name in tables:
+            return f"Did you mean [{name}]?"
+        place = f" under [{homes[name]}]" if homes[name] else " above the first [table]"
+        return f"Did you mean {name}{'' if homes[name] == table else place}?"
+    return None
