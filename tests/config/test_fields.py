@@ -34,10 +34,34 @@ def test_a_system_prompt_is_sent_once(read, record):
     assert read(json.dumps(record)).prompts[0].messages == (SYSTEM, USER)
 
 
-def test_spec_bench_gives_its_first_turn(read):
+def test_spec_bench_gives_its_category_and_first_turn(read):
     found = read('{"question_id": 81, "category": "writing", "turns": ["Sum it up.", "Again."]}')
     assert found.prompts[0].messages == (USER,)
-    assert (found.left.fields, found.left.later_turns) == ({"question_id", "category"}, 1)
+    assert found.prompts[0].kind == "writing"
+    assert (found.left.fields, found.left.later_turns) == ({"question_id"}, 1)
+
+
+def test_a_label_long_enough_to_be_private_is_not_shown(read):
+    found = read('{"prompt": "a", "kind": "private text that is no label"}')
+    assert (found.prompts[0].kind, found.left.fields) == ("own", {"kind"})
+
+
+def test_sharegpts_calls_and_results_become_openais(read):
+    turns = {
+        "human": "How warm?",
+        "function_call": '{"name": "read", "arguments": {"room": "barn"}}',
+        "observation": "9",
+        "gpt": "Nine.",
+    }
+    conversation = [{"from": role, "value": text} for role, text in turns.items()]
+    (prompt,) = read(
+        json.dumps({"conversations": conversation, "tools": '[{"name": "read"}]'})
+    ).prompts
+    _, asked, answered = prompt.messages
+    (call,) = asked["tool_calls"]
+    assert call["function"] == {"name": "read", "arguments": '{"room": "barn"}'}
+    assert answered == {"role": "tool", "content": "9", "tool_call_id": call["id"]}
+    assert prompt.request == {"tools": [{"type": "function", "function": {"name": "read"}}]}
 
 
 def test_unused_fields_are_named_at_every_level(read):
@@ -47,7 +71,7 @@ def test_unused_fields_are_named_at_every_level(read):
 
 
 def test_the_names_of_unused_fields_are_bounded(read):
-    found = read(json.dumps([{"prompt": "a", f"key{n}": 1} for n in range(500)]))
+    found = read(json.dumps([{"prompt": f"{n}", f"key{n}": 1} for n in range(500)]))
     assert len(found.left.fields) == 41
 
 
@@ -57,6 +81,8 @@ def test_the_names_of_unused_fields_are_bounded(read):
         ({"temperature": 0, "stop": "x", "n": 3}, {"temperature": 0, "stop": "x"}, {"n"}),
         ({"max_completion_tokens": 9, "max_tokens": 5}, {"max_tokens": 9}, set()),
         ({"extra_body": {"top_k": 5}, "seed": None}, {"top_k": 5}, set()),
+        ({"model_parameters": {"top_k": 5, "seed": 1}, "seed": 2}, {"top_k": 5, "seed": 2}, set()),
+        ({"model_parameters": {"extra_body": {"top_k": 5}}}, {"top_k": 5}, set()),
         ({"top_p": "0.7", "max_tokens": "9"}, {"top_p": 0.7, "max_tokens": 9}, set()),
         (
             {"top_p": "NaN", "max_tokens": "1.5", "stop": "7"},
@@ -70,7 +96,6 @@ def test_the_names_of_unused_fields_are_bounded(read):
 def test_a_records_own_request_fields(read, fields, sent, unused):
     found, bare = read(json.dumps({"prompt": "Hi", **fields})), read('{"prompt": "Hi"}')
     assert (found.prompts[0].request, found.left.fields) == (sent, unused)
-    # The digest that an earlier release stored still matches.
     assert (found.digest, bool(found.fields_digest)) == (bare.digest, bool(sent))
 
 

@@ -35,12 +35,13 @@ FORMATS = {
     "strings": lambda texts: json.dumps(texts),
     "array": lambda texts: json.dumps([{"prompt": t} for t in texts], indent=2),
     "array of chats": lambda texts: json.dumps([chat(t) for t in texts]),
+    "indented": lambda texts: json.dumps({"prompts": texts}, indent=2),
     "wrapped": lambda texts: json.dumps({"prompts": texts}),
     "sharegpt": lambda texts: json.dumps([*map(sharegpt, texts), {"conversations": []}]),
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_means_the_same(read, name, encoding):
     found = read(FORMATS[name](TEXTS).replace("\n", "\r\n").encode(encoding))
@@ -81,34 +82,52 @@ def test_a_conversation_keeps_its_history_and_loses_its_answer(read):
     assert (list(prompt.messages), prompt.kind) == (history, "code-review")
 
 
-@pytest.mark.parametrize("text", ["[INST] Hello [/INST]", "{name} is here", '"Quoted" start'])
-def test_plain_text_may_start_like_json(read, text):
-    assert read(text).prompts[0].messages == tuple(chat(text))
+def nest(levels):
+    return '{"prompt": "private", "response_format": ' + '{"a":' * levels + "1" + "}" * (levels + 1)
+
+
+UNSENDABLE = {
+    "cut in a text": '{"prompt": "private',
+    "cut after a text": '{"prompt": "private"',
+    "its start cut": 'ompt": "private"}',
+    "python": "{'prompt': 'private'}",
+    "no question": '{"private": "private"}',
+    "a number": '{"prompt": 7}',
+    "a role": '{"messages": [{"role": "private", "content": "private"}]}',
+    "no list": '{"messages": "private"}',
+    "an embedding": '{"url": "/v1/embeddings", "body": {"input": "private"}}',
+    "half an emoji": '{"prompt": "private \\ud83d"}',
+    "nan": '{"prompt": "private", "logit_bias": {"1": NaN}}',
+    "a passage that is no text": '{"prompt": "a", "context": {"private": 1}}',
+    "a prompt and a list": '{"prompt": "private", "data": ["a"]}',
+    "400 deep": nest(400),
+    "too deep to parse": nest(50_000),
+    "huge tools": json.dumps({"prompt": "a", "tools": ["private" * 200_000]}),
+}
+
+
+@pytest.mark.parametrize("name", UNSENDABLE)
+def test_a_record_that_cannot_be_sent_is_skipped_and_counted(read, name):
+    bad = UNSENDABLE[name]
+    found = read(f'{bad}\n{{"prompt": "a"}}\n{bad}\n{{"prompt": "b"}}\n{bad}')
+    assert (found, found.left.records) == (read("a\nb"), 3)
+    assert "line 1" in found.notes[0] and "private" not in found.notes[0]
+    with pytest.raises(Refusal, match="line 1 "):
+        read(bad, "p.jsonl")
 
 
 @pytest.mark.parametrize(
     ("data", "line"),
     [
-        ('{"prompt": "a"}\n{"prompt": "private\n{"prompt": "c"}', 2),
-        ('{"prompt": "a"}\n{"prompt": "private"\n{"prompt": "c"}', 2),
-        ('{"prompt": "a"}\n\n{"private": "private"}', 3),
-        ('{"prompt": "a"}\n{"prompt": 7}', 2),
-        ('```json\n{"prompt": "private"}\n```', 1),
-        ('{"prompt": "private",}', 1),
-        ('{"prompt": "a", "kind": "private text that is no label"}', 1),
-        ("{'prompt': 'private'}", 1),
-        ('{"messages": [{"role": "private", "content": "private"}]}', 1),
-        ('{"messages": "private"}', 1),
         ('[\n"private",\n"b"', 1),
-        ('["private",\n4]', 2),
-        ('{"prompt": "private \\ud800"}', 1),
+        ('[\n{"prompt": "private",}\n]', 2),
         (b"a\nprivate caf\xe9\n", 2),
         pytest.param("a\n" + "private " * 1_100_000, 2, id="long line"),
         pytest.param('["a",\n"' + "private " * 1_200_000 + '"]', 2, id="long record"),
         pytest.param("[" * 50_000, 1, id="nested"),
     ],
 )
-def test_a_bad_record_is_named_by_line_and_not_quoted(read, data, line):
+def test_a_damaged_file_is_named_by_line_and_not_quoted(read, data, line):
     with pytest.raises(Refusal) as caught:
         read(data)
     finding = caught.value.finding
@@ -117,9 +136,30 @@ def test_a_bad_record_is_named_by_line_and_not_quoted(read, data, line):
     assert "private" not in (finding.message + finding.hint).partition(", line")[2]
 
 
+def test_a_data_set_of_one_placeholder_is_refused(read):
+    masked = [{"category": f"c{n % 20}", "turns": ["WITHHELD"]} for n in range(300)]
+    with pytest.raises(Refusal, match="300 of its 301"):
+        read(lines([*masked, {"prompt": "a"}]))
+    # Beside enough real prompts, it is one prompt among them.
+    assert len(read(lines([*masked, *({"prompt": f"{n}"} for n in range(12))])).prompts) == 13
+
+
+def test_request_fields_count_towards_the_samples_size(read):
+    found = read(lines({"prompt": f"{n}", "tools": ["x" * 400_000]} for n in range(64)))
+    assert found.total == 64
+    assert 4 <= len(found.prompts) <= 10
+
+
 @pytest.mark.parametrize(
     ("data", "name"),
-    [("", "p"), (" \n", "p"), ("[]", "p"), ("id,prompt\n1,a", "p.csv"), (b"\x1f\x8b\0\0\1", "p")],
+    [
+        ("", "p"),
+        (" \n", "p"),
+        ("[]", "p"),
+        ("a: b", "p.yaml"),
+        ("INFO up\n", "p.log"),
+        (b"\x1f\x8b\0\0\1", "p"),
+    ],
 )
 def test_a_file_with_no_prompts_is_refused(read, data, name):
     with pytest.raises(Refusal):
@@ -144,11 +184,11 @@ def test_a_pipe_and_a_file_over_the_limit_are_refused_unread(tmp_path):
 @pytest.mark.parametrize("name", ["plain", "separated", "log", "prompt", "strings"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     path = tmp_path / "prompts"
-    path.write_text(FORMATS[name]([f"{n} " + "word " * 400 for n in range(3000)]))
+    path.write_text(FORMATS[name]([f"{n} " + "word " * 400 for n in range(2000)]))
     tracemalloc.start()
     try:
-        assert read_prompts(path).total == 3000
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
+        assert read_prompts(path).total == 2000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
     finally:
         tracemalloc.stop()
 

@@ -26,6 +26,7 @@ def test_only_what_clients_asked_is_read(read, prefix):
         log({"messages": HELLO, "model": "m", "tools": [{}]}),
         "Request 8f3a details: prompt: 'Request 1 JSON body: {', prompt_token_ids: None.",
         log({"prompt": "Once", "temperature": 0.7}),
+        log({"prompt": "cut short"})[:-5],
         log({"input": "an embedding"}),
         log({"prompt": [1, 2]}),
         log({"prompt": "tokenized"}, "N/A"),
@@ -35,4 +36,4 @@ def test_only_what_clients_asked_is_read(read, prefix):
     found = read("Loading shards: 100%\n" + "".join(f"{prefix}{each}\n" for each in messages))
     first = {"prompt": "Hello\nthere", "model": "m", "tools": [{}]}
     assert found == read(json.dumps([first, {"prompt": "Once", "temperature": 0.7}]))
-    assert (found.layout.format, found.left.records) == ("vllm-log", 5)
+    assert (found.format, found.left.records) == ("vllm-log", 6)

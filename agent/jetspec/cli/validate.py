@@ -19,6 +19,7 @@ _FORMAT_NAMES = {
     "json": "JSON",
     "lines": "plain text, one prompt a line",
     "separated": "plain text, with --- between prompts",
+    "table": "a table",
     "vllm-log": "vLLM's request log",
 }
 
@@ -42,7 +43,12 @@ def run(args: argparse.Namespace) -> int:
     else:
         config, replaced = use_installed_files(config, path, args.locations.config)
         notes += _list_notes(config) + _list_missing_hooks(config) + replaced
-        prompts = _check_named_files(config, errors, notes)
+        problems: list[Finding] = []
+        prompts = _check_named_files(config, problems, notes)
+        if config.is_switched_off:
+            notes += [f"{each.message} That matters once jetspec is on again." for each in problems]
+        else:
+            errors += problems
     # A copy that is checked elsewhere, as Ansible makes, does not answer for the installed drafts.
     if path.absolute().parent == args.locations.config.parent:
         errors += read_catalogue(args.locations.catalogue_dir).problems
@@ -66,7 +72,7 @@ def _check_named_files(
     try:
         if config.workload.prompts:
             found = read_prompts(config.workload.prompts)
-            notes += found.layout.notes
+            notes += found.notes
             return _describe_prompts(found)
     except Refusal as refusal:
         errors.append(refusal.finding)
@@ -78,7 +84,7 @@ def _describe_prompts(found: PromptSet) -> dict[str, Any]:
         "total": found.total,
         "sampled": len(found.prompts),
         "digest": found.digest,
-        "format": found.layout.format,
+        "format": found.format,
         "characters": found.lengths._asdict(),
         "request_fields": sorted({name for each in found.prompts for name in each.request}),
         "unused_fields": sorted(found.left.fields),
@@ -88,7 +94,7 @@ def _describe_prompts(found: PromptSet) -> dict[str, Any]:
 
 
 def _list_notes(config: Config) -> list[str]:
-    """Settings that are valid and will have no effect."""
+    """Name the settings that are valid and will have no effect."""
     asked = config.speculation
     if asked.enabled is None and asked.model_fields_set:
         return ["[speculation] has no effect until it has enabled = true."]
@@ -98,7 +104,7 @@ def _list_notes(config: Config) -> list[str]:
 
 
 def _list_missing_hooks(config: Config) -> list[str]:
-    """Only a note: the program may be installed after the file, or be hidden from this user."""
+    """Note each missing hook. It is no error: the program may be installed after the file."""
     hooks = {name: getattr(config.hooks, name) for name in ("before_restart", "after_restart")}
     return [
         f"hooks.{name} would fail, since {words[0]} is not an executable program here."

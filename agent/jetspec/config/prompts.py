@@ -1,19 +1,17 @@
 """Read the operator's prompts, and keep a fixed sample of them."""
 
 import hashlib
-import io
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from jetspec.config.fields import FORMATS, Leftovers, Prompt, list_prompts
-from jetspec.config.layout import HEAD, Format, Layout, find_layout
-from jetspec.config.opening import open_regular, refuse
-from jetspec.config.records import BadRecord, stream_json, stream_lines, stream_separated
-from jetspec.config.request_log import stream_requests
-from jetspec.tuning import digest
+from jetspec.config.fields import Leftovers, Prompt, Unsendable, list_prompts
+from jetspec.config.opening import open_regular, open_text, refuse
+from jetspec.config.records import Format, Unreadable, open_records
+from jetspec.tuning import count, digest
 
 MAX_BYTES = 64 << 20
 SAMPLE_SIZE = 64
@@ -21,13 +19,22 @@ _SAMPLE_BYTES = 4 << 20
 _LEAST_SAMPLED = 4
 """However large they are."""
 
-_OTHER_FORMATS = (".csv", ".tsv", ".yaml", ".yml", ".toml", ".xlsx", ".parquet", ".gz", ".zip")
-_STREAMS: dict[Format, Callable[[TextIO], Iterator[tuple[int, Any]]]] = {
-    "json": stream_json,
-    "lines": stream_lines,
-    "separated": stream_separated,
-    "vllm-log": stream_requests,
-}
+_MAX_REQUEST_BYTES = 512 << 10
+"""Tools and schemas take ten times their size once parsed, unlike a text or an image."""
+
+_ENOUGH_TEXTS = 12
+"""As many different prompts as the benchmark times."""
+
+_OTHER_FORMATS = (".yaml", ".yml", ".toml", ".xlsx", ".parquet", ".gz", ".zip")
+_FORMATS = (
+    'Write one JSON object a line, with "messages" or "prompt"; or plain text, one prompt a line, '
+    "in a .txt file; or a .csv file with a prompt column."
+)
+_FIX = "Correct prompts under [workload], or remove it to use the built-in set."
+_UNDECODED = re.compile("[\udc80-\udcff]")
+"""What surrogateescape leaves of another encoding, which spoils more than one record."""
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, allow_nan=False)
 
 
 class Lengths(NamedTuple):
@@ -42,49 +49,61 @@ class Lengths(NamedTuple):
 class PromptSet:
     prompts: tuple[Prompt, ...]
     digest: str
-    """Of the sample's messages alone: format, order and repeats do not change it."""
+    """Of the sample's messages and labels: format, order and repeats do not change it."""
 
     fields_digest: str
     """Of their request fields; empty if they have none."""
 
     total: int
     lengths: Lengths
-    layout: Layout = field(compare=False)
+    format: Format = field(compare=False)
+    notes: list[str] = field(compare=False)
     left: Leftovers = field(compare=False)
+
+
+def hash_prompts_file(path: Path) -> str:
+    """Hash all that a sample depends on: the file's bytes, and the suffix that sets its format."""
+    hashed = hashlib.sha256(path.suffix.lower().encode())
+    with open_regular(path, MAX_BYTES, _FIX) as file:
+        while chunk := file.read(1 << 20):
+            hashed.update(chunk)
+    return hashed.hexdigest()
 
 
 def read_prompts(path: str | Path) -> PromptSet:
     path = Path(path)
-    fix = "Correct prompts under [workload], or remove it to use the built-in set."
-    with open_regular(path, MAX_BYTES, fix) as raw:
-        head = raw.read(4096) or b""
-        raw.seek(0)
-        encoding = json.detect_encoding(head)
-        start = head.decode(encoding, errors="replace")
-        if path.suffix.lower() in _OTHER_FORMATS or "\0" in start:
-            raise refuse(f"{path} is neither JSON nor plain text.", FORMATS)
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-        with io.TextIOWrapper(raw, encoding, errors) as file:
-            return _read_file(file, path)
+    with open_regular(path, MAX_BYTES, _FIX) as raw, open_text(raw, "surrogateescape") as file:
+        try:
+            if path.suffix.lower() in _OTHER_FORMATS or "\0" in file.read(4096):
+                raise refuse(f"{path} is not JSON, plain text or CSV.", _FORMATS)
+            return _draw_sample(file, path)
+        except Unreadable as bad:
+            raise refuse(f"{path}, line {bad.line} {bad}.", bad.hint) from None
+        except UnicodeError:
+            raise refuse(f"{path} is not UTF-8 or UTF-16 text.", "Save it as UTF-8.") from None
 
 
-def _read_file(file: TextIO, path: Path) -> PromptSet:
-    sample, left, line = _Sample(), Leftovers(), 0
-    try:
-        layout = find_layout(file.read(HEAD), path.suffix.lower())
-        file.seek(0)
-        for line, record in _STREAMS[layout.format](file):  # noqa: B007
-            for prompt in list_prompts(record, left):
-                sample.add(prompt)
-    except BadRecord as bad:
-        raise refuse(f"{path}, line {bad.line or line} {bad}.", bad.hint) from None
-    except UnicodeError:
-        raise refuse(f"{path}, line {line} is not UTF-8 text.", "Save it as UTF-8.") from None
-    except (ValueError, RecursionError):
-        raise refuse(f"{path}, line {line} cannot be sent as JSON.", FORMATS) from None
+def _draw_sample(file: TextIO, path: Path) -> PromptSet:
+    sample, left = _Sample(), Leftovers()
+    notes: list[str] = []
+    file_format, records = open_records(file, path.suffix.lower(), notes)
+    for line, record in records:
+        for prompt in list_prompts(record, left):
+            if cause := (sample.add(prompt, line) if isinstance(prompt, Prompt) else prompt):
+                left.add_record(line, cause)
     if not sample.total:
-        raise refuse(f"{path} holds no prompt.", FORMATS)
-    return sample.finish(layout, left)
+        causes = [f": line {line} {cause}" for cause, (line, _) in left.skipped.items()]
+        raise refuse(f"{path} holds no prompt{''.join(causes[:1])}.", _FORMATS)
+    repeats = max(sample.repeats.values())
+    if len(sample.repeats) < _ENOUGH_TEXTS and repeats >= max(20, 0.9 * sample.total):
+        message = f"{path} has one text in {repeats} of its {sample.total} records."
+        hint = "If that is a placeholder, fill the data set in. If clients send it, keep one copy."
+        raise refuse(message, hint)
+    notes += [
+        f"Skipped {count(number, 'record')}, first at line {line}: it {cause}."
+        for cause, (line, number) in left.skipped.items()
+    ]
+    return sample.finish(file_format, notes, left)
 
 
 class _Sample:
@@ -92,45 +111,58 @@ class _Sample:
 
     def __init__(self) -> None:
         self.total = 0
+        self.repeats: Counter[int] = Counter()
+        """How often each text occurs, counted until there are enough different ones."""
+
         self._shortest, self._longest, self._characters = MAX_BYTES, 0, 0
-        self._kept: dict[bytes, bytes] = {}
-        self._requests: dict[bytes, str] = {}
+        self._kept: dict[bytes, tuple[bytes, bytes]] = {}
         self._ceiling = b"\xff" * 33
 
-    def add(self, prompt: Prompt) -> None:
+    def add(self, prompt: Prompt, line: int) -> Unsendable | None:
+        """Offer a prompt to the sample, or return why it cannot be sent."""
+        try:
+            messages = _CANONICAL.encode(prompt.messages).encode()
+            request = _CANONICAL.encode(prompt.request).encode()
+        except ValueError as error:
+            if isinstance(error, UnicodeEncodeError) and _UNDECODED.match(
+                error.object, error.start
+            ):
+                raise Unreadable(line, "is not UTF-8 text", "Save it as UTF-8.") from None
+            return Unsendable("holds NaN, Infinity or half a character, which JSON cannot")
+        if len(request) > _MAX_REQUEST_BYTES:
+            return Unsendable(f"has over {_MAX_REQUEST_BYTES >> 10} KiB of request fields")
         self.total += 1
         length = sum(_count_characters(message["content"]) for message in prompt.messages)
         self._shortest, self._longest = min(self._shortest, length), max(self._longest, length)
         self._characters += length
-        data = _CANONICAL.encode([prompt.messages, prompt.kind]).encode()
-        if (rank := hashlib.sha256(data).digest()) >= self._ceiling:
-            return
-        request = _CANONICAL.encode(prompt.request)
-        # Of a prompt's repeats, the same one counts in any order.
-        self._kept[rank], self._requests[rank] = (
-            data,
-            min(request, self._requests.get(rank, request)),
-        )
-        while len(self._kept) > SAMPLE_SIZE or self._is_too_large():
-            self._ceiling = max(self._kept)
-            del self._kept[self._ceiling], self._requests[self._ceiling]
+        if len(self.repeats) < _ENOUGH_TEXTS:
+            self.repeats[hash(messages)] += 1
+        data = b"[%s, %s]" % (messages, _CANONICAL.encode(prompt.kind).encode())
+        if (rank := hashlib.sha256(data).digest()) < self._ceiling:
+            # Of a prompt's repeats, the same one counts in any order.
+            self._kept[rank] = min((data, request), self._kept.get(rank, (data, request)))
+            while len(self._kept) > SAMPLE_SIZE or self._is_too_large():
+                self._ceiling = max(self._kept)
+                del self._kept[self._ceiling]
+        return None
 
     def _is_too_large(self) -> bool:
-        size = sum(map(len, self._kept.values()))
+        size = sum(len(data) + len(request) for data, request in self._kept.values())
         return len(self._kept) > _LEAST_SAMPLED and size > _SAMPLE_BYTES
 
-    def finish(self, layout: Layout, left: Leftovers) -> PromptSet:
-        ranks = sorted(self._kept)
-        requests = [json.loads(self._requests[rank]) for rank in ranks]
-        rows = zip((json.loads(self._kept.pop(rank)) for rank in ranks), requests, strict=True)
-        prompts = tuple(Prompt(tuple(messages), kind, each) for (messages, kind), each in rows)
+    def finish(self, file_format: Format, notes: list[str], left: Leftovers) -> PromptSet:
+        prompts: dict[str, Prompt] = {}
+        for rank in sorted(self._kept):
+            (messages, kind), request = map(json.loads, self._kept.pop(rank))
+            # One text under several labels is still one prompt.
+            if all(each.messages != tuple(messages) for each in prompts.values()):
+                prompts[rank.hex()] = Prompt(tuple(messages), kind, request)
+        requests = [each.request for each in prompts.values()]
+        digests = digest(list(prompts)), digest(requests) if any(requests) else ""
         lengths = Lengths(self._shortest, round(self._characters / self.total), self._longest)
-        named = digest([rank.hex() for rank in ranks])
-        fields = digest(requests) if any(requests) else ""
-        return PromptSet(prompts, named, fields, self.total, lengths, layout, left)
-
-
-_CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, allow_nan=False)
+        return PromptSet(
+            tuple(prompts.values()), *digests, self.total, lengths, file_format, notes, left
+        )
 
 
 def _count_characters(content: Any) -> int:
