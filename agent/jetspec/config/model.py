@@ -46,7 +46,8 @@ def _number(
     kind: type, low: float, high: float, parse: Callable[[object], object] = lambda value: value
 ) -> BeforeValidator:
     """Check a number's range, after `parse` has read a spelling such as "80%"."""
-    adapter: TypeAdapter[Any] = TypeAdapter(Annotated[kind, Field(ge=low, le=high)])
+    bounded: Any = Annotated[kind, Field(ge=low, le=high)]
+    adapter = TypeAdapter(bounded)
 
     def check(value: object) -> object:
         # pydantic would take true for 1.
