@@ -172,11 +172,9 @@ def read_port(flags: Sequence[Flag]) -> int:
     return int(text)
 
 
-def read_max_model_len(flags: Sequence[Flag]) -> int | None:
-    """Return --max-model-len in tokens; None if absent, `auto` or -1."""
-    match = re.fullmatch(
-        r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", find_flag(flags, "--max-model-len") or ""
-    )
+def read_size(flags: Sequence[Flag], name: str) -> int | None:
+    """Return a count such as 8192 or 8K; None if the flag is absent, `auto` or -1."""
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", find_flag(flags, name) or "")
     return int(float(match[1]) * _MULTIPLIERS[match[2]]) if match else None
 
 

@@ -5,16 +5,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from string import Template
 
 from jetspec.command.arguments import (
     Flag,
     find_flag,
     has_default_min_p,
     has_flag,
-    read_max_model_len,
     read_model,
     read_port,
     read_share,
+    read_size,
     read_speculation,
 )
 from jetspec.command.container import Container, build_python, find_published
@@ -230,7 +231,9 @@ def _read_deployment(flags: Sequence[Flag]) -> Deployment:
     return Deployment(
         own=Tuning(read_speculation(flags), read_share(flags)),
         model=read_model(flags),
-        max_model_len=read_max_model_len(flags),
+        max_model_len=read_size(flags, "--max-model-len"),
+        max_num_seqs=read_size(flags, "--max-num-seqs"),
+        max_num_batched_tokens=read_size(flags, "--max-num-batched-tokens"),
         tools=has_flag(flags, "--enable-auto-tool-choice"),
         async_scheduling=has_flag(flags, "--async-scheduling"),
         default_min_p=has_default_min_p(flags),
@@ -239,12 +242,29 @@ def _read_deployment(flags: Sequence[Flag]) -> Deployment:
 
 
 def find_model_cache(launch: Launch) -> str:
-    """Return the folder of the hub's cache, as vLLM sees it."""
-    variables = launch.environment
-    cache = variables.get("XDG_CACHE_HOME") or f"{launch.home}/.cache"
-    hub = (variables.get("HF_HOME") or f"{cache}/huggingface") + "/hub"
-    named = variables.get("HF_HUB_CACHE") or variables.get("HUGGINGFACE_HUB_CACHE")
-    return launch.download_dir or named or hub
+    """Return the folder that vLLM downloads weights to, as it sees it."""
+    return launch.download_dir or find_hub_cache(launch)
+
+
+def find_hub_cache(launch: Launch) -> str:
+    """Return the hub's cache, as vLLM sees it. With --download-dir, it holds only configs."""
+    named = (read_path_variable(launch, name) for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"))
+    return next(filter(None, named), f"{find_hub_home(launch)}/hub")
+
+
+def find_hub_home(launch: Launch) -> str:
+    return read_path_variable(launch, "HF_HOME") or f"{find_user_cache(launch)}/huggingface"
+
+
+def find_user_cache(launch: Launch) -> str:
+    return read_path_variable(launch, "XDG_CACHE_HOME") or f"{launch.home}/.cache"
+
+
+def read_path_variable(launch: Launch, name: str) -> str:
+    """Return a variable with ~ and $NAME expanded, as the hub's library does."""
+    variables = {"HOME": launch.home, **launch.environment}
+    value = re.sub(r"^~(?=/|$)", "$HOME", variables.get(name, ""))
+    return Template(value).safe_substitute(variables)
 
 
 def _drop_comments(text: str) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jetspec.command.container import ENGINES
-from jetspec.command.launch import Launch, find_model_cache
+from jetspec.command.launch import Launch, find_model_cache, find_user_cache, read_path_variable
 from jetspec.command.options import find_value
 from jetspec.reasons import Finding, Reason
 
@@ -25,8 +25,8 @@ def find_lost_caches(launch: Launch) -> dict[str, str]:
     container, variables = launch.container, launch.environment
     if container is None:
         return {}
-    cache = variables.get("XDG_CACHE_HOME") or f"{launch.home}/.cache"
-    caches = {"vllm": variables.get("VLLM_CACHE_ROOT") or f"{cache}/vllm"}
+    compiled = read_path_variable(launch, "VLLM_CACHE_ROOT") or f"{find_user_cache(launch)}/vllm"
+    caches = {"vllm": compiled}
     # Offline, the models can only be in the image, where a mount would hide them.
     if variables.get("HF_HUB_OFFLINE", "").upper() not in _TRUE:
         caches = {"huggingface/hub": find_model_cache(launch), **caches}

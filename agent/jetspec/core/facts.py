@@ -42,6 +42,10 @@ class Deployment:
     async_scheduling: bool = False
     """--async-scheduling is given, so vLLM will not turn it off for a method that lacks it."""
 
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    """None: vLLM's default. Up to vLLM 0.27 these two limit the depth of a parallel draft."""
+
     can_fetch: bool = True
     """A draft can be downloaded into the service's cache while it serves."""
 
@@ -143,6 +147,8 @@ class ModelConfig:
 
     mtp_layers: int = 0
     shape: Shape | None = None
+    min_vllm_version: str | None = None
+    """The first release that runs a draft of this kind."""
 
 
 @dataclass(frozen=True)

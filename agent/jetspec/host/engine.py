@@ -1,12 +1,11 @@
 """Docker or Podman, through its own client."""
 
 import json
-import os
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from subprocess import CompletedProcess
 
 from jetspec.command.inspected import (
     Document,
@@ -18,6 +17,7 @@ from jetspec.command.inspected import (
 )
 from jetspec.command.launch import Launch
 from jetspec.host.files import read_text
+from jetspec.host.process import run_program
 from jetspec.host.tail import MOST_LINES, read_tail
 
 _QUESTION_SECONDS = 10.0
@@ -86,22 +86,10 @@ class Engine:
         except ValueError:
             raise EngineError(f"`{self.client[-1]} inspect` printed no JSON.") from None
 
-    def _run(
-        self, arguments: Sequence[str], timeout: float | None
-    ) -> "subprocess.CompletedProcess[str]":
-        environment = {**os.environ, **self.variables}
-        environment.pop("NOTIFY_SOCKET", None)
+    def _run(self, arguments: Sequence[str], timeout: float | None) -> CompletedProcess[str]:
         try:
-            return subprocess.run(
-                [*self.client, *arguments],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=timeout,
-                env=environment,
-                encoding="utf-8",
-                errors="replace",
-            )
-        except subprocess.TimeoutExpired:
+            return run_program([*self.client, *arguments], timeout, self.variables)
+        except TimeoutError:
             raise EngineError(f"`{self.client[-1]} {arguments[0]}` did not answer.") from None
         except OSError as error:
             raise EngineError(f"{self.client[0]} could not be run: {error.strerror}.") from None
