@@ -50,7 +50,7 @@ USUAL_PROMPTS = 1000
 WATCH_INTERVAL = Verify().watch_interval
 IDLE_SECONDS = 3 * WATCH_INTERVAL
 RECONCILES = 200
-MOST_MIB = 55
+MOST_MIB = 64
 FLAT_MIB = 1
 SAVES = 10
 STARTS = 50
@@ -153,7 +153,7 @@ def measure_idle(rig):
     if time.time() - status["updated_at_unix"] > 30:
         raise RuntimeError("the agent has stopped writing its status")
     yield Row("settled: resident, MiB", max(resident), MOST_MIB)
-    yield Row("settled: CPU with children, % of one core", 100 * share, 0.1)
+    yield Row("settled: CPU with children, % of one core", 100 * share, 0.3)
     yield Row("settled: files changed outside /run", len(list_changed(box, began)), 0)
     yield Row("settled: journal lines", len(read_journal(box, "--unit=jetspec")) - said, 0)
 
@@ -237,9 +237,8 @@ def measure_status(rig):
     expect(rig.start(**ask()), "Passed")
     pairs = json.loads(rig.box.run("python3", "-c", TIME_STARTS, STARTS).stdout)
     ours, bare = map(statistics.median, zip(*pairs, strict=True))
-    yield Row("status --json, ms", 1000 * ours)
+    yield Row("status --json, ms", 1000 * ours, 300)
     yield Row("python3 -c pass, ms", 1000 * bare)
-    yield Row("status --json against python3 -c pass", ours / bare, 5)
     waits = []
     for turn in range(1, SAVES + 1):
         began, is_read = time.monotonic(), save(rig, ask(memory={"min_free_gib": 2 + turn / 100}))

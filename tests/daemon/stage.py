@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from jetspec.daemon.watcher import SETTLE_SECONDS
+from jetspec.daemon.process import WATCH_STEP_MS
 from tests.harness.agent import validate_status
 from tests.harness.boards import make_sysroot
 from tests.harness.box import wait_until
@@ -25,6 +25,7 @@ num_speculative_tokens = 3
 [workload]
 output_tokens = 16
 """
+STEP_SECONDS = WATCH_STEP_MS / 1000
 INHERITED = ("JETSPEC_", "NOTIFY_SOCKET", "JOURNAL_STREAM", "WATCHDOG_", "VLLM_")
 
 
@@ -127,7 +128,7 @@ class Stage:
 
     def wait_until_asleep(self):
         """Past the cycle that follows the setting up of a watch."""
-        return self.wait_for(lambda s: time.time() - s["observed_at_unix"] > 2 * SETTLE_SECONDS)
+        return self.wait_for(lambda s: time.time() - s["observed_at_unix"] > 4 * STEP_SECONDS)
 
     def wait_for_file(self, text, phase="settled", **options):
         sha256 = None if text is None else hash_text(text)

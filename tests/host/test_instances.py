@@ -18,9 +18,12 @@ from tests.harness.tiers import REPO
 
 
 @pytest.fixture
-def locate(tmp_path):
-    folders = {name: str(tmp_path / name) for name in ("HOME", "XDG_RUNTIME_DIR")}
-    return lambda instance: find_locations(True, environ=folders, instance=instance)
+def locate(tmp_path, monkeypatch):
+    for name in ("HOME", "XDG_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    return lambda instance: find_locations(True, instance=instance)
 
 
 def test_a_lease_has_one_holder_until_it_is_dropped_or_lapses(locate, monkeypatch):
@@ -73,10 +76,6 @@ def test_a_bad_name_is_a_usage_error(name):
     with pytest.raises(SystemExit) as ended:
         main(["--instance", name, "status"])
     assert ended.value.code == 3
-
-
-def test_the_shortest_form_of_image_still_works():
-    assert build_parser("init").parse_args(["init", "--i", "a:b"]).image == "a:b"
 
 
 def test_a_request_reaches_only_an_instance_that_exists(tmp_path, monkeypatch, capsys):

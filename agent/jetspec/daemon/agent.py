@@ -27,10 +27,8 @@ from jetspec.daemon.config_reader import ConfigReader
 from jetspec.daemon.logs import log
 from jetspec.daemon.neighbours import Neighbours
 from jetspec.daemon.observer import DEFAULTS, Observer
-from jetspec.daemon.prober import Prober
 from jetspec.daemon.publisher import Publisher
 from jetspec.daemon.state_file import StateFile, explain_storage
-from jetspec.daemon.unit_cache import UnitCache
 from jetspec.daemon.worker import WorkContext, Worker
 from jetspec.host.locations import Locations
 from jetspec.host.migrations import name_conditions
@@ -50,12 +48,7 @@ class Agent:
         self._locations, self._service = locations, service
         self._state_file, self._config_reader = StateFile(locations), ConfigReader(locations)
         self._observer, self._publisher = Observer(locations), Publisher(locations)
-        self._prober, self._worker = Prober(wake), Worker(wake)
-        self._unit_cache, self._requests, self._wake_seen = (
-            UnitCache(service),
-            Requests(locations),
-            "",
-        )
+        self._worker, self._requests = Worker(wake), Requests(locations)
         self._neighbours = Neighbours(locations)
         self._state = self._state_file.load()
         self._migrated = False
@@ -63,19 +56,18 @@ class Agent:
         self._last: tuple[Decision, Observation] | None = None
         self._blocker: Finding | None = None
         self._blocked_until = 0.0
+        self._settled = True
 
-    def run_cycle(self, reread: bool, woken: bool = True) -> tuple[Status, float]:
-        """Returns the status, and how long to sleep if nothing happens."""
+    def run_cycle(self, reread: bool) -> tuple[Status, float]:
+        """Run one cycle. Return the status, and how long to sleep if nothing happens."""
         began, reader = time.time(), self._config_reader
         reader.refresh(time.monotonic(), at_once=reread)
         loaded = reader.loaded or DEFAULTS
         # The unit that we have disturbed is put right before another is taken on.
         stay = self._state.unit and (not self._state.is_resting or reader.loaded is None)
         unit = self._state.unit if stay else loaded.config.service.unit
-        # `jetspec wait` takes this cycle's status as fresh, even before the watcher has told us.
-        wake = self._requests.read_wake()
-        woken, self._wake_seen = woken or wake != self._wake_seen, wake
-        reading = self._unit_cache.look(unit, loaded.config.service.inject, woken)
+        # `jetspec wait` returns a settled status, which must not rest on an earlier look.
+        reading = self._service.observe(unit, loaded.config.service.inject, not self._settled)
         obs, endpoint = self._observer.observe(reading, reader.loaded, reader.api_key)
         obs = replace(
             obs,
@@ -87,34 +79,31 @@ class Agent:
             blocker=self._find_blocker(obs),
             hook=self._service.observe_hooks(),
             other_trial=self._neighbours.turn.find_other(),
-            probed=self._prober.take_result(),
-            work_is_busy=self._worker.busy,
+            probed=self._worker.take_probe(),
+            work_is_busy=self._worker.progress.busy,
             done=self._worker.take_result(),
         )
         if obs.has_config and not self._migrated:
             self._state, self._migrated = name_conditions(self._state, obs), True
         decision, obs = self._decide_durably(obs)
         self._state, self._last = decision.state, (decision, obs)
-        self._service.save_notes(self._describe_hooks(obs, endpoint.url))
         if self._reinstalled and not obs.blocker:
             self._reinstalled = False
             self._requests.mark_reinstalled(False)
-        sysroot = str(self._locations.sysroot)
-        self._worker.keep_doing(
-            decision.work,
-            WorkContext(
-                loaded.config,
-                reader.load_prompts,
-                endpoint,
-                reading.launch,
-                sysroot,
-                self._service.spawn,
-            ),
+        context = WorkContext(
+            loaded.config,
+            reader.load_prompts,
+            endpoint,
+            reading.launch,
+            str(self._locations.sysroot),
+            self._service.spawn,
         )
+        self._service.save_notes(self._describe_hooks(obs, context))
+        self._worker.keep_doing(decision.work, context)
         if decision.look:
-            self._prober.look(decision.look, endpoint)
+            self._worker.probe(decision.look, endpoint)
         status = self._publish(decision, obs, summarize_decision(decision, obs))
-        self._unit_cache.note(status)
+        self._settled = status.phase in ("settled", "paused")
         if decision.effect:
             return status, 0.0 if self._apply(decision.effect, obs) else AFTER_ERROR_SECONDS
         return status, find_pause(decision.state, obs, working=decision.work is not None)
@@ -145,7 +134,7 @@ class Agent:
             )
 
     def _decide_durably(self, obs: Observation) -> tuple[Decision, Observation]:
-        """A decision that cannot be saved is made again, knowing that: it can then only go back."""
+        """Decide, and save the new state. If that fails, decide again: it can then only go back."""
         before, decision = self._state, decide(self._state, obs)
         if overtaken := self._neighbours.keep_leases(decision, obs):
             return self._decide_durably(overtaken)
@@ -161,16 +150,17 @@ class Agent:
                 return self._decide_durably(obs)
         return decision, obs
 
-    def _describe_hooks(self, obs: Observation, url: str) -> HookSettings:
+    def _describe_hooks(self, obs: Observation, context: WorkContext) -> HookSettings:
         hooks = obs.config.hooks
         return HookSettings(
             hooks.before_restart,
             hooks.after_restart,
             hooks.timeout,
             obs.unit.name,
-            url,
+            context.endpoint.url,
             obs.config.service.start_timeout,
             estimate_start(self._state.start_seconds),
+            context.secrets,
         )
 
     def _check_room(self) -> None:
@@ -204,14 +194,14 @@ class Agent:
         return True
 
     def _publish(self, decision: Decision, obs: Observation, summary: Summary) -> Status:
-        sha256, step = self._config_reader.sha256, self._worker.step
+        sha256, step = self._config_reader.sha256, self._worker.progress.step
         return self._publisher.publish(
             decision, obs, summary, sha256, step, self._state_file.notices
         )
 
 
 def _describe(effect: Effect, unit: str) -> str:
-    """Never the command itself, which may hold a key."""
+    """Return an effect's log line. It leaves out the command, which may hold a key."""
     match effect:
         case Restart():
             return f"Restarting {unit}."

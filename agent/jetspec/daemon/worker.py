@@ -1,15 +1,15 @@
-"""Slow work, one piece at a time, beside the loop: checking drafts, fetching one, measuring."""
+"""Do what the loop must not wait for: a probe, a model check, a download or a benchmark."""
 
 import json
 import os
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from threading import Event
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -20,17 +20,18 @@ from jetspec.command.redact import redact
 from jetspec.config.fields import Prompt
 from jetspec.config.model import Config
 from jetspec.core.facts import ModelReport
-from jetspec.core.state.effects import CheckModels, Fetch, Measure, Work
-from jetspec.core.state.observation import Done
+from jetspec.core.state.effects import CheckModels, Fetch, Measure, SendProbe, Work
+from jetspec.core.state.observation import Done, Probed
 from jetspec.daemon.logs import log
+from jetspec.host.jobs import Job, follow_program
 from jetspec.host.models.check import check_models
 from jetspec.host.models.fetch import Spawn, fetch_model
+from jetspec.host.process import start_program
 from jetspec.reasons import Finding, Reason
 from jetspec.report.status import Step
 from jetspec.server.client import Endpoint
+from jetspec.server.probe import probe_server
 
-# Downloads share one unit's name, so a cancelled one must have ended before the next begins.
-_FETCHING = threading.Lock()
 _BENCHMARK_DIED = Finding(
     Reason.BENCHMARK_FAILED,
     "the benchmark's own process ended with no result",
@@ -49,57 +50,23 @@ class WorkContext:
     sysroot: str
     spawn: Spawn
 
-
-class Worker:
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
-        self._job: _Job | None = None
-
     @property
-    def step(self) -> Step | None:
-        return self._job.step if self._job else None
-
-    @property
-    def busy(self) -> bool:
-        return self._job is not None and self._job.busy
-
-    def keep_doing(self, work: Work | None, context: WorkContext) -> None:
-        if self._job and self._job.work == work:
-            return
-        self.stop()
-        self._job = _Job(work, context, self._wake) if work else None
-
-    def take_result(self) -> Done | None:
-        done = self._job.done if self._job else None
-        if done:
-            self._job = None
-        return done
-
-    def stop(self) -> None:
-        if self._job:
-            self._job.cancel()
-        self._job = None
+    def secrets(self) -> tuple[str, ...]:
+        return (*self.launch.secrets, self.endpoint.api_key or "")
 
 
-class _Job:
-    def __init__(self, work: Work, context: WorkContext, wake: Callable[[], None]) -> None:
-        self.work = work
+class WorkProgress:
+    """How far the work under way has come."""
+
+    def __init__(self) -> None:
         self.step: Step | None = None
-        self._counted_from = (0.0, 0)
         self.busy = False
-        self.done: Done | None = None
-        self._context, self._wake = context, wake
-        self._cancelled = threading.Event()
-        self._child = _start_benchmark() if isinstance(work, Measure) else None
-        threading.Thread(target=self._run, name="work", daemon=True).start()
+        """The benchmark is waiting for other clients' requests to end."""
 
-    def cancel(self) -> None:
-        self._cancelled.set()
-        if self._child:
-            self._child.kill()
+        self._counted_from = (0.0, 0)
 
-    def _note_step(self, name: str, done: int, total: int | None) -> None:
-        """The time left is at the pace since this count began."""
+    def note_step(self, name: str, done: int, total: int | None) -> None:
+        """Record a count, and estimate the time left from its pace so far."""
         now = time.monotonic()
         if self.step is None or done < (self.step.done or 0):
             self._counted_from = (now, done)
@@ -107,53 +74,85 @@ class _Job:
         left = (now - since) * (total - done) / (done - first) if total and done > first else None
         self.step = Step(name, done, total, left)
 
-    def _run(self) -> None:
-        try:
-            done = self._do(self.work)
-        except Exception:
-            # With no result at all, the run would wait for ever.
-            log.exception("A piece of work failed.")
-            done = _fail(self.work)
-        if done.problem:
-            secrets = (*self._context.launch.secrets, self._context.endpoint.api_key or "")
-            message = redact(done.problem.message, secrets)
-            done = replace(done, problem=replace(done.problem, message=message))
-        self.done = done
-        self._wake()
 
-    def _do(self, work: Work) -> Done:
-        launch = self._context.launch
-        if isinstance(work, CheckModels):
-            return Done(work, reports=check_models(work.models, launch))
-        if isinstance(work, Measure):
-            return self._measure(work)
+class Worker:
+    """Runs one piece of work and one probe at a time, and calls `wake` as each ends."""
 
-        def tell(done: int, total: int | None) -> None:
-            self._note_step(f"downloading {work.report.model}", done, total)
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.progress = WorkProgress()
+        self._wake = wake
+        self._work: Work | None = None
+        self._job: Job[Done] | None = None
+        self._probe: Job[Probed] | None = None
+        self._probed_invocation = ""
 
-        tell(0, work.report.size_bytes)
-        with _FETCHING:
-            if self._cancelled.is_set():
-                return _fail(work)
-            problem = fetch_model(work.report, launch, self._context.spawn, tell, self._cancelled)
-        return Done(work, problem)
+    def keep_doing(self, work: Work | None, context: WorkContext) -> None:
+        """Start `work` unless it is under way, and cancel any other."""
+        if work != self._work:
+            self.stop()
+            self._work = work
+            self._job = (
+                Job(partial(_do, work, context, self.progress), self._wake) if work else None
+            )
 
-    def _measure(self, work: Measure) -> Done:
-        child = self._child
-        assert child and child.stdin and child.stdout
-        done = _fail(work)
-        with suppress(BrokenPipeError), child:
-            child.stdin.write(_adapt(MeasureJob).dump_json(_write_job(work, self._context)))
-            child.stdin.close()
-            for line in child.stdout:
-                message = json.loads(line) if line.endswith(b"\n") else {}
-                if progress := message.get("progress"):
-                    self._note_step(progress["step"], progress["done"], progress["total"])
-                    self.busy = progress["busy"]
-                elif "result" in message:
-                    result = _adapt(MeasureResult).validate_python(message["result"])
-                    done = Done(work, result.problem, result.measurement)
+    def take_result(self) -> Done | None:
+        if done := self._job.result if self._job else None:
+            self.stop()
         return done
+
+    def stop(self) -> None:
+        if self._job:
+            self._job.cancel()
+        self._work, self._job, self.progress = None, None, WorkProgress()
+
+    def probe(self, look: SendProbe, endpoint: Endpoint) -> None:
+        """Start a probe, unless one of the same vLLM process is still to be taken."""
+        if self._probe and not self._probe.crashed and look.invocation == self._probed_invocation:
+            return
+
+        def ask(_: Event) -> Probed:
+            found = probe_server(endpoint, look.generate, look.timeout, look.unless_past)
+            return Probed(look.invocation, found)
+
+        self._probe, self._probed_invocation = Job(ask, self._wake), look.invocation
+
+    def take_probe(self) -> Probed | None:
+        if probed := self._probe.result if self._probe else None:
+            self._probe = None
+        return probed
+
+
+def _do(work: Work, context: WorkContext, progress: WorkProgress, cancelled: Event) -> Done:
+    try:
+        if isinstance(work, CheckModels):
+            done = Done(work, reports=check_models(work.models, context.launch))
+        elif isinstance(work, Measure):
+            done = _measure(work, context, progress, cancelled)
+        else:
+            tell = partial(progress.note_step, f"downloading {work.report.model}")
+            tell(0, work.report.size_bytes)
+            problem = fetch_model(work.report, context.launch, context.spawn, tell, cancelled)
+            done = Done(work, problem)
+    except Exception:
+        # With no result at all, the run would wait for ever.
+        log.exception("A piece of work failed.")
+        return _fail(work)
+    if done.problem is None:
+        return done
+    message = redact(done.problem.message, context.secrets)
+    return replace(done, problem=replace(done.problem, message=message))
+
+
+def _measure(work: Measure, context: WorkContext, progress: WorkProgress, cancelled: Event) -> Done:
+    with follow_program(lambda: _start_benchmark(_write_job(work, context)), cancelled) as lines:
+        for message in map(json.loads, filter(None, lines)):
+            if count := message.get("progress"):
+                progress.note_step(count["step"], count["done"], count["total"])
+                progress.busy = count["busy"]
+            elif "result" in message:
+                result = _adapt(MeasureResult).validate_python(message["result"])
+                return Done(work, result.problem, result.measurement)
+    return _fail(work)
 
 
 def _write_job(work: Measure, context: WorkContext) -> MeasureJob:
@@ -180,18 +179,21 @@ def _adapt(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def _start_benchmark() -> subprocess.Popen[bytes]:
-    """A process of its own: it can be killed, and its memory goes with it."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    environment.pop("NOTIFY_SOCKET", None)
-    return subprocess.Popen(
+def _start_benchmark(job: MeasureJob) -> subprocess.Popen[bytes]:
+    """Start the benchmark as a process, so that it can be killed and its memory goes with it."""
+    data = _adapt(MeasureJob).dump_json(job)
+    process = start_program(
         [sys.executable, "-m", "jetspec.bench"],
+        {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=environment,
+        stderr=None,
         cwd="/",
         start_new_session=True,
     )
+    assert process.stdin is not None
+    with suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(data)
+    return process
 
 
 def _fail(work: Work) -> Done:

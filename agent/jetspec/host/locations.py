@@ -1,8 +1,7 @@
-"""Where jetspec's files are. Light to import, since `jetspec status` is polled."""
+"""Where jetspec's files are, by default and as the environment moves them."""
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,7 +55,7 @@ def name_agent(instance: str) -> str:
 
 
 def aim_commands(text: str, instance: str) -> str:
-    """The commands that a hint names would otherwise act on another instance."""
+    """Add the instance to the commands in a hint, which would otherwise act on another instance."""
     if not instance:
         return text
     text = re.sub(r"`jetspec (?!demo)([a-z]+)", rf"`jetspec \1 --instance {instance}", text)
@@ -66,29 +65,36 @@ def aim_commands(text: str, instance: str) -> str:
 def find_locations(
     user: bool = False,
     config: str | None = None,
-    environ: Mapping[str, str] = os.environ,
     instance: str = "",
 ) -> Locations:
-    def choose(variable: str, default: Path) -> Path:
-        return Path(environ.get(variable) or default).absolute()
-
+    """Work out an instance's paths, from the options and the environment."""
     etc, state, run = Path("/etc"), Path("/var/lib"), Path("/run")
     if user:
-        home = Path(environ.get("HOME") or Path.home())
-        etc = choose("XDG_CONFIG_HOME", home / ".config")
-        state = choose("XDG_STATE_HOME", home / ".local/state")
-        run = choose("XDG_RUNTIME_DIR", Path(f"/run/user/{os.getuid()}"))
+        home = Path(os.environ.get("HOME") or Path.home())
+        etc = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config").absolute()
+        state = Path(os.environ.get("XDG_STATE_HOME") or home / ".local/state").absolute()
+        run = Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}").absolute()
+    moved = _read_moved_paths()
     units = "systemd/user" if user else "systemd/system"
-    default_config = choose("JETSPEC_CONFIG", etc / "jetspec/jetspec.toml")
+    default_config = moved.get("config", etc / "jetspec/jetspec.toml")
     default_config = default_config.with_name(f"{instance}.toml") if instance else default_config
     below = f"instances/{instance}" if instance else ""
     return Locations(
         config=Path(config).absolute() if config else default_config,
-        state_dir=choose("JETSPEC_STATE_DIR", state / "jetspec") / below,
-        runtime_dir=choose("JETSPEC_RUNTIME_DIR", run / "jetspec") / below,
-        sysroot=choose("JETSPEC_SYSROOT", Path("/")),
+        state_dir=moved.get("state_dir", state / "jetspec") / below,
+        runtime_dir=moved.get("runtime_dir", run / "jetspec") / below,
+        sysroot=moved.get("sysroot", Path("/")),
         user=user,
         unit_dir=etc / units,
         runtime_unit_dir=run / units,
         instance=instance,
     )
+
+
+def _read_moved_paths() -> dict[str, Path]:
+    if not any(name.startswith("JETSPEC_") for name in os.environ):
+        return {}
+    # Importing pydantic-settings takes longer than all the rest of `jetspec status`.
+    from jetspec.host.variables import PathVariables
+
+    return {name: path.absolute() for name, path in PathVariables() if path}

@@ -1,9 +1,12 @@
 """Start other programs. Every child process of jetspec's starts here."""
 
 import os
+import select
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+_POLL_SECONDS = 0.1
 
 
 def start_program(
@@ -37,3 +40,15 @@ def run_program(
         finally:
             process.kill()
     return subprocess.CompletedProcess(argv, process.returncode, out, err)
+
+
+def read_output(process: subprocess.Popen[bytes]) -> Iterator[bytes]:
+    """Yield a program's output as it comes, and an empty block ten times a second if none does."""
+    assert process.stdout is not None
+    while True:
+        if not select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
+            yield b""
+        elif block := os.read(process.stdout.fileno(), 1 << 16):
+            yield block
+        else:
+            return

@@ -31,9 +31,6 @@ class Requests:
     def read_abort(self) -> str:
         return read_text(self._abort) or ""
 
-    def read_wake(self) -> str:
-        return read_text(self.folder / "wake") or ""
-
     def read_release(self) -> str | None:
         for_now = read_text(self._released_for_now)
         return read_text(self._released) if for_now is None else for_now

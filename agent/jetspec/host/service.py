@@ -44,6 +44,8 @@ class HookSettings:
     url: str
     start_timeout: float
     outage_seconds: float
+    secrets: Sequence[str] = field(default=(), repr=False)
+    """What to mask in the hooks' output."""
 
 
 class Service(Protocol):

@@ -1,18 +1,19 @@
-"""The end of a log, in bounded memory and time however much was logged."""
+"""Read the end of a log, in bounded memory and time however much was logged."""
 
-import os
-import select
 import subprocess
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+
+from jetspec.host.process import read_output, start_program
 
 MOST_LINES = 3000
 LINE_BYTES = 1000
-BLOCK_BYTES = 1 << 16
 
 
 def keep_tail(blocks: Iterable[bytes]) -> str:
+    """Return the last lines as text, with long ones shortened."""
     lines: deque[bytes] = deque(maxlen=MOST_LINES)
     rest = b""
     for block in blocks:
@@ -25,19 +26,10 @@ def keep_tail(blocks: Iterable[bytes]) -> str:
 def read_tail(
     argv: Sequence[str], seconds: float, variables: Mapping[str, str] | None = None
 ) -> tuple[str, bool]:
-    """What a program prints in that time, on either stream, and whether it then succeeded."""
-    environment = {**os.environ, **(variables or {})}
-    environment.pop("NOTIFY_SOCKET", None)
+    """Return the end of what a program prints in that time, and whether it succeeded."""
     deadline = time.monotonic() + seconds
-    with subprocess.Popen(
-        argv,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=environment,
-    ) as process:
-        assert process.stdout is not None
-        text = keep_tail(_read_until(process.stdout.fileno(), deadline))
+    with start_program(argv, variables) as process:
+        text = keep_tail(takewhile(lambda _: time.monotonic() < deadline, read_output(process)))
         try:
             return text, process.wait(max(deadline - time.monotonic(), 0)) == 0
         except subprocess.TimeoutExpired:
@@ -45,15 +37,6 @@ def read_tail(
             return text, False
 
 
-def _read_until(descriptor: int, deadline: float) -> Iterator[bytes]:
-    while (left := deadline - time.monotonic()) > 0 and select.select([descriptor], [], [], left)[
-        0
-    ]:
-        if not (block := os.read(descriptor, BLOCK_BYTES)):
-            return
-        yield block
-
-
 def _shorten(line: bytes) -> bytes:
-    """At a space, since half of a secret could not be recognised and masked."""
+    """Cut a long line at a space, since half of a secret could not be recognised and masked."""
     return line if len(line) <= LINE_BYTES else line[:LINE_BYTES].rpartition(b" ")[0]

@@ -1,16 +1,18 @@
 """Look for a model where the service would: a path, then its cache, then the hub."""
 
 import re
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from threading import Event
 
 from jetspec.command.launch import Launch
 from jetspec.core.drafts.checkpoints import CARD, parse_card, parse_model_config
 from jetspec.core.facts import ModelCard, ModelReport
+from jetspec.host.jobs import Job
 from jetspec.host.models import caches
 from jetspec.host.models.hub import HubError
 
@@ -22,23 +24,20 @@ _CARD_SECONDS = 3.0
 def check_models(
     models: Sequence[str], launch: Launch, seconds: float = 10.0, first_is_served: bool = True
 ) -> tuple[ModelReport, ...]:
-    """Blocks for `seconds` at most, and never raises. The served model's card is read too."""
+    """Report on each model within `seconds`, with the served model's card. It never raises."""
     late = f"no answer came within {seconds:g} s"
     reports = [ModelReport(model, "unknown", detail=late) for model in models]
 
-    def check(at: int) -> None:
+    def check(at: int, _: Event) -> None:
         reports[at] = _check_safely(models[at], launch, seconds * 0.9)
         if at == 0 and first_is_served and reports[0].config:
             card = _find_card(models[0], launch, min(seconds, _CARD_SECONDS))
             reports[0] = replace(reports[0], card=card)
 
-    # In threads, since neither a name lookup nor a dead network mount honours a timeout.
-    threads = [threading.Thread(target=check, args=(at,), daemon=True) for at in range(len(models))]
+    # As jobs, since neither a name lookup nor a dead network mount honours a timeout.
     deadline = time.monotonic() + seconds
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
+    for job in [Job(partial(check, at)) for at in range(len(models))]:
+        job.wait(deadline - time.monotonic())
     return tuple(reports)
 
 

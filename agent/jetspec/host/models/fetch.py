@@ -1,25 +1,23 @@
 """Download a draft into the service's own cache while the old server still serves."""
 
-import contextlib
 import json
-import os
 import re
-import selectors
 import shutil
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from jetspec.command.launch import Launch
 from jetspec.command.redact import redact
 from jetspec.core.facts import ModelReport
+from jetspec.host.jobs import follow_program
 from jetspec.host.models import caches, downloader
 from jetspec.host.models.hub import HubError
 from jetspec.reasons import Finding, Reason
 
-Spawn = Callable[[Sequence[str], Mapping[str, str]], "subprocess.Popen[bytes]"]
+Spawn = Callable[[Sequence[str], Mapping[str, str]], subprocess.Popen[bytes]]
 Progress = Callable[[int, int | None], None]
 
 _SPARE_BYTES = 512 << 20
@@ -34,7 +32,10 @@ def fetch_model(
     cancelled: threading.Event,
     stall_seconds: float = 600.0,
 ) -> Finding | None:
-    """None: it is in the cache. DraftNotFetched: vLLM may still fetch it when it starts."""
+    """Download a draft, and return what went wrong, if anything.
+
+    After DraftNotFetched, vLLM may still fetch it when it starts.
+    """
     model = report.model
     if report.state == "local":
         return None
@@ -50,14 +51,12 @@ def fetch_model(
         return _unavailable(model, "it holds no weights that vLLM loads", "Name another draft.")
     job = json.dumps({"repo": model, "files": files, "download_dir": launch.download_dir})
     code = Path(downloader.__file__).read_text(encoding="utf-8")
+    argv = (*launch.python, "-c", code, job)
     try:
-        process = spawn((*launch.python, "-c", code, job), launch.python_environment)
+        with follow_program(lambda: spawn(argv, launch.python_environment), cancelled) as lines:
+            word, detail = _await_last_word(lines, total, progress, stall_seconds)
     except OSError as error:
         return _not_fetched(model, f"the service's Python did not start ({error.strerror})")
-    try:
-        word, detail = _follow(process, total, progress, cancelled, stall_seconds)
-    finally:
-        _end(process)
     if word == "done":
         return None
     detail = redact(detail, launch.secrets)[:200]
@@ -85,18 +84,12 @@ def _check_disk(report: ModelReport, launch: Launch) -> Finding | None:
     return _unavailable(report.model, problem, hint)
 
 
-def _follow(
-    process: "subprocess.Popen[bytes]",
-    total: int | None,
-    progress: Progress,
-    cancelled: threading.Event,
-    stall_seconds: float,
+def _await_last_word(
+    lines: Iterable[str], total: int | None, progress: Progress, stall_seconds: float
 ) -> tuple[str, str]:
-    """The downloader's last word, and its detail."""
+    """Report the downloader's progress, and return its last word with the detail."""
     arrived, moved_at, noise = -1, time.monotonic(), "it printed nothing"
-    for line in _read_lines(process):
-        if cancelled.is_set():
-            return "unable", "the download was cancelled"
+    for line in lines:
         match = re.fullmatch(r"jetspec (bytes|done|unable|failed) (.*)", line)
         if match is None:
             noise = line or noise
@@ -114,33 +107,6 @@ def _follow(
                 f"nothing arrived for {stall_seconds:g} s",
             )
     return "unable", f"the service's Python ended early ({noise})"
-
-
-def _read_lines(process: "subprocess.Popen[bytes]") -> Iterator[str]:
-    """Each line of output, and an empty one at least five times a second."""
-    assert process.stdout is not None
-    rest = b""
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ)
-        while True:
-            if selector.select(0.2):
-                chunk = os.read(process.stdout.fileno(), 1 << 16)
-                *lines, rest = (rest[-4096:] + (chunk or b"\n")).split(b"\n")
-                yield from (line.decode(errors="replace").strip() for line in lines)
-                if not chunk:
-                    return
-            yield ""
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    # Without its pipe the downloader ends itself; in a container, only the client does.
-    if process.stdout:
-        process.stdout.close()
-    for stop in (process.poll, process.terminate, process.kill):
-        with contextlib.suppress(subprocess.TimeoutExpired, OSError):
-            stop()
-            process.wait(2)
-            return
 
 
 def _not_fetched(model: str, why: str) -> Finding:
