@@ -57,7 +57,7 @@ def test_the_current_format_is_pinned():
 @each_format
 def test_the_last_valid_file_is_loaded_whole(folder, tmp_path):
     shutil.copy(folder / "desired.json", tmp_path)
-    reader = ConfigReader(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
+    reader = ConfigReader(find_locations()._replace(state_dir=tmp_path))
     Store(tmp_path / "saved", LoadedConfig).save(
         replace(reader.loaded, prompts=reader.load_prompts())
     )
@@ -68,7 +68,7 @@ def test_the_last_valid_file_is_loaded_whole(folder, tmp_path):
 
 def load_and_save(folder, tmp_path):
     shutil.copy(folder / "state.json", tmp_path)
-    store = open_store(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
+    store = open_store(find_locations()._replace(state_dir=tmp_path))
     store.save(store.load())
     return read_data(folder / "state.json"), read_data(store.path)
 
@@ -136,7 +136,7 @@ def test_a_state_of_format_1_has_all_its_facts_in_the_ledger(tmp_path):
 @each_format
 def test_the_agent_takes_up_the_state_and_the_drop_in_agrees(folder, tmp_path):
     shutil.copy(folder / "state.json", tmp_path)
-    memory = StateFile(find_locations(environ={"JETSPEC_STATE_DIR": str(tmp_path)}))
+    memory = StateFile(find_locations()._replace(state_dir=tmp_path))
     state = memory.load()
     assert (memory.notices, memory.too_new) == ([], None)
     assert state.trial and state.ledger and state.kept.proof.verification.verdict == "pass"

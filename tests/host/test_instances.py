@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jetspec.cli.main import build_parser, main
+from jetspec.cli.main import main
 from jetspec.core.state.observation import UnitView
 from jetspec.host import leases
 from jetspec.host.leases import TURN, Lease
@@ -86,3 +86,12 @@ def test_a_request_reaches_only_an_instance_that_exists(tmp_path, monkeypatch, c
     assert main(["--instance", "vlm", "retry"]) == 0
     assert list(tmp_path.rglob("retry")) == [tmp_path / "state/instances/vlm/retry"]
     assert "`jetspec wait --instance vlm`" in capsys.readouterr().out
+
+
+def test_a_users_files_follow_xdg_and_our_variables_come_first(locate, tmp_path, monkeypatch):
+    monkeypatch.setenv("JETSPEC_STATE_DIR", str(tmp_path / "moved"))
+    monkeypatch.setenv("JETSPEC_CONFIG", "")
+    found = locate("")
+    assert found.config == tmp_path / "HOME/.config/jetspec/jetspec.toml"
+    assert found.status == tmp_path / "XDG_RUNTIME_DIR/jetspec/status.json"
+    assert found.state_dir == tmp_path / "moved"
