@@ -10,7 +10,6 @@ from typing import Protocol
 
 from jetspec.config.model import Verify, Workload
 from jetspec.core.usage import Usage
-from jetspec.core.verdict.comparison import find_drift, find_step_drift
 from jetspec.core.verdict.judge import (
     find_clear_grade,
     format_change,
@@ -18,6 +17,7 @@ from jetspec.core.verdict.judge import (
     is_traffic_clear,
 )
 from jetspec.core.verdict.measurement import Measurement, Round
+from jetspec.core.verdict.rounds import find_drift, find_step_drift
 from jetspec.reasons import Finding, Reason
 
 BASELINE_REQUESTS = 24

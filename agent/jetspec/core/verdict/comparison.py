@@ -1,258 +1,115 @@
-"""How much faster one set of rounds is than another, and how sure that is.
+"""Comparing two measurements at concurrency 1, by the best estimator that both allow.
 
-The prompts are fixed, so their differences are not noise: only repeats of one prompt show noise.
-Two sides may answer a prompt at different lengths, and a longer answer spreads its first token's
-delay thinner. Each request's time is therefore restated for a length that both sides share. With
-equal lengths that changes nothing, and the ratios are those of the plain throughputs.
+Every ratio is after over before.
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from statistics import NormalDist
+from dataclasses import dataclass, replace
 
-from jetspec.core.verdict.measurement import Measurement, Round, Sample
-from jetspec.core.verdict.slices import compare_decoding, compare_first_tokens, compare_requests
-from jetspec.core.verdict.statistics import (
-    Ratio,
-    Variance,
-    add_variances,
-    average,
-    compare_logs,
-    find_percentile,
-    sum_squares,
-)
+from jetspec.core.verdict import rounds, slices
+from jetspec.core.verdict.measurement import Measurement, TimedBy
+from jetspec.core.verdict.rounds import Rounds
+from jetspec.core.verdict.speedup import request_speedup, served_speedup
+from jetspec.core.verdict.statistics import Ratio
 
-Rounds = Sequence[Round]
-Table = list[list[float]]
-"""A row a prompt, a column a round."""
-
-ASSUMED_NOISE = Variance(0.05**2, 10)
-"""Of one request or wave, where nothing was repeated."""
-
-UNREPEATED_PENALTY = 2.0
-"""A side with one round is taken to have this many times the other's variance."""
-
-LEAST_DRIFT = 0.05
-DRIFT_CONFIDENCE = 0.999
-TICK = 1e-6
 UNKNOWN = Ratio(1.0, 1.0)
 """For two sides that served nothing alike."""
 
 
-def has_traffic(before: Measurement, after: Measurement) -> bool:
-    return "traffic" in (before.source, after.source)
+@dataclass
+class Estimator:
+    """Compares the summaries alone, which show no noise. Its subclasses have more to go by."""
+
+    before: Measurement
+    after: Measurement
+    source: TimedBy = "benchmark"
+    has_intervals: bool = False
+
+    def is_comparable(self) -> bool:
+        return True
+
+    def throughput(self) -> Ratio:
+        return divide(self.after.runs[0].throughput_tok_s, self.before.runs[0].throughput_tok_s)
+
+    def tpot(self) -> Ratio:
+        return divide(self.after.runs[0].tpot_ms_p50, self.before.runs[0].tpot_ms_p50)
+
+    def first_token(self) -> Ratio | None:
+        """Return how many times sooner the first token came; None if that is not known."""
+        return divide(self.before.runs[0].ttft_ms_p50, self.after.runs[0].ttft_ms_p50)
+
+    def kinds(self) -> dict[str, float]:
+        """Return the throughput ratio for each kind of prompt."""
+        return {}
+
+    def ceiling(self, tokens_per_step: float) -> float:
+        """Return the throughput ratio if a drafting step cost no more than a plain one."""
+        return request_speedup(tokens_per_step, self.before.prefill_fraction)
+
+
+class _ByRounds(Estimator):
+    """Pairs each prompt's requests on the two sides."""
+
+    @property
+    def _pair(self) -> tuple[Rounds, Rounds]:
+        return self.before.get_rounds(1), self.after.get_rounds(1)
+
+    def throughput(self) -> Ratio:
+        return rounds.compare_throughput(*self._pair)
+
+    def tpot(self) -> Ratio:
+        return rounds.compare_tpot(*self._pair)
+
+    def first_token(self) -> Ratio:
+        return rounds.compare_ttft(*self._pair)
+
+    def kinds(self) -> dict[str, float]:
+        return rounds.compare_kinds(*self._pair, self.before.kinds) if self.before.kinds else {}
+
+
+class _ByTraffic(Estimator):
+    """Compares slices of vLLM's counters at equal context and batch."""
+
+    def is_comparable(self) -> bool:
+        return slices.compare_decoding(self.before.slices, self.after.slices) is not None
+
+    def throughput(self) -> Ratio:
+        return slices.compare_requests(self.before.slices, self.after.slices) or UNKNOWN
+
+    def tpot(self) -> Ratio:
+        speed = slices.compare_decoding(self.before.slices, self.after.slices) or UNKNOWN
+        return replace(speed, value=1 / speed.value)
+
+    def first_token(self) -> Ratio | None:
+        return slices.compare_first_tokens(self.before.slices, self.after.slices)
+
+    def ceiling(self, tokens_per_step: float) -> float:
+        # The gain is for the requests that came after, which may be longer or shorter.
+        return served_speedup(tokens_per_step, self.after.prefill_fraction)
+
+
+def choose_estimator(before: Measurement, after: Measurement) -> Estimator:
+    if "traffic" in (before.source, after.source):
+        return _ByTraffic(before, after, "traffic", has_intervals=True)
+    if pair_rounds(before, after, 1):
+        return _ByRounds(before, after, has_intervals=True)
+    return Estimator(before, after)
 
 
 def is_comparable(before: Measurement, after: Measurement) -> bool:
-    return not has_traffic(before, after) or bool(compare_decoding(before.slices, after.slices))
+    return choose_estimator(before, after).is_comparable()
+
+
+def compare_speed(before: Measurement, after: Measurement) -> Ratio:
+    return choose_estimator(before, after).throughput()
 
 
 def pair_rounds(
     before: Measurement, after: Measurement, concurrency: int
 ) -> tuple[Rounds, Rounds] | None:
-    """None where a side has only summaries, or other prompts."""
+    """Return both sides' rounds at a level; None if one has only summaries, or other prompts."""
     one, other = before.get_rounds(concurrency), after.get_rounds(concurrency)
     return (one, other) if one and other and before.prompts == after.prompts else None
 
 
 def divide(after: float, before: float) -> Ratio:
     return Ratio(after / before if after > 0 and before > 0 else 1.0)
-
-
-def compare_speed(before: Measurement, after: Measurement) -> Ratio:
-    """Throughput at concurrency 1, after over before."""
-    if has_traffic(before, after):
-        return compare_requests(before.slices, after.slices) or UNKNOWN
-    if pair := pair_rounds(before, after, 1):
-        return compare_throughput(*pair)
-    return divide(after.runs[0].throughput_tok_s, before.runs[0].throughput_tok_s)
-
-
-def compare_token_times(before: Measurement, after: Measurement) -> Ratio:
-    """The time per output token at concurrency 1, after over before."""
-    if has_traffic(before, after):
-        speed = compare_decoding(before.slices, after.slices) or UNKNOWN
-        return replace(speed, value=1 / speed.value)
-    if pair := pair_rounds(before, after, 1):
-        return compare_tpot(*pair)
-    return divide(after.runs[0].tpot_ms_p50, before.runs[0].tpot_ms_p50)
-
-
-def compare_prefill(before: Measurement, after: Measurement) -> Ratio | None:
-    """How many times sooner the first token came, after than before; None if that is not known."""
-    if has_traffic(before, after):
-        return compare_first_tokens(before.slices, after.slices)
-    pair = pair_rounds(before, after, 1)
-    if pair is None:
-        return divide(before.runs[0].ttft_ms_p50, after.runs[0].ttft_ms_p50)
-    tables = [
-        [[max(sample.ttft, TICK) for sample in row] for row in zip(*rounds, strict=True)]
-        for rounds in pair
-    ]
-    logs = [[math.log(value) for row in table for value in row] for table in tables]
-    noises = _fill_noises(*map(_find_log_noise, tables))
-    variance = add_variances(
-        [Variance(n.value / len(each), n.degrees) for n, each in zip(noises, logs, strict=True)]
-    )
-    change = average(logs[0]) - average(logs[1])
-    return Ratio(math.exp(change), math.sqrt(variance.value), variance.degrees)
-
-
-def compare_throughput(baseline: Rounds, candidate: Rounds) -> Ratio:
-    """The candidate's throughput over the baseline's, one request at a time."""
-    before, after = _restate_both(baseline, candidate)
-    noises = _fill_noises(_find_noise(before), _find_noise(after))
-    variance = add_variances([_find_total_variance(before, noises[0]),
-                              _find_total_variance(after, noises[1])])  # fmt: skip
-    return Ratio(_total(before) / _total(after), math.sqrt(variance.value), variance.degrees)
-
-
-def compare_kinds(baseline: Rounds, candidate: Rounds, kinds: Sequence[str]) -> dict[str, float]:
-    before, after = _restate_both(baseline, candidate)
-
-    def total(table: Table, kind: str) -> float:
-        return _total([row for row, own in zip(table, kinds, strict=True) if own == kind])
-
-    return {kind: total(before, kind) / total(after, kind) for kind in dict.fromkeys(kinds)}
-
-
-def compare_tpot(baseline: Rounds, candidate: Rounds) -> Ratio:
-    """The candidate's median time per output token over the baseline's."""
-    before, after = _list_tpots(baseline), _list_tpots(candidate)
-    if not before or not after:
-        return Ratio(1.0)
-    noises = _fill_noises(_find_log_noise(before), _find_log_noise(after))
-    variance = add_variances([_find_median_variance(before, noises[0]),
-                              _find_median_variance(after, noises[1])])  # fmt: skip
-    return Ratio(_median(after) / _median(before), math.sqrt(variance.value), variance.degrees)
-
-
-def compare_waves(baseline: Rounds, candidate: Rounds) -> Ratio:
-    """The candidate's throughput over the baseline's under load.
-
-    The requests of a wave share every step, and so their noise: a wave is one sample.
-    """
-    before, after = (
-        [math.log(max(wave)) for wave in zip(*table, strict=True)]
-        for table in _restate_both(baseline, candidate)
-    )
-    if len(before) + len(after) > 2:
-        return compare_logs(before, after)
-    error = math.sqrt(2 * ASSUMED_NOISE.value)
-    return Ratio(math.exp(before[0] - after[0]), error, ASSUMED_NOISE.degrees)
-
-
-def find_drift(rounds: Rounds) -> float | None:
-    """The change of speed from the first half of the rounds to the last, if beyond noise."""
-    half = len(rounds) // 2
-    if not half:
-        return None
-    early, late = _restate_both(rounds[:half], rounds[-half:])
-    changes = [
-        math.log(then / now)
-        for columns in zip(zip(*early, strict=True), zip(*late, strict=True), strict=True)
-        for then, now in zip(*columns, strict=True)
-    ]
-    count = len(changes)
-    # A change in the middle of a half shows only in the pairs before it, or only in those after.
-    splits = [(changes[:size], changes[size:]) for size in range(count, max(3, count // 4), -1)]
-    splits += [(changes[-len(part) :], changes[: len(rest)]) for part, rest in splits[1:]]
-    for part, rest in splits:
-        degrees = count - 1 - bool(rest)
-        squares = sum_squares(part) + (sum_squares(rest) if rest else 0.0)
-        error = math.sqrt(squares / degrees / len(part))
-        if drift := _keep_if_real(Ratio(math.exp(average(part)), error, degrees)):
-            return drift
-    return None
-
-
-def find_step_drift(samples: Round) -> float | None:
-    """The same within one round, from the time between chunks, which varies little by prompt."""
-    steps = [
-        math.log(max(each.latency - each.ttft, TICK) / (each.chunks - 1))
-        for each in samples
-        if each.chunks > 1
-    ]
-    half = len(steps) // 2
-    return _keep_if_real(compare_logs(steps[:half], steps[-half:])) if half > 1 else None
-
-
-def _keep_if_real(change: Ratio) -> float | None:
-    low, high = change.bound(DRIFT_CONFIDENCE)
-    if low <= 1 <= high or abs(change.value - 1) < LEAST_DRIFT:
-        return None
-    return change.value - 1
-
-
-def _restate_both(first: Rounds, second: Rounds) -> tuple[Table, Table]:
-    one: Table = []
-    other: Table = []
-    for left, right in zip(zip(*first, strict=True), zip(*second, strict=True), strict=True):
-        # The shorter length, so that no time is stretched far past what was seen.
-        tokens = min(average([s.tokens for s in left]), average([s.tokens for s in right]))
-        one.append([_restate(sample, tokens) for sample in left])
-        other.append([_restate(sample, tokens) for sample in right])
-    return one, other
-
-
-def _restate(sample: Sample, tokens: float) -> float:
-    return max(sample.ttft + (sample.tpot or 0.0) * max(tokens - 1, 0), TICK)
-
-
-def _total(table: Table) -> float:
-    return sum(average(row) for row in table)
-
-
-def _find_noise(table: Table) -> Variance | None:
-    """The relative variance of one request, with long requests counting for more."""
-    degrees = len(table[0]) - 1
-    if not degrees:
-        return None
-    summed = add_variances([Variance(sum_squares(row) / degrees, degrees) for row in table])
-    return Variance(summed.value / sum(average(row) ** 2 for row in table), summed.degrees)
-
-
-def _fill_noises(first: Variance | None, second: Variance | None) -> tuple[Variance, Variance]:
-    known = first or second or ASSUMED_NOISE
-    guess = Variance(known.value * UNREPEATED_PENALTY, known.degrees)
-    return first or guess, second or guess
-
-
-def _find_total_variance(table: Table, noise: Variance) -> Variance:
-    weight = sum(average(row) ** 2 for row in table) / _total(table) ** 2
-    return Variance(noise.value * weight / len(table[0]), noise.degrees)
-
-
-def _list_tpots(rounds: Rounds) -> Table:
-    rows = (
-        [max(sample.tpot, TICK) for sample in repeats if sample.tpot is not None]
-        for repeats in zip(*rounds, strict=True)
-    )
-    return [row for row in rows if row]
-
-
-def _median(table: Table) -> float:
-    return find_percentile([value for row in table for value in row], 50)
-
-
-def _find_log_noise(table: Table) -> Variance | None:
-    degrees = sum(len(row) - 1 for row in table)
-    squares = sum(sum_squares([math.log(value) for value in row]) for row in table)
-    return Variance(squares / degrees, degrees) if degrees else None
-
-
-def _find_median_variance(table: Table, noise: Variance) -> Variance:
-    """Only prompts near the median steady it; at worst it is as noisy as one request."""
-    if noise.value < TICK**2:
-        return noise
-    median = math.log(_median(table))
-    scatter = density = 0.0
-    for row in table:
-        spread = NormalDist(math.log(average(row)), math.sqrt(noise.value))
-        below = spread.cdf(median)
-        scatter += len(row) * below * (1 - below)
-        density += len(row) * spread.pdf(median)
-    if density < TICK:
-        return noise
-    return Variance(min(scatter / density**2, noise.value), noise.degrees)

@@ -12,15 +12,9 @@ from typing import NamedTuple
 
 from jetspec.config.model import Verify
 from jetspec.core.verdict.comparison import (
-    Rounds,
-    compare_kinds,
+    choose_estimator,
     compare_speed,
-    compare_throughput,
-    compare_token_times,
-    compare_tpot,
-    compare_waves,
     divide,
-    has_traffic,
     is_comparable,
     pair_rounds,
 )
@@ -28,6 +22,7 @@ from jetspec.core.verdict.machine import Estimate, Side, drop_impossible, estima
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.core.verdict.misfit import name_misfit
 from jetspec.core.verdict.result import Grade, Interval, SideSummary, Verification
+from jetspec.core.verdict.rounds import Rounds, compare_throughput, compare_tpot, compare_waves
 from jetspec.core.verdict.slices import Slices, compare_decoding, compare_requests
 from jetspec.core.verdict.soundness import find_bad_output, measure_agreement
 from jetspec.core.verdict.statistics import Ratio
@@ -212,7 +207,8 @@ def _restate(ratio: Ratio, factor: float, estimate: Estimate) -> Ratio:
 def _compare_single(
     baseline: Measurement, candidate: Measurement, estimate: Estimate
 ) -> tuple[Ratio, Ratio]:
-    speed, tpot = compare_speed(baseline, candidate), compare_token_times(baseline, candidate)
+    estimator = choose_estimator(baseline, candidate)
+    speed, tpot = estimator.throughput(), estimator.tpot()
     machine = speed.value / estimate.ratio
     return _restate(speed, 1 / machine, estimate), _restate(tpot, machine, estimate)
 
@@ -266,18 +262,17 @@ def _tabulate(
 ) -> Verification:
     """Every figure of the comparison, as yet with nothing against it."""
     throughput, tpot = _compare_single(baseline, candidate, estimate)
-    machine = compare_speed(baseline, candidate).value / estimate.ratio
+    estimator = choose_estimator(baseline, candidate)
+    machine = estimator.throughput().value / estimate.ratio
     loads = _compare_loads(baseline, candidate, estimate)
     load = next((each for each in loads if each.concurrency == level), loads[-1] if loads else None)
-    pair = pair_rounds(baseline, candidate, 1)
-    kinds = compare_kinds(*pair, baseline.kinds) if pair and baseline.kinds else {}
+    kinds = estimator.kinds()
     figures = [
         f"throughput {format_change(throughput.value - 1)}",
         f"TPOT {format_change(tpot.value - 1)}",
         *(f"{format_change(e.throughput_gain)} at concurrency {e.concurrency}" for e in loads),
     ]
-    from_traffic = has_traffic(baseline, candidate)
-    if from_traffic:
+    if estimator.source == "traffic":
         figures[1] += " on live traffic"
     warnings = {each.reason: each for each in baseline.warnings + candidate.warnings}
     result = replace(
@@ -298,12 +293,12 @@ def _tabulate(
         agreement=measure_agreement(baseline.answers, candidate.answers),
         throughput_gain_ceiling=estimate.ceiling and round(estimate.ceiling - 1, 4),
         machine_change=round(machine - 1, 4) if estimate.error else None,
-        source="traffic" if from_traffic else "benchmark",
+        source=estimator.source,
     )
-    if not is_comparable(baseline, candidate):
+    if not estimator.is_comparable():
         finding = Finding(Reason.APPLIED, "it serves soundly")
         return replace(result, finding=finding, throughput_gain=None, tpot_drop=None)
-    if not (pair or from_traffic):
+    if not estimator.has_intervals:
         return result
     gain, drop = _bound_gain(throughput, estimate.ceiling), _bound_drop(tpot)
     return replace(result, throughput_gain_interval=gain, tpot_drop_interval=drop)

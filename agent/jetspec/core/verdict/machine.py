@@ -17,14 +17,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 
-from jetspec.core.verdict.comparison import (
-    compare_prefill,
-    compare_speed,
-    has_traffic,
-    is_comparable,
-)
+from jetspec.core.verdict.comparison import choose_estimator, compare_speed, is_comparable
 from jetspec.core.verdict.measurement import Measurement
-from jetspec.core.verdict.speedup import request_speedup, served_speedup
 from jetspec.core.verdict.statistics import Ratio, average
 
 CONFIDENCE = 0.95
@@ -87,12 +81,7 @@ class Estimate:
 def find_ceiling(plain: Measurement, speculating: Measurement) -> float | None:
     """The throughput ratio if drafting and checking drafts took no time at all."""
     tokens = count_tokens_per_step(speculating)
-    if tokens is None:
-        return None
-    if has_traffic(plain, speculating):
-        # The gain is for the requests that came after, which may be longer or shorter.
-        return served_speedup(tokens, speculating.prefill_fraction)
-    return request_speedup(tokens, plain.prefill_fraction)
+    return None if tokens is None else choose_estimator(plain, speculating).ceiling(tokens)
 
 
 def count_tokens_per_step(measurement: Measurement) -> float | None:
@@ -188,7 +177,7 @@ def _compare_repeats(before: Side, after: Side) -> list[Ratio]:
 
 def _compare_prefill(before: Measurement, after: Measurement) -> Ratio | None:
     longest = max(each.runs[0].ttft_ms_p50 for each in (before, after))
-    return compare_prefill(before, after) if longest >= LEAST_PREFILL_MS else None
+    return choose_estimator(before, after).first_token() if longest >= LEAST_PREFILL_MS else None
 
 
 def _find_prefill_cost(before: Side, after: Side) -> tuple[float, float]:
