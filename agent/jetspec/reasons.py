@@ -81,6 +81,7 @@ class Reason(str, Enum):
     PROMPTS_SKIPPED = "PromptsSkipped"
     SLOWER = "Slower"
     CACHE_HITS_LOST = "CacheHitsLost"
+    ANSWERS_UNCHECKED = "AnswersUnchecked"
     UNSTEADY = "Unsteady"
     OTHER_UNIT = "OtherUnit"
     STATE_REBUILT = "StateRebuilt"

@@ -13,7 +13,7 @@ from jetspec.config.prompts import read_prompts
 from jetspec.core.verdict.judge import judge_as_measured
 from jetspec.reasons import Reason
 from jetspec.server import stream
-from jetspec.server.client import Endpoint, open_client
+from jetspec.server.client import Endpoint, call_server
 from tests.bench.test_measure import NGRAM, QUICK, TOOLS, list_reasons, write_job
 from tests.harness.simulator import MODEL, run_simulator
 
@@ -124,11 +124,12 @@ def send_traffic(server):
     question = [{"role": "user", "content": "What is in hall four?"}]
 
     def send():
-        with open_client(Endpoint(server.url), 30) as client:
-            while not done.is_set():
-                body = stream.build_body(stream.CHAT, MODEL, question, 40, {})
-                stream.generate(client, stream.CHAT, body, stream.Reply())
-                begun.set()
+        body = stream.build_body(stream.CHAT, MODEL, question, 40, {})
+        while not done.is_set():
+            call_server(
+                Endpoint(server.url), 30, stream.generate, stream.CHAT, body, stream.Reply()
+            )
+            begun.set()
 
     threads = [threading.Thread(target=send, daemon=True) for _ in range(2)]
     for thread in threads:

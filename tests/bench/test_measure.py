@@ -1,10 +1,12 @@
 """Whole measurements of the simulated server. Nothing here asserts on speed."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from pydantic import TypeAdapter
@@ -18,7 +20,7 @@ from jetspec.core.verdict.machine import Side
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.core.verdict.soundness import find_bad_output
 from jetspec.reasons import Reason
-from jetspec.server.client import Endpoint, open_client
+from jetspec.server.client import Endpoint, call_server
 from jetspec.server.metrics import fetch_metrics
 from jetspec.server.probe import probe_server
 from tests.harness.simulator import run_simulator
@@ -75,9 +77,9 @@ def test_a_baseline(baseline):
 def test_a_sound_candidate_and_what_it_cost(baseline):
     with run_simulator(*TOOLS, profile=QUICK, speculative=NGRAM) as server:
         candidate = measure(write_job(server, baseline=baseline, tools=True, full=True)).measurement
-        with open_client(Endpoint(server.url), 30) as client:
-            # The model takes no images, so that probe is turned down.
-            assert fetch_metrics(client).finished == candidate.requests - 1 >= 58
+        finished = call_server(Endpoint(server.url), 30, fetch_metrics).finished
+    # The model takes no images, so that probe is turned down.
+    assert finished == candidate.requests - 1 >= 58
     acceptance = candidate.acceptance
     measured = sum(map(len, candidate.get_rounds(1)))
     assert (acceptance.requests, acceptance.generated_tokens) == (measured, measured * 24)
@@ -131,6 +133,7 @@ def test_a_parameter_that_only_the_candidate_turns_down(baseline):
     workload = Workload(request={"min_p": 0.1})
     result = measure_server(speculative=NGRAM, workload=workload, baseline=baseline)
     assert result.problem.reason is Reason.CONFIG_REJECTED
+    assert "min_p" in result.problem.message  # A probe is not private, so the server is quoted.
 
 
 def test_a_wrong_key():
@@ -151,8 +154,8 @@ def test_prompts_that_do_not_fit_are_left_out_and_never_quoted():
     assert none.problem.reason is Reason.BENCHMARK_FAILED
     assert "marzipan" not in repr((some, none))
     skipped = next(e for e in some.measurement.warnings if e.reason is Reason.PROMPTS_SKIPPED)
-    # Only the server's error gives its limit.
-    assert "256" in skipped.message and "256" in none.problem.message
+    for finding in (skipped, none.problem):
+        assert finding.message.rstrip(".").endswith("HTTP 400") and "256" in finding.hint
 
 
 @pytest.mark.parametrize(
@@ -256,3 +259,18 @@ def test_load_is_measured_at_what_the_queue_admits(cap, levels):
 def test_a_server_that_is_put_to_sleep_has_not_hung():
     profile = {"faults": [{"kind": "asleep", "after_requests": 9}]}
     assert measure_server(profile=profile, stall_seconds=1).problem.reason is Reason.ASLEEP
+
+
+def test_the_highest_load_fits_in_the_units_tasks(monkeypatch):
+    unit = (Path(__file__).parents[2] / "systemd/jetspec.service").read_text()
+    most, start = int(re.search(r"TasksMax=(\d+)", unit)[1]), threading.Thread.start
+
+    def start_if_allowed(thread):
+        if threading.active_count() >= most:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_if_allowed)
+    options = {"verify": Verify(load_concurrency=256), "soundness_only": True}
+    found = measure_server(profile={"answer_tokens": 2}, prompts=ask("Why?"), **options)
+    assert [run.concurrency for run in found.measurement.runs] == [1, 256]

@@ -81,3 +81,12 @@ def test_a_call_that_the_token_limit_cut_is_not_broken(calls, finish, flaws):
 def test_a_calls_markup_is_a_leak_except_in_reasoning(thought, content, flaw):
     reply = Reply(pieces=[thought, content], thought=len(thought), finish="stop")
     assert read_answer(PROMPT, reply, 1, TOOLS, "tool").flaws == (flaw,)
+
+
+@pytest.mark.parametrize(
+    ("text", "finish", "flaws"),
+    [("[1, 2]", "stop", ()), ('{"a": ', "stop", ("format",)), ('{"a": ', "length", ())],
+)
+def test_any_finished_answer_that_was_asked_for_as_json_must_be_json(text, finish, flaws):
+    fields = {"response_format": {"type": "json_schema"}}
+    assert read_answer(PROMPT, Reply(pieces=[text], finish=finish), 1, fields).flaws == flaws

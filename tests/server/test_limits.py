@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from jetspec.host.tail import LINE_BYTES, MOST_LINES, keep_tail, read_tail
 from jetspec.server import stream
-from jetspec.server.client import Endpoint, ServerError, open_client
+from jetspec.server.client import Endpoint, ServerError, call_server
 from jetspec.server.failures import read_failure
 from jetspec.server.metrics import NAMES, fetch_metrics
 from jetspec.server.probe import QUESTION, probe_server
@@ -96,9 +96,9 @@ def limit_memory():
         tracemalloc.stop()
 
 
-def read_stream(client):
+async def read_stream(client):
     body = stream.build_body(stream.CHAT, "m", QUESTION, 8, {})
-    stream.generate(client, stream.CHAT, body, stream.Reply(), DEADLINE)
+    await stream.generate(client, stream.CHAT, body, stream.Reply(), DEADLINE)
 
 
 # The input never ends, so a read that misses its deadline runs into the test's own timeout.
@@ -110,11 +110,10 @@ def read_stream(client):
 def test_a_read_from_the_server_ends_with_a_result_or_our_own_error(read, head, sent):
     with (
         answer_with(head, *sent) as endpoint,
-        open_client(endpoint, DEADLINE) as client,
         limit_memory(),
         suppress(ServerError),
     ):
-        read(client)
+        call_server(endpoint, DEADLINE, read)
 
 
 @pytest.mark.timeout(120)

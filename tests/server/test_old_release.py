@@ -9,7 +9,7 @@ from jetspec.reasons import Reason
 from jetspec.server.client import ServedModel, pick_model
 from jetspec.server.failures import read_failure
 from jetspec.server.metrics import Metrics, parse_metrics
-from jetspec.server.stream import Reply, read_stream
+from tests.server.test_recordings import read as read_reply
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
 each_release = pytest.mark.parametrize("version", ["0.20.0", "0.21.0"])
@@ -24,8 +24,7 @@ def read(version, name):
     [("0.20.0", "plain", 12), ("0.21.0", "plain", 12), ("0.21.0", "ngram", 5)],
 )
 def test_a_stream(version, name, chunks):
-    reply = Reply()
-    read_stream([read(version, f"chat-stream-{name}.sse").encode()], reply)
+    reply = read_reply(read(version, f"chat-stream-{name}.sse").encode())
     assert reply.text == "The belt sensor reported a jam in hall four this morning."
     assert (reply.tokens, reply.prompt_tokens, len(reply.arrivals)) == (12, 46, chunks)
 

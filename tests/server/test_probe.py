@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from jetspec.server import stream
-from jetspec.server.client import Endpoint, ServerError, open_client
+from jetspec.server.client import Endpoint, ServerError, call_server
 from jetspec.server.probe import QUESTION, probe_server
 from tests.harness.simulator import MODEL, find_free_port, run_simulator
 
@@ -63,8 +63,8 @@ def test_a_full_server_is_not_stuck(flag, state):
         reply = stream.Reply()
 
         def occupy():
-            with suppress(ServerError), open_client(Endpoint(server.url), 30) as client:
-                stream.generate(client, stream.CHAT, body, reply)
+            with suppress(ServerError):
+                call_server(Endpoint(server.url), 30, stream.generate, stream.CHAT, body, reply)
 
         threading.Thread(target=occupy, daemon=True).start()
         while not reply.arrivals:

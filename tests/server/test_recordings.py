@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import anyio
 import pytest
 
 from jetspec.server.client import Broken, ServedModel, pick_model
@@ -14,8 +15,12 @@ STREAM = (RECORDINGS / "chat-stream-ngram.sse").read_bytes()
 
 
 def read(data, size=4096):
+    async def split():
+        for start in range(0, len(data), size):
+            yield data[start : start + size]
+
     reply = Reply()
-    read_stream((data[n : n + size] for n in range(0, len(data), size)), reply)
+    anyio.run(read_stream, split(), reply)
     return reply
 
 

@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-import httpx
-
 from jetspec.bench import summary
 from jetspec.bench.gathering import Gatherer
 from jetspec.bench.job import MeasureJob, MeasureResult, Progress
@@ -17,7 +15,7 @@ from jetspec.bench.sender import Overfull
 from jetspec.bench.session import Recorded, Session
 from jetspec.core.verdict.measurement import Level, Measurement
 from jetspec.reasons import Finding, Reason, Refusal
-from jetspec.server.client import Rejected, ServerError, TimedOut, open_client
+from jetspec.server.client import Rejected, ServerError, TimedOut
 from jetspec.server.probe import probe_server
 
 LOG_HINT = "vLLM's log should say why."
@@ -31,8 +29,7 @@ def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) 
     admitted = job.baseline.admitted if job.baseline else None
     plan = Plan(job.workload, job.verify, job.baseline, job.full, job.soundness_only, admitted)
     try:
-        with open_client(job.endpoint, job.stall_seconds) as client:
-            measurement = _measure_as_admitted(client, job, plan, tell)
+        measurement = _measure_as_admitted(job, plan, tell)
     except Refusal as refusal:
         return MeasureResult(None, refusal.finding)
     except Rejected as error:
@@ -49,9 +46,9 @@ def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) 
 
 
 def _measure_as_admitted(
-    client: httpx.Client, job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]
+    job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]
 ) -> Measurement:
-    session = Session(client, job, plan, tell)
+    session = Session(job, plan, tell)
     probes, sampler = Probes(session), Sampler(session, plan)
     session.pacing.total = probes.count_requests() + session.count_requests()
     try:
@@ -59,7 +56,7 @@ def _measure_as_admitted(
         traffic = _time_single(session, probes, sampler)
         _time_loads(session, sampler)
     except Overfull as full:
-        return _measure_as_admitted(client, job, replace(plan, admitted=full.admitted), tell)
+        return _measure_as_admitted(job, replace(plan, admitted=full.admitted), tell)
     session.take_greedy()
     probes.follow_up()
     return replace(_assemble(session, sampler, traffic), cache_hit=probes.cache_hit)
@@ -138,7 +135,7 @@ def _assemble(session: Session, sampler: Sampler, traffic: Gatherer | None) -> M
 
 
 def _warn(job: MeasureJob, session: Session) -> list[Finding]:
-    warnings = []
+    warnings = list(session.warnings)
     if session.sender.traffic.metrics.tokens is None:
         message = "The server has no metrics, so other traffic and acceptance could not be seen."
         warnings.append(Finding(Reason.NO_METRICS, message, "Remove --disable-log-stats."))

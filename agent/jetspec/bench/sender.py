@@ -1,21 +1,22 @@
 """Sending requests together, to an idle server if they are timed, and noticing when it hangs."""
 
 import secrets
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import anyio
 import httpx
 
 from jetspec.bench.traffic import QUIET, Traffic
-from jetspec.server.client import Broken, Rejected, ServerError, TimedOut, fetch
+from jetspec.server.client import Broken, Endpoint, ServerError, TimedOut, call_server, fetch
 from jetspec.server.metrics import Metrics, fetch_metrics
 from jetspec.server.stream import Reply, Route, generate
 
 Body = Mapping[str, Any]
+T = TypeVar("T")
 
 LONGEST_QUIET = 30.0
 
@@ -37,23 +38,26 @@ class Overfull(Exception):
 
 
 def draw_salt() -> str:
-    """A fresh one defeats the prefix cache, which is warm on one side only."""
+    """Return a new cache salt. It defeats the prefix cache, which is warm on one side only."""
     return secrets.token_hex(16)
 
 
 class Sender:
     def __init__(
-        self, client: httpx.Client, stall_seconds: float, on_busy: Callable[[], None]
+        self, endpoint: Endpoint, stall_seconds: float, on_busy: Callable[[], None]
     ) -> None:
-        self._client, self._stall_seconds, self._on_busy = client, stall_seconds, on_busy
-        self.traffic = Traffic(lambda: fetch_metrics(client), on_busy)
+        self._endpoint, self._stall_seconds, self._on_busy = endpoint, stall_seconds, on_busy
+        self.traffic = Traffic(lambda: self._call(fetch_metrics), on_busy)
         self._was_timed = False
         self.sent = 0
 
     def exchange(
         self, route: Route, bodies: Sequence[Body], timed: bool, salt: str | None = None
     ) -> Exchange:
-        """Timed requests are sent again until no others touch them, or `on_busy` raises."""
+        """Send the requests at once, and return their outcomes with the counters around them.
+
+        Timed ones are sent again until no other request overlaps them, or `on_busy` raises.
+        """
         follows_timed, self._was_timed = self._was_timed, False
         if not (timed and follows_timed):
             self.traffic.refresh()
@@ -61,10 +65,10 @@ class Sender:
         is_repeat = False
         while True:
             before = self.traffic.metrics
-            outcomes = self._send(route, bodies, salt)
+            outcomes = self._call(self._send, route, bodies, salt)
             errors = [each for each in outcomes if isinstance(each, ServerError)]
             if any(isinstance(each, Broken) for each in errors):
-                fetch(self._client, "/health")
+                self._call(fetch, "/health")
             replies = [each for each in outcomes if isinstance(each, Reply)]
             if turned_away := sum(each.is_full for each in errors):
                 if turned_away < len(bodies):
@@ -85,48 +89,53 @@ class Sender:
                 self.traffic.wait_until_idle(min(took, LONGEST_QUIET))
             is_repeat = True
 
-    def _send(
-        self, route: Route, bodies: Sequence[Body], salt: str | None
+    def _call(self, work: Callable[..., Awaitable[T]], *args: Any) -> T:
+        return call_server(self._endpoint, self._stall_seconds, work, *args)
+
+    async def _send(
+        self, client: httpx.AsyncClient, route: Route, bodies: Sequence[Body], salt: str | None
     ) -> list[Reply | ServerError]:
+        """Send all the requests at once. Raise if the server dies or hangs."""
         replies = [Reply() for _ in bodies]
         outcomes: list[Reply | ServerError] = list(replies)
-        failures: list[Exception] = []
-        start = threading.Barrier(len(bodies))
+        fatal: list[ServerError] = []
 
-        def run(index: int) -> None:
+        async def send_one(index: int) -> None:
             body = {**bodies[index], "cache_salt": salt or draw_salt()}
-            start.wait()
             try:
-                generate(self._client, route, body, replies[index])
-            except Exception as error:
-                if isinstance(error, Rejected | Broken) and error.status:
-                    outcomes[index] = error
-                else:
-                    failures.append(error)
+                await generate(client, route, body, replies[index])
+            except ServerError as error:
+                outcomes[index] = error
+                if not error.status:
+                    fatal.append(error)
+                    wave.cancel_scope.cancel()
 
-        # Daemon threads: one that reads from a hung server must not keep the process alive.
-        threads = [threading.Thread(target=run, args=(n,), daemon=True) for n in range(len(bodies))]
-        for thread in threads:
-            thread.start()
         self.sent += len(bodies)
-        self._supervise(threads, replies, failures)
+        with anyio.move_on_after(self._stall_seconds) as stall:
+            async with anyio.create_task_group() as watcher:
+                watcher.start_soon(self._extend_while_generating, client, replies, stall)
+                async with anyio.create_task_group() as wave:
+                    for index in range(len(bodies)):
+                        wave.start_soon(send_one, index)
+                watcher.cancel_scope.cancel()
+        if fatal:
+            raise fatal[0]
+        if stall.cancelled_caught:
+            raise TimedOut(f"the server produced no token for {self._stall_seconds:g} s")
         return outcomes
 
-    def _supervise(
-        self, threads: list[threading.Thread], replies: list[Reply], failures: list[Exception]
+    async def _extend_while_generating(
+        self, client: httpx.AsyncClient, replies: list[Reply], stall: anyio.CancelScope
     ) -> None:
-        moved, chunks, tokens = time.monotonic(), 0, self.traffic.metrics.tokens
-        while not failures and (running := [each for each in threads if each.is_alive()]):
-            running[0].join(min(self._stall_seconds / 4, 2.0))
-            now, had_chunks, had_tokens = time.monotonic(), chunks, tokens
+        """Move the deadline on whenever the server has generated a token, for us or for others."""
+        chunks, tokens = 0, self.traffic.metrics.tokens
+        while True:
+            await anyio.sleep(self._stall_seconds / 4)
+            last = chunks, tokens
             chunks = sum(len(reply.arrivals) for reply in replies)
-            # Only a silent server is asked for its counters: it may be serving someone else.
-            if chunks == had_chunks and now - moved > self._stall_seconds / 2:
-                with suppress(TimedOut):
-                    tokens = fetch_metrics(self._client).tokens
-            if (chunks, tokens) != (had_chunks, had_tokens) or not running[0].is_alive():
-                moved = now
-            elif now - moved > self._stall_seconds:
-                raise TimedOut(f"the server produced no token for {self._stall_seconds:g} s")
-        if failures:
-            raise failures[0]
+            # A page of metrics would disturb the timing, so only a silent server is asked.
+            if chunks == last[0]:
+                with suppress(ServerError):
+                    tokens = (await fetch_metrics(client)).tokens
+            if (chunks, tokens) != last:
+                stall.deadline = anyio.current_time() + self._stall_seconds

@@ -1,25 +1,24 @@
 """The timed requests of one measurement, and what they share with its probes."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from jetspec.bench import prompts
 from jetspec.bench.job import MeasureJob, Progress
 from jetspec.bench.pacing import Pacing
-from jetspec.bench.rejections import advise, quote_rejection
 from jetspec.bench.sampling import Plan, Taken
 from jetspec.bench.sender import Body, Exchange, Sender
 from jetspec.bench.summary import Record, read_answer, time_reply
+from jetspec.command.redact import redact
 from jetspec.config.fields import Prompt
 from jetspec.core.verdict.measurement import Answer, Round
 from jetspec.host.board import is_throttled
 from jetspec.reasons import Finding, Reason, Refusal
-from jetspec.server.client import Broken, Rejected, ServerError, fetch_model
+from jetspec.server.client import Broken, Rejected, ServerError, call_server, fetch_model
 from jetspec.server.stream import CHAT, Route, build_body
 
 GREEDY = {"temperature": 0}
@@ -32,19 +31,18 @@ class Recorded(Taken):
 
 
 class Session:
-    def __init__(
-        self, client: httpx.Client, job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]
-    ) -> None:
+    def __init__(self, job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]) -> None:
         self.job, self.plan = job, plan
-        self.model = fetch_model(client)
+        self.model = call_server(job.endpoint, job.stall_seconds, fetch_model)
         self.route: Route = CHAT
         self._spares = self._list_prompts()
         self.prompts: list[Prompt] = []
         self.skipped: list[Finding] = []
+        self.warnings: list[Finding] = []
         self.answers: dict[Answer, None] = {}
         self.output_tokens = self.fit(job.workload.output_tokens)
         self.pacing = Pacing(job, tell)
-        self.sender = Sender(client, job.stall_seconds, self._note_waiting)
+        self.sender = Sender(job.endpoint, job.stall_seconds, self._note_waiting)
         self._beside_traffic = False
 
     def go_beside_traffic(self) -> None:
@@ -87,9 +85,13 @@ class Session:
         length = self.model.max_model_len
         return min(tokens, length // 2) if length else tokens
 
-    def explain(self, error: ServerError, private: Any = (), what: str = "") -> Exception:
-        """What to raise for a request that must be answered. `what` names a probe."""
-        message = quote_rejection(error, private, self.job.endpoint.api_key)
+    def explain(self, error: ServerError, what: str = "", private: bool = False) -> Exception:
+        """Return what to raise for a failed request that must be answered. `what` names a probe.
+
+        An error can echo its request, so for a `private` prompt only the HTTP status is given.
+        """
+        key = self.job.endpoint.api_key
+        message = str(error) if private else redact(error.describe(), [key] if key else [])
         unlike = f"unlike the baseline, {what and f'for {what} '}{message}"
         if isinstance(error, Broken):
             hint = "Try another method, draft or vLLM release; vLLM's log has the error."
@@ -120,8 +122,7 @@ class Session:
                 cause = refusal.__cause__
                 if self.job.baseline or not isinstance(cause, Rejected) or cause.is_about_key:
                     raise
-                hint = advise(cause, prompt.request.get("max_tokens") or self.output_tokens)
-                self.skipped.append(replace(refusal.finding, hint=hint))
+                self.skipped.append(replace(refusal.finding, hint=self._advise(prompt, cause)))
         if not taken:
             first = self.skipped[0]
             message = f"every prompt was turned down; for one, {first.message}"
@@ -129,6 +130,18 @@ class Session:
         whole = _join(taken)
         self.prompts = [record.prompt for record in whole.records]
         return whole
+
+    def _advise(self, prompt: Prompt, error: Rejected) -> str:
+        if not re.search(r"context length|max_model_len|model length|too long", error.said):
+            return (
+                "Use prompts that the model and its chat template take; vLLM's log has the error."
+            )
+        tokens = prompt.request.get("max_tokens") or self.output_tokens
+        length = self.model.max_model_len
+        return (
+            f"Use shorter prompts, which leave room for {tokens} tokens in the context"
+            f"{f' of {length}' if length else ''}, or lower workload.output_tokens."
+        )
 
     def _measure(self, batch: Sequence[Prompt]) -> Recorded:
         exchange, records = self._ask(batch, {}, timed=not self._beside_traffic)
@@ -146,8 +159,7 @@ class Session:
         records = []
         for prompt, body, outcome in zip(batch, bodies, exchange.outcomes, strict=True):
             if isinstance(outcome, ServerError):
-                private = (prompt.messages, list(prompt.request.values()))
-                raise self.explain(outcome, private) from outcome
+                raise self.explain(outcome, private=bool(self.job.prompts)) from outcome
             if outcome.tokens is None:
                 hint = "Point service.url at vLLM itself, not at a proxy."
                 raise Refusal(Reason.BENCHMARK_FAILED, "the server reports no token counts", hint)

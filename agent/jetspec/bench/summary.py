@@ -1,5 +1,6 @@
 """From replies to the figures that are kept. No text gets past this module."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,7 +14,6 @@ from jetspec.core.verdict.flaws import (
     find_flaws,
     has_call_markup,
     is_valid_call,
-    read_object,
 )
 from jetspec.core.verdict.measurement import (
     Answer,
@@ -163,7 +163,7 @@ def read_answer(
         found = ("leak",)
     elif tools and not calls and not cut:
         found = ("no_call",)
-    elif probe == "json" and not cut and read_object(reply.content) is None:
+    elif _asks_for_json(fields) and not (cut or calls or _is_json(reply.content)):
         found = ("format",)
     # A baseline that never got as far as a whole call shows nothing about calls.
     unproven: tuple[Flaw, ...] = ("tool", "leak", "no_call") if tools and (found or cut) else found
@@ -177,6 +177,19 @@ def read_answer(
         leanings=leanings + unproven,
         sampled=fields.get("temperature") != 0,
     )
+
+
+def _asks_for_json(fields: Mapping[str, Any]) -> bool:
+    wanted = fields.get("response_format")
+    return isinstance(wanted, dict) and wanted.get("type") in ("json_object", "json_schema")
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _list_tools(fields: Mapping[str, Any]) -> dict[str, list[str]]:

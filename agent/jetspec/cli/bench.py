@@ -151,7 +151,7 @@ def _measure_with_progress(job: MeasureJob) -> MeasureResult:
         TimeElapsedColumn(),
         console=console,
         transient=True,
-        # Drawing takes time from the threads that do the timing, so only between requests.
+        # Drawing takes time from the timing, so only between requests.
         auto_refresh=False,
         disable=not console.is_terminal,
     )

@@ -1,23 +1,28 @@
-"""HTTP to vLLM: where it is, the ways that a request fails, and what it serves."""
+"""HTTP to vLLM: where it is, the ways that a request fails, and what it serves.
+
+Every read is limited in time and size, whatever answers on the port.
+"""
 
 import json
 import ssl
-from collections.abc import Iterator
+import textwrap
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import anyio
 import httpx
-
-from jetspec.server.limits import Overdue, limit_bytes, limit_time
 
 LOOPBACK = frozenset({"127.0.0.1", "::1", "localhost"})
 SAID_LIMIT = 200
 MOST_ERROR_BYTES = 64 << 10
 MOST_JSON_BYTES = 1 << 20
 _MISREAD = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,8 @@ class ServerError(Exception):
 
     def __init__(self, message: str, said: str = "", status: int | None = None) -> None:
         super().__init__(message)
-        self.said = " ".join(said.split())[:SAID_LIMIT]
+        # Cut between words only, so that a secret stays whole and can be masked.
+        self.said = textwrap.shorten(said, SAID_LIMIT, break_on_hyphens=False, placeholder=" ...")
         self.status = status
 
     @property
@@ -75,7 +81,22 @@ class Rejected(ServerError):
         return self.status in (401, 403)
 
 
-def open_client(endpoint: Endpoint, timeout: float) -> httpx.Client:
+def call_server(
+    endpoint: Endpoint, timeout: float, work: Callable[..., Awaitable[T]], *args: Any
+) -> T:
+    """Run `work(client, *args)` in an event loop of its own, and return its result.
+
+    `timeout` is for the whole of each `fetch`.
+    """
+
+    async def run() -> T:
+        async with _open_client(endpoint, timeout) as client:
+            return await work(client, *args)
+
+    return anyio.run(run)
+
+
+def _open_client(endpoint: Endpoint, timeout: float) -> httpx.AsyncClient:
     with translate_errors():
         try:
             parts = urlsplit(endpoint.url)
@@ -83,7 +104,7 @@ def open_client(endpoint: Endpoint, timeout: float) -> httpx.Client:
             raise httpx.InvalidURL(str(error)) from error
         remote_tls = parts.scheme == "https" and parts.hostname not in LOOPBACK
         key = endpoint.api_key
-        return httpx.Client(
+        return httpx.AsyncClient(
             base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
             # Nothing is unpacked, since a small body could unpack to any size.
             headers={b"Accept-Encoding": b"identity"}
@@ -103,7 +124,10 @@ def _load_trust() -> ssl.SSLContext:
 
 @cache
 def _skip_trust() -> ssl.SSLContext:
-    """Loading certificates costs megabytes; http needs none, and none names the loopback."""
+    """Return a context that checks no certificate, for http and for the loopback.
+
+    Loading certificates costs megabytes, and none of them names the loopback.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
@@ -116,7 +140,7 @@ def translate_errors() -> Iterator[None]:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
         raise Broken("the server cannot be reached", str(error)) from error
-    except (httpx.TimeoutException, Overdue) as error:
+    except (httpx.TimeoutException, TimeoutError) as error:
         raise TimedOut("the server did not answer in time") from error
     except httpx.LocalProtocolError as error:
         # Its text would quote the header, and so the key.
@@ -131,7 +155,7 @@ def translate_errors() -> Iterator[None]:
         raise Foreign("the server's answer is not vLLM's") from error
 
 
-def check_status(response: httpx.Response) -> None:
+async def check_status(response: httpx.Response) -> None:
     status = response.status_code
     if status == 200:
         return
@@ -139,36 +163,45 @@ def check_status(response: httpx.Response) -> None:
     if status in (401, 403):
         raise Rejected(message, status=status)
     try:
-        said = read_error(json.loads(b"".join(limit_bytes(response.iter_raw(), MOST_ERROR_BYTES))))
+        said = read_error(json.loads(await _read_body(response, MOST_ERROR_BYTES)))
     except (ValueError, RecursionError):
         said = ""
     raise (Broken if status >= 500 and status != 501 else Rejected)(message, said, status)
 
 
 def read_error(body: Any) -> str:
-    """The message of an error body, which later releases nest under "error"."""
+    """Return an error body's message, which later vLLM releases nest under "error"."""
     error = body.get("error", body) if isinstance(body, dict) else body
     return str(error.get("message", "") if isinstance(error, dict) else error)
 
 
-def fetch(client: httpx.Client, path: str, most_bytes: int = MOST_JSON_BYTES) -> bytes:
-    """The client's timeout is for the whole of it."""
-    with (
-        translate_errors(),
-        limit_time(client.timeout.read) as extensions,
-        client.stream("GET", path, extensions=extensions) as response,
-    ):
-        check_status(response)
-        return b"".join(limit_bytes(response.iter_raw(), most_bytes))
+async def read_blocks(response: httpx.Response, most_bytes: int) -> AsyncGenerator[bytes, None]:
+    """Yield a body as it arrives, and raise once it is longer than any of vLLM's."""
+    async for block in response.aiter_raw():
+        if response.num_bytes_downloaded > most_bytes:
+            raise ValueError("the body is too long")
+        yield block
 
 
-def fetch_model(client: httpx.Client) -> ServedModel:
+async def _read_body(response: httpx.Response, most_bytes: int) -> bytes:
+    return b"".join([block async for block in read_blocks(response, most_bytes)])
+
+
+async def fetch(client: httpx.AsyncClient, path: str, most_bytes: int = MOST_JSON_BYTES) -> bytes:
+    # httpx's own timeout is for each read, so a trickle of bytes would never meet it.
+    with translate_errors(), anyio.fail_after(client.timeout.read):
+        async with client.stream("GET", path) as response:
+            await check_status(response)
+            return await _read_body(response, most_bytes)
+
+
+async def fetch_model(client: httpx.AsyncClient) -> ServedModel:
     with translate_errors():
-        return pick_model(json.loads(fetch(client, "/v1/models")))
+        return pick_model(json.loads(await fetch(client, "/v1/models")))
 
 
 def pick_model(listing: Any) -> ServedModel:
-    """The served model itself: a LoRA adapter is listed too, with a parent."""
+    """Return the served model. LoRA adapters are listed too, each with a parent."""
     entries = listing["data"]
     entry = next((each for each in entries if not each.get("parent")), entries[0])
     length = entry.get("max_model_len")
@@ -178,18 +211,18 @@ def pick_model(listing: Any) -> ServedModel:
     return ServedModel(name, root, int(length) if length else None, adapters)
 
 
-def fetch_version(client: httpx.Client) -> str | None:
-    version = _fetch_field(client, "/version", "version")
+async def fetch_version(client: httpx.AsyncClient) -> str | None:
+    version = await _fetch_field(client, "/version", "version")
     return None if version is None else str(version)
 
 
-def is_paused(client: httpx.Client) -> bool:
-    """Only a server that can be paused has this route."""
-    return _fetch_field(client, "/is_paused", "is_paused") is True
+async def is_paused(client: httpx.AsyncClient) -> bool:
+    """Return whether generation is paused. Only a server that can pause has this route."""
+    return await _fetch_field(client, "/is_paused", "is_paused") is True
 
 
-def _fetch_field(client: httpx.Client, path: str, name: str) -> object:
+async def _fetch_field(client: httpx.AsyncClient, path: str, name: str) -> object:
     try:
-        return json.loads(fetch(client, path))[name]
+        return json.loads(await fetch(client, path))[name]
     except (ServerError, *_MISREAD):
         return None

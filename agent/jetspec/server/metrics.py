@@ -46,7 +46,7 @@ MOST_LINES = 1000
 
 @dataclass(frozen=True)
 class Metrics:
-    """Summed over engines. None: the server does not say."""
+    """One reading of /metrics, summed over engines. None: the server does not say."""
 
     in_flight: int | None = None
     prompt_tokens: int | None = None
@@ -82,10 +82,11 @@ class Metrics:
         return None if self.tokens is None and self.in_flight is None else False
 
 
-def fetch_metrics(client: httpx.Client) -> Metrics:
+async def fetch_metrics(client: httpx.AsyncClient) -> Metrics:
     try:
         with translate_errors():
-            return parse_metrics(fetch(client, "/metrics", MOST_BYTES).decode("ascii", "ignore"))
+            page = await fetch(client, "/metrics", MOST_BYTES)
+            return parse_metrics(page.decode("ascii", "ignore"))
     except ServerError as error:
         # A page that is missing or broken says nothing against the server itself.
         if error.status or isinstance(error, Foreign):

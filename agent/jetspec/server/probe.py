@@ -1,4 +1,4 @@
-"""One look at a server: is it up, does it generate, and what does it say of itself."""
+"""One probe of a server: is it up, does it generate, and what does it say of itself."""
 
 import httpx
 
@@ -12,11 +12,11 @@ from jetspec.server.client import (
     ServedModel,
     ServerError,
     TimedOut,
+    call_server,
     fetch,
     fetch_model,
     fetch_version,
     is_paused,
-    open_client,
 )
 from jetspec.server.metrics import Metrics, fetch_metrics
 
@@ -25,20 +25,21 @@ TOKENS = 8
 # Without ignore_eos a terse model could stop before its first decoding step.
 FIELDS = {"ignore_eos": True}
 KEY_DETAIL = "it does not take the API key that jetspec has"
-LOOK_TIMEOUT = 10.0
+FETCH_TIMEOUT = 10.0
 """The most that anything but the generation is waited for."""
 
 
 def probe_server(
     endpoint: Endpoint, generate: bool, timeout: float, unless_past: float | None = None
 ) -> Probe:
-    """Blocks, and never raises. `timeout` is for the generation, and for each other request.
+    """Return the server's state and what it says of itself. It blocks, and never raises.
 
+    `timeout` is for the generation, and for each other request.
     No generation is asked for if the server's count of decoded tokens is past `unless_past`.
     """
     try:
-        with open_client(endpoint, min(timeout, LOOK_TIMEOUT)) as client:
-            return _look(client, generate, timeout, unless_past)
+        each_fetch = min(timeout, FETCH_TIMEOUT)
+        return call_server(endpoint, each_fetch, _probe, generate, timeout, unless_past)
     except ServerError as error:
         if isinstance(error, Rejected) and error.is_about_key:
             return Probe("refused", detail=f"{error}: {KEY_DETAIL}")
@@ -46,33 +47,35 @@ def probe_server(
         return Probe("foreign" if foreign else "down", detail=error.describe())
 
 
-def _look(client: httpx.Client, generate: bool, timeout: float, unless_past: float | None) -> Probe:
-    fetch(client, "/health")
-    model, before = fetch_model(client), _try_metrics(client)
-    if before.asleep or is_paused(client):
-        return Probe("asleep", _gather(client, model, before))
+async def _probe(
+    client: httpx.AsyncClient, generate: bool, timeout: float, unless_past: float | None
+) -> Probe:
+    await fetch(client, "/health")
+    model, before = await fetch_model(client), await _try_metrics(client)
+    if before.asleep or await is_paused(client):
+        return Probe("asleep", await _collect_facts(client, model, before))
     if not generate:
-        return Probe("healthy", _gather(client, model, before))
+        return Probe("healthy", await _collect_facts(client, model, before))
     if before.usage and unless_past is not None and before.usage.decoded > unless_past:
-        return Probe("serving", _gather(client, model, before))
+        return Probe("serving", await _collect_facts(client, model, before))
     reply, problem = stream.Reply(), None
     try:
-        _ask(client, model, reply, timeout)
+        await _ask(client, model, reply, timeout)
     except ServerError as error:
         if not (error.status or isinstance(error, TimedOut)):
             raise
         problem = error
-    after, tokens = _try_metrics(client), reply.tokens or len(reply.arrivals)
+    after, tokens = await _try_metrics(client), reply.tokens or len(reply.arrivals)
     own = Usage()
     if before.usage and after.usage and tokens:
         own = find_own_part(after.usage.minus(before.usage), tokens, reply.prompt_tokens or 0)
     moved = (after.tokens, after.cache_usage) != (before.tokens, before.cache_usage)
-    state = _name_result(problem, tokens, moved)
+    state = _classify(problem, tokens, moved)
     detail = problem.describe() if problem else f"it generated {tokens} of {TOKENS} tokens"
-    return Probe(state, _gather(client, model, after), detail, own)
+    return Probe(state, await _collect_facts(client, model, after), detail, own)
 
 
-def _name_result(problem: ServerError | None, tokens: int, moved: bool) -> ProbeState:
+def _classify(problem: ServerError | None, tokens: int, moved: bool) -> ProbeState:
     if problem is None or isinstance(problem, TimedOut):
         return "serving" if tokens > 1 else "busy" if problem and moved else "stuck"
     if problem.is_full:
@@ -82,31 +85,35 @@ def _name_result(problem: ServerError | None, tokens: int, moved: bool) -> Probe
     return "refused" if isinstance(problem, Rejected) else "failed"
 
 
-def _try_metrics(client: httpx.Client) -> Metrics:
-    """Whether it generates counts for more than a page that does not come."""
+async def _try_metrics(client: httpx.AsyncClient) -> Metrics:
+    """Return the metrics, or empty ones: a missing page must not fail the probe."""
     try:
-        return fetch_metrics(client)
+        return await fetch_metrics(client)
     except ServerError:
         return Metrics()
 
 
-def _ask(client: httpx.Client, model: ServedModel, reply: stream.Reply, timeout: float) -> None:
-    def send(route: stream.Route) -> None:
+async def _ask(
+    client: httpx.AsyncClient, model: ServedModel, reply: stream.Reply, timeout: float
+) -> None:
+    async def send(route: stream.Route) -> None:
         body = stream.build_body(route, model.id, QUESTION, TOKENS, FIELDS)
-        stream.generate(client, route, body, reply, timeout)
+        await stream.generate(client, route, body, reply, timeout)
 
     try:
-        send(stream.CHAT)
+        await send(stream.CHAT)
     except Rejected as error:
         if error.is_about_key or error.is_full:
             raise
-        send(stream.COMPLETIONS)
+        await send(stream.COMPLETIONS)
 
 
-def _gather(client: httpx.Client, model: ServedModel, metrics: Metrics) -> ServerFacts:
+async def _collect_facts(
+    client: httpx.AsyncClient, model: ServedModel, metrics: Metrics
+) -> ServerFacts:
     return ServerFacts(
         model=model.root,
-        version=fetch_version(client),
+        version=await fetch_version(client),
         max_model_len=model.max_model_len,
         share=metrics.share,
         kv_cache_tokens=metrics.kv_cache_tokens,

@@ -2,20 +2,22 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import anyio
 import httpx
 
 from jetspec.server.client import (
     Broken,
     Rejected,
     check_status,
+    read_blocks,
     read_error,
     translate_errors,
 )
-from jetspec.server.limits import TooLarge, limit_bytes, limit_time
 
 Route = Literal["/v1/chat/completions", "/v1/completions"]
 CHAT: Route = "/v1/chat/completions"
@@ -29,7 +31,7 @@ BYTES_A_TOKEN = 8 << 10
 
 @dataclass
 class Reply:
-    """Filled in as the stream arrives, so that another thread can see it move."""
+    """One answer and its timing. It is filled in as the stream arrives, so a stall can be seen."""
 
     started: float = 0.0
     ended: float = 0.0
@@ -72,7 +74,7 @@ def build_body(
 
 
 def flatten(messages: Messages) -> str:
-    """The text of a conversation, as a base model is given it."""
+    """Return a conversation as one text, for a base model."""
     texts = []
     for message in messages:
         content = message.get("content")
@@ -83,51 +85,45 @@ def flatten(messages: Messages) -> str:
     return "\n\n".join(texts) + "\n\n"
 
 
-def generate(
-    client: httpx.Client,
+async def generate(
+    client: httpx.AsyncClient,
     route: Route,
     body: Mapping[str, Any],
     reply: Reply,
     timeout: float | None = None,
-) -> Reply:
+) -> None:
+    """Send one request, and fill in `reply`. `timeout` is for the whole answer."""
     content = json.dumps(body, default=str).encode()
     headers = {"Content-Type": "application/json"}
+    most = MOST_LINE_BYTES + BYTES_A_TOKEN * body["max_tokens"]
     reply.started = time.perf_counter()
-    with (
-        translate_errors(),
-        limit_time(timeout) as extensions,
-        client.stream(
-            "POST", route, content=content, headers=headers, timeout=timeout, extensions=extensions
-        ) as response,
-    ):
-        check_status(response)
-        most = MOST_LINE_BYTES + BYTES_A_TOKEN * body["max_tokens"]
-        read_stream(limit_bytes(response.iter_raw(), most), reply)
-    return reply
+    with translate_errors(), anyio.fail_after(timeout):
+        request = client.stream("POST", route, content=content, headers=headers, timeout=None)
+        async with request as response, aclosing(read_blocks(response, most)) as blocks:
+            await check_status(response)
+            await read_stream(blocks, reply)
 
 
-def read_stream(blocks: Iterable[bytes], reply: Reply) -> None:
-    for now, data in _split_events(blocks):
-        if data == b"[DONE]":
-            break
-        _read_chunk(json.loads(data), reply, now)
+async def read_stream(blocks: AsyncIterable[bytes], reply: Reply) -> None:
+    await _read_events(blocks, reply)
     if reply.finish is None:
         raise Broken("the server's stream ended in the middle of an answer")
     if reply.finish in ("error", "abort"):
         raise Broken(f"the server ended an answer with {reply.finish!r}", status=500)
 
 
-def _split_events(blocks: Iterable[bytes]) -> Iterator[tuple[float, bytes]]:
+async def _read_events(blocks: AsyncIterable[bytes], reply: Reply) -> None:
     # Split as bytes: text would also split at U+2028 and the like, which JSON leaves bare.
     rest = b""
-    for block in blocks:
+    async for block in blocks:
         now = time.perf_counter()
         *lines, rest = (rest + block).split(b"\n")
         if len(rest) > MOST_LINE_BYTES:
-            raise TooLarge
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield now, line[5:].strip()
+            raise ValueError("a line is too long")
+        for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            if data == b"[DONE]":
+                return
+            _read_chunk(json.loads(data), reply, now)
 
 
 def _read_chunk(chunk: dict[str, Any], reply: Reply, now: float) -> None:

@@ -10,7 +10,7 @@ Flaw = Literal[
     "empty", "stutter", "garbled", "tool", "leak", "format",
     "loop", "jumbled", "salad", "no_call", "short",
 ]  # fmt: skip
-ProbeKind = Literal["easy", "plain", "long", "cached", "tool", "json", "image", "adapter"]
+ProbeKind = Literal["easy", "plain", "long", "cached", "tool", "calls", "json", "image", "adapter"]
 TimedBy = Literal["benchmark", "traffic"]
 
 
