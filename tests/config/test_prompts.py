@@ -147,7 +147,7 @@ def test_a_data_set_of_one_placeholder_is_refused(read):
 def test_request_fields_count_towards_the_samples_size(read):
     found = read(lines({"prompt": f"{n}", "tools": ["x" * 400_000]} for n in range(64)))
     assert found.total == 64
-    assert 4 <= len(found.prompts) <= 10
+    assert len(found.prompts) == 4
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ _LEAST_SAMPLED = 4
 """However large they are."""
 
 _MAX_REQUEST_BYTES = 512 << 10
-"""Tools and schemas take ten times their size once parsed, unlike a text or an image."""
+_REQUEST_WEIGHT = 4
+"""Tools and schemas take many times their size once parsed, unlike a text or an image."""
 
 _ENOUGH_TEXTS = 12
 """As many different prompts as the benchmark times."""
@@ -147,7 +148,7 @@ class _Sample:
         return None
 
     def _is_too_large(self) -> bool:
-        size = sum(len(data) + len(request) for data, request in self._kept.values())
+        size = sum(len(data) + _REQUEST_WEIGHT * len(request) for data, request in self._kept.values())
         return len(self._kept) > _LEAST_SAMPLED and size > _SAMPLE_BYTES
 
     def finish(self, file_format: Format, notes: list[str], left: Leftovers) -> PromptSet:

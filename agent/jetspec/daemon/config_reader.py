@@ -3,6 +3,7 @@
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from jetspec.config.fields import Prompt
@@ -75,7 +76,8 @@ def _add_sample(config: Config, stored: LoadedConfig | None) -> LoadedConfig:
 
 
 def _open_store(locations: Locations) -> Store[LoadedConfig]:
-    return Store(locations.state_dir / "desired.json", LoadedConfig, migrate=migrate_config)
+    migrate = partial(migrate_config, state_dir=locations.state_dir)
+    return Store(locations.state_dir / "desired.json", LoadedConfig, migrate)
 
 
 class ConfigReader:

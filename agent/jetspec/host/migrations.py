@@ -8,9 +8,14 @@ first stands in as a "command" that matches none. `name_conditions` then replace
 the agent's first observation reproduces.
 """
 
+import re
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from jetspec.config.opening import open_regular, open_text
+from jetspec.config.prompts import MAX_BYTES, hash_prompts_file
 from jetspec.core.ledger.conditions import (
     CHOICE,
     FIELDS,
@@ -26,6 +31,7 @@ from jetspec.core.ledger.conditions import (
 from jetspec.core.ledger.entries import Entry, Verdict
 from jetspec.core.state.model import Identity, Kept, State
 from jetspec.core.state.observation import Observation, read_conditions
+from jetspec.reasons import Refusal
 from jetspec.tuning import Tuning, digest
 
 FORMAT_VERSION = 3
@@ -45,11 +51,34 @@ def migrate_state(state: Json, version: int) -> Json:
     return state
 
 
-def migrate_config(stored: Json, version: int) -> Json:
-    """Migrate the last valid settings."""
+def migrate_config(stored: Json, version: int, state_dir: Path) -> Json:
+    """Migrate the last valid settings, and tie their sample of prompts to its file."""
     if version < 2:
         stored = {**stored, "config": stored["desired"]}
+    if version < 3 and (named := stored["config"]["workload"]["prompts"]):
+        with suppress(Refusal, OSError):
+            if _is_source_of(Path(named), stored["prompts"], state_dir):
+                stored = {**stored, "prompts_file_hash": hash_prompts_file(Path(named))}
     return stored
+
+
+def _is_source_of(path: Path, sample: list[Json], state_dir: Path) -> bool:
+    """Whether a prompts file is as the earlier agent read it, which stored no hash of it.
+
+    That agent saved its state on each edit that it saw, so the file must be no newer. It also
+    saw edits that it refused, so a stretch of each sampled question must still be in the file.
+    """
+    saved = (state_dir / name for name in ("desired.json", "state.json"))
+    if path.stat().st_ctime_ns > max(each.stat().st_mtime_ns for each in saved if each.exists()):
+        return False
+    questions = (prompt["messages"][-1]["content"] for prompt in sample)
+    # Letters, digits and spaces are spelt the same in every format.
+    texts = (re.findall(r"[A-Za-z0-9 ]+", each) for each in questions if isinstance(each, str))
+    missing = {max(runs, key=len).strip() for runs in texts if runs}
+    with open_regular(path, MAX_BYTES, "") as raw, open_text(raw, "replace") as file:
+        while missing and (chunk := file.read(1 << 20) + file.readline()):
+            missing = {run for run in missing if run not in chunk}
+    return not missing
 
 
 def migrate_record(record: Json, version: int) -> Json:
