@@ -83,6 +83,7 @@ def test_the_names_of_unused_fields_are_bounded(read):
         ({"extra_body": {"top_k": 5}, "seed": None}, {"top_k": 5}, set()),
         ({"model_parameters": {"top_k": 5, "seed": 1}, "seed": 2}, {"top_k": 5, "seed": 2}, set()),
         ({"model_parameters": {"extra_body": {"top_k": 5}}}, {"top_k": 5}, set()),
+        ({"top_p": "0,7", "max_tokens": "1.000"}, {"top_p": 0.7, "max_tokens": 1000}, set()),
         ({"top_p": "0.7", "max_tokens": "9"}, {"top_p": 0.7, "max_tokens": 9}, set()),
         (
             {"top_p": "NaN", "max_tokens": "1.5", "stop": "7"},
@@ -96,6 +97,7 @@ def test_the_names_of_unused_fields_are_bounded(read):
 def test_a_records_own_request_fields(read, fields, sent, unused):
     found, bare = read(json.dumps({"prompt": "Hi", **fields})), read('{"prompt": "Hi"}')
     assert (found.prompts[0].request, found.left.fields) == (sent, unused)
+    assert len(found.notes) == len(unused - {"n"})
     assert (found.digest, bool(found.fields_digest)) == (bare.digest, bool(sent))
 
 

@@ -77,3 +77,11 @@ def test_a_file_that_was_only_touched_keeps_its_sample(device):
     os.utime(device.stored, (0, 0))
     device.stored.with_name("state.json").touch()
     assert device.start_agent().loaded.prompts_digest == device.old["prompts_digest"]
+
+
+def test_a_sample_too_large_for_the_agents_memory_is_drawn_again(tmp_path):
+    device = Device(tmp_path, 2)
+    document = json.loads(device.stored.read_text())
+    document["data"]["prompts"][0]["request"] = {"tools": ["x" * (5 << 20)]}
+    device.stored.write_text(json.dumps(document))
+    assert device.start_agent().load_prompts() == read_prompts(device.prompts).prompts

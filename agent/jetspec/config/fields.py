@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import FiniteFloat, Json, PositiveInt, TypeAdapter, ValidationError
 
 from jetspec.config.spellings import is_nested_deeper
+from jetspec.tuning import count
 
 QUESTION_KEYS = ("messages", "conversations", "prompt", "instruction", "question", "text", "turns")
 _PASSAGE_KEYS = ("input", "context", "passage", "document")
@@ -33,6 +34,7 @@ _TABLES = (
     *("response_format", "structured_outputs", "logit_bias"),
     *("chat_template_kwargs", "mm_processor_kwargs"),
 )
+_LENGTHS = ("max_tokens", "max_completion_tokens")
 _TEXTS = ("model", "reasoning_effort", "guided_regex", "guided_grammar")
 # A cell of a table is always text, so each of these also takes its value in quotes.
 _LIST: TypeAdapter[Any] = TypeAdapter(list[Any] | Json[list[Any]])
@@ -43,7 +45,7 @@ _REQUEST_TYPES: dict[str, TypeAdapter[Any]] = {
     **dict.fromkeys(("tools", "stop_token_ids", "bad_words", "guided_choice"), _LIST),
     **dict.fromkeys(_TEXTS, TypeAdapter(str)),
     **dict.fromkeys(("tool_choice", "guided_json"), TypeAdapter(str | dict[str, Any])),
-    **dict.fromkeys(("max_tokens", "max_completion_tokens"), TypeAdapter(PositiveInt)),
+    **dict.fromkeys(_LENGTHS, TypeAdapter(PositiveInt)),
     "stop": TypeAdapter(str | list[Any]),
 }
 _MAX_DEPTH = 64
@@ -78,6 +80,16 @@ class Leftovers:
     @property
     def records(self) -> int:
         return sum(number for _, number in self.skipped.values())
+
+    def list_notes(self) -> list[str]:
+        skipped = [
+            f"Skipped {count(number, 'record')}, first at line {line}: it {cause}."
+            for cause, (line, number) in self.skipped.items()
+        ]
+        return skipped + [
+            f"{name} is left out of the records where its value is not one that vLLM takes."
+            for name in sorted(self.fields & _REQUEST_TYPES.keys())
+        ]
 
     def add_record(self, line: int, cause: Unsendable) -> None:
         first, number = self.skipped.get(str(cause), (line, 0))
@@ -248,8 +260,8 @@ def _take_request(fields: Fields) -> dict[str, Any]:
     request = {}
     for name in [name for name in fields if name in _REQUEST_TYPES]:
         value = fields[name]
-        if name in _NUMBERS and isinstance(value, str):
-            value = re.sub(r"^(\d),(\d+)$", r"\1.\2", value)  # A spreadsheet's decimal comma.
+        if isinstance(value, str) and name in (*_NUMBERS, *_LENGTHS):
+            value = _respell_number(value, is_length=name in _LENGTHS)
         with suppress(ValidationError):
             if (value := _REQUEST_TYPES[name].validate_python(value)) not in ("", [], {}):
                 request[name] = value
@@ -262,6 +274,14 @@ def _take_request(fields: Fields) -> dict[str, Any]:
         # vLLM logs "none" for a request without tools, and turns down any other value.
         request.pop("tool_choice", None)
     return request
+
+
+def _respell_number(text: str, is_length: bool) -> str:
+    """Undo a spreadsheet's formatting: "1.200" tokens are 1200, and a temperature "0,7" is 0.7."""
+    text = unicodedata.normalize("NFKC", text)
+    if is_length:
+        return re.sub(r"[., ](?=\d{3}\b)", "", text)
+    return re.sub(r"^(-?\d),(\d+)$", r"\1.\2", text)
 
 
 def _wrap_tool(tool: Any) -> Any:

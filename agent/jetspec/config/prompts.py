@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 from jetspec.config.fields import Leftovers, Prompt, Unsendable, list_prompts
 from jetspec.config.opening import open_regular, open_text, refuse
 from jetspec.config.records import Format, Unreadable, open_records
-from jetspec.tuning import count, digest
+from jetspec.tuning import digest
 
 MAX_BYTES = 64 << 20
 SAMPLE_SIZE = 64
@@ -75,8 +75,10 @@ def read_prompts(path: str | Path) -> PromptSet:
     path = Path(path)
     with open_regular(path, MAX_BYTES, _FIX) as raw, open_text(raw, "surrogateescape") as file:
         try:
-            if path.suffix.lower() in _OTHER_FORMATS or "\0" in file.read(4096):
+            if path.suffix.lower() in _OTHER_FORMATS:
                 raise refuse(f"{path} is not JSON, plain text or CSV.", _FORMATS)
+            if "\0" in file.read(4096):
+                raise refuse(f"{path} holds a zero byte, so it is damaged or not text.", _FORMATS)
             return _draw_sample(file, path)
         except Unreadable as bad:
             raise refuse(f"{path}, line {bad.line} {bad}.", bad.hint) from None
@@ -92,6 +94,7 @@ def _draw_sample(file: TextIO, path: Path) -> PromptSet:
         for prompt in list_prompts(record, left):
             if cause := (sample.add(prompt, line) if isinstance(prompt, Prompt) else prompt):
                 left.add_record(line, cause)
+        del record  # Or two large ones would be in memory at once.
     if not sample.total:
         causes = [f": line {line} {cause}" for cause, (line, _) in left.skipped.items()]
         raise refuse(f"{path} holds no prompt{''.join(causes[:1])}.", _FORMATS)
@@ -100,11 +103,7 @@ def _draw_sample(file: TextIO, path: Path) -> PromptSet:
         message = f"{path} has one text in {repeats} of its {sample.total} records."
         hint = "If that is a placeholder, fill the data set in. If clients send it, keep one copy."
         raise refuse(message, hint)
-    notes += [
-        f"Skipped {count(number, 'record')}, first at line {line}: it {cause}."
-        for cause, (line, number) in left.skipped.items()
-    ]
-    return sample.finish(file_format, notes, left)
+    return sample.finish(file_format, notes + left.list_notes(), left)
 
 
 class _Sample:
@@ -148,7 +147,9 @@ class _Sample:
         return None
 
     def _is_too_large(self) -> bool:
-        size = sum(len(data) + _REQUEST_WEIGHT * len(request) for data, request in self._kept.values())
+        size = sum(
+            len(data) + _REQUEST_WEIGHT * len(request) for data, request in self._kept.values()
+        )
         return len(self._kept) > _LEAST_SAMPLED and size > _SAMPLE_BYTES
 
     def finish(self, file_format: Format, notes: list[str], left: Leftovers) -> PromptSet:

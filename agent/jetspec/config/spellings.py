@@ -120,7 +120,12 @@ def parse_unit(value: object) -> str:
         raise BadValue(f"is {show(value)}, which is not a service", hint)
     stem = text.removesuffix(".service")
     word = r"(?:[A-Za-z0-9:_.-]|\\x[0-9a-f]{2})"
-    if stem[:1] in "-." or len(stem) > 200 or not re.fullmatch(rf"{word}+(@{word}*)?", stem):
+    if (
+        stem[:1] in "-."
+        or stem[-1] == "."
+        or len(stem) > 200
+        or not re.fullmatch(rf"{word}+(@{word}*)?", stem)
+    ):
         hint = 'Give the name that systemctl shows, such as "vllm.service", with no folder.'
         raise BadValue(f"is {show(value)}, which is not a unit's name", hint)
     if stem.endswith("@"):

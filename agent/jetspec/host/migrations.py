@@ -8,6 +8,7 @@ first stands in as a "command" that matches none. `name_conditions` then replace
 the agent's first observation reproduces.
 """
 
+import json
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -56,6 +57,9 @@ def migrate_config(stored: Json, version: int, state_dir: Path) -> Json:
     if version < 2:
         stored = {**stored, "config": stored["desired"]}
     if version < 3 and (named := stored["config"]["workload"]["prompts"]):
+        if sum(len(json.dumps(each.get("request"))) for each in stored["prompts"]) > 4 << 20:
+            # Format 2 set no limit on request fields, and so many get the agent killed.
+            return {**stored, "prompts": None}
         with suppress(Refusal, OSError):
             if _is_source_of(Path(named), stored["prompts"], state_dir):
                 stored = {**stored, "prompts_file_hash": hash_prompts_file(Path(named))}
