@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from jetspec.bench.sampling import Plan
+from jetspec.bench.sampling import SamplePlan
 from jetspec.bench.summary import add_traffic
 from jetspec.config.model import Verify, Workload
 from jetspec.core.usage import Usage, add_usage
@@ -84,7 +84,7 @@ def find_yield(clients, gain):
 
 def measure_traffic(server, baseline=None):
     """By the product's own stopping rule."""
-    plan, slices = Plan(Workload(), VERIFY, baseline), []
+    plan, slices = SamplePlan(Workload(), VERIFY, baseline), []
     while not plan.has_enough_traffic(slices, len(slices) * SLICE_SECONDS > BUDGET_SECONDS):
         slices.append(server.serve(SLICE_SECONDS))
     return add_traffic(Measurement(()), slices, any(each.drafts for each in slices))

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from jetspec.bench.sampling import Plan, Sampler, Taken
+from jetspec.bench.sampling import SamplePlan, Sampler, Taken
 from jetspec.bench.summary import find_prefill_fraction, summarize
 from jetspec.config.model import Verify, Workload
 from jetspec.core.verdict.measurement import Level, Measurement, Sample
@@ -83,7 +83,9 @@ def make_devices(case, chance):
 
 
 def take_measurement(source, baseline=None, request=None, **options):
-    sampler = Sampler(source, Plan(Workload(request=request or {}), VERIFY, baseline, **options))
+    sampler = Sampler(
+        source, SamplePlan(Workload(request=request or {}), VERIFY, baseline, **options)
+    )
     sampler.run()
     levels = tuple(Level(level, sampler.get_rounds(level)) for level in sampler.kept)
     runs = tuple(summarize(level.concurrency, level.rounds, []) for level in levels)

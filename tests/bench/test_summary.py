@@ -1,6 +1,12 @@
 import pytest
 
-from jetspec.bench.summary import Record, find_ngram_ceiling, read_answer, summarize, time_reply
+from jetspec.bench.summary import (
+    TimedRequest,
+    find_ngram_ceiling,
+    read_answer,
+    summarize,
+    time_reply,
+)
 from jetspec.config.fields import Prompt
 from jetspec.demo.simulator.text import look_up, tokenize, write_answer
 from jetspec.server.metrics import Metrics
@@ -18,7 +24,7 @@ def stream(pieces, tokens=None):
 
 
 def find_ceiling(reply, metrics=None):
-    return find_ngram_ceiling([Record(PROMPT, reply, Metrics(), metrics or Metrics())])
+    return find_ngram_ceiling([TimedRequest(PROMPT, reply, Metrics(), metrics or Metrics())])
 
 
 def test_tpot_is_per_token_and_itl_per_chunk():

@@ -1,10 +1,10 @@
-"""The books on other traffic, against counters that a real server has been known to give."""
+"""Telling other traffic from ours, with counters that a real server has been known to give."""
 
 import itertools
 
 import pytest
 
-from jetspec.bench.traffic import Traffic
+from jetspec.bench.sender import IdleWatch
 from jetspec.server.client import Broken
 from jetspec.server.metrics import Metrics
 from jetspec.server.stream import Reply
@@ -15,7 +15,7 @@ OURS = [Reply(tokens=100)]
 def watch(*readings):
     """Each reading is requests in flight, tokens generated and requests finished."""
     looks = (Metrics(a, 0, b, c) for a, b, c in itertools.chain(readings, [readings[-1]] * 999))
-    traffic = Traffic(lambda: next(looks), on_busy=lambda: None)
+    traffic = IdleWatch(lambda: next(looks), on_busy=lambda: None)
     traffic.begin()
     return traffic
 

@@ -3,11 +3,12 @@
 import json
 import time
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
 from jetspec.cli.main import main
-from jetspec.cli.progress import ProgressView
+from jetspec.cli.wait import ProgressView
 from jetspec.report.status import build_status
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -53,6 +54,10 @@ def test_a_refusal_after_a_baseline_shows_what_was_measured(show):
     status = read_status(driver)
     assert (status["reason"], status["baseline"]["runs"][0]["ttft_ms_p50"]) == ("PrefillBound", 90)
     assert "90.0" in show(status)[1]
+
+
+def test_a_status_that_lacks_a_field_is_unknown(show):
+    assert show({key: value for key, value in KEPT.items() if key != "live"}) == (3, ANY)
 
 
 def test_wait_refuses_a_file_that_no_agent_reads(show):

@@ -5,29 +5,68 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from jetspec.bench import summary
-from jetspec.bench.gathering import Gatherer
 from jetspec.bench.job import MeasureJob, MeasureResult, Progress
 from jetspec.bench.pacing import Crowded
 from jetspec.bench.probes import Probes
 from jetspec.bench.prompts import name_prompt
-from jetspec.bench.sampling import BASELINE_SLICES, Plan, Sampler
+from jetspec.bench.sampling import BASELINE_SLICES, SamplePlan, Sampler
 from jetspec.bench.sender import Overfull
 from jetspec.bench.session import Recorded, Session
+from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Level, Measurement
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Rejected, ServerError, TimedOut
 from jetspec.server.probe import probe_server
 
+SLICES_AN_INTERVAL = 4
+"""Of `watch_interval`."""
+
 LOG_HINT = "vLLM's log should say why."
 _ASLEEP = Finding(Reason.ASLEEP, "vLLM was put to sleep", "Wake it, then run `jetspec retry`.")
 
 
+class TrafficTimer:
+    """Times the clients' own requests, by watching vLLM's counters.
+
+    Each rise with a new request and enough tokens is a slice. The probes, one round of prompts and
+    the load check are still sent beside the traffic.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.slices: list[Usage] = list(session.job.seen)
+
+    def gather(self) -> bool:
+        """Collect enough slices. Return False if no request ends for a while first."""
+        session, traffic = self._session, self._session.sender.traffic
+        pause = session.job.verify.watch_interval / SLICES_AN_INTERVAL
+        patience = max(session.job.patience_seconds, SLICES_AN_INTERVAL * pause)
+        first = last = traffic.refresh()
+        moved = time.monotonic()
+        while not session.plan.has_enough_traffic(self.slices, session.is_late()):
+            session.pacing.note_slices(len(self.slices), session.plan.count_slices())
+            if time.monotonic() - moved > patience:
+                return False
+            time.sleep(pause)
+            now = traffic.refresh()
+            moved, last = time.monotonic() if now.finished != last.finished else moved, now
+            if now.usage and first.usage and (rise := now.usage.minus(first.usage)).is_slice(0):
+                self.slices.append(rise)
+                first = now
+        return True
+
+
 def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) -> MeasureResult:
-    """A problem's message is a clause, like a verdict's, and never quotes a prompt."""
+    """Measure the server, or return the problem that stopped it.
+
+    A problem's message is a clause, like a verdict's, and never quotes a prompt.
+    """
     began = time.monotonic()
     # Both sides must be measured at the same load.
     admitted = job.baseline.admitted if job.baseline else None
-    plan = Plan(job.workload, job.verify, job.baseline, job.full, job.soundness_only, admitted)
+    plan = SamplePlan(
+        job.workload, job.verify, job.baseline, job.full, job.soundness_only, admitted
+    )
     try:
         measurement = _measure_as_admitted(job, plan, tell)
     except Refusal as refusal:
@@ -46,8 +85,9 @@ def measure(job: MeasureJob, tell: Callable[[Progress], None] = lambda _: None) 
 
 
 def _measure_as_admitted(
-    job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]
+    job: MeasureJob, plan: SamplePlan, tell: Callable[[Progress], None]
 ) -> Measurement:
+    """Measure, and start again at a lower load if the server's queue turns requests away."""
     session = Session(job, plan, tell)
     probes, sampler = Probes(session), Sampler(session, plan)
     session.pacing.total = probes.count_requests() + session.count_requests()
@@ -62,30 +102,30 @@ def _measure_as_admitted(
     return replace(_assemble(session, sampler, traffic), cache_hit=probes.cache_hit)
 
 
-def _time_single(session: Session, probes: Probes, sampler: Sampler) -> Gatherer | None:
-    """By rounds of prompts, or else by the traffic that is returned."""
-    job, gatherer = session.job, Gatherer(session)
+def _time_single(session: Session, probes: Probes, sampler: Sampler) -> TrafficTimer | None:
+    """Time concurrency 1 by rounds of prompts and return None, or else by traffic."""
+    job, timer = session.job, TrafficTimer(session)
     has_counters = session.sender.traffic.metrics.usage is not None
-    session.pacing.may_give_way = has_counters and job.source != "benchmark"
+    session.pacing.may_use_traffic = has_counters and job.source != "benchmark"
     # Soundness needs no client, so it does not wait for one.
-    insists = has_counters and job.source == "traffic" and not job.soundness_only
-    turned = insists or bool(
-        session.pacing.may_give_way and job.baseline and job.baseline.source == "traffic"
+    only_traffic = has_counters and job.source == "traffic" and not job.soundness_only
+    by_traffic = only_traffic or bool(
+        session.pacing.may_use_traffic and job.baseline and job.baseline.source == "traffic"
     )
-    session.pacing.may_give_way &= not insists
-    while not (turned and gatherer.gather()):
-        if insists:
+    session.pacing.may_use_traffic &= not only_traffic
+    while not (by_traffic and timer.gather()):
+        if only_traffic:
             probes.check_life()
             continue
         try:
             sampler.sample_single()
             return None
         except Crowded:
-            turned = True
+            by_traffic = True
     sampler.kept.clear()
     session.go_beside_traffic()
     session.take(1)  # For its answers.
-    return gatherer
+    return timer
 
 
 def _time_loads(session: Session, sampler: Sampler) -> None:
@@ -94,10 +134,10 @@ def _time_loads(session: Session, sampler: Sampler) -> None:
     except Crowded:
         session.go_beside_traffic()
         sampler.sample_loads()
-    session.pacing.may_give_way = False
+    session.pacing.may_use_traffic = False
 
 
-def _assemble(session: Session, sampler: Sampler, traffic: Gatherer | None) -> Measurement:
+def _assemble(session: Session, sampler: Sampler, traffic: TrafficTimer | None) -> Measurement:
     levels = tuple(Level(level, sampler.get_rounds(level)) for level in sampler.kept)
     records = {
         level: [record for each in kept if isinstance(each, Recorded) for record in each.records]

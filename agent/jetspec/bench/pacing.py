@@ -19,8 +19,8 @@ class Pacing:
         self._step, self._done, self._lost = "starting", 0, 0.0
         self._stalled, self._others = False, 0
         self.total = 0
-        self.may_give_way = False
-        """To live traffic, rather than wait on."""
+        self.may_use_traffic = False
+        """Whether to time live traffic rather than keep waiting for gaps."""
 
     def is_late(self) -> bool:
         return time.monotonic() - self._began > self._job.budget_seconds
@@ -30,7 +30,7 @@ class Pacing:
         self._report(step)
 
     def advance(self, requests: int, seconds: float | None = None) -> None:
-        """`seconds` is how long they took, if any of the time since the last ones was lost."""
+        """Count finished requests. Beyond their `seconds`, the time since the last was lost."""
         now = time.monotonic()
         self._lost += 0.0 if seconds is None else now - self._advanced - seconds
         self._advanced = now
@@ -38,10 +38,13 @@ class Pacing:
         self._report(self._step)
 
     def note_waiting(self, others: int) -> None:
-        """`others` rises as other requests end. One that only goes on gives nothing to time."""
+        """Report a wait for other requests, and raise Crowded if traffic should be timed instead.
+
+        `others` rises as they end. One request that only goes on gives nothing to time.
+        """
         stall = time.monotonic() - self._advanced
         if stall >= self._job.patience_seconds or self._lost + stall > self._job.budget_seconds / 2:
-            if self.may_give_way and others > self._others:
+            if self.may_use_traffic and others > self._others:
                 self._others, self._stalled = others, False
                 raise Crowded
             # It stays set, so that the health does not change with every gap.

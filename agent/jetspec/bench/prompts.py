@@ -90,7 +90,7 @@ def load_built_in() -> tuple[Prompt, ...]:
 
 
 def rank_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """A round's worth that spans the prompts' lengths, then spares for any that do not fit."""
+    """Order prompts: a round's worth that spans their lengths, then the spares."""
     distinct = list({name_prompt(prompt): prompt for prompt in prompts}.values())
     count = len(distinct)
     lengths = [len(flatten(prompt.messages)) for prompt in distinct]
@@ -100,7 +100,7 @@ def rank_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
 
 
 def write_long_prompt(words: int) -> Prompt:
-    """About `words` short and common words, which most tokenizers count as a token each."""
+    """Return a prompt of about `words` common words, which mostly count as a token each."""
     people = ("driver", "cook", "guard", "nurse", "farmer", "pilot", "teacher")
     things = ("box", "key", "map", "lamp", "coat", "book", "chair", "clock", "bag", "rope", "cup")
     places = ("gate", "shop", "bridge", "school", "station")
@@ -113,7 +113,7 @@ def write_long_prompt(words: int) -> Prompt:
 
 
 def write_image_prompt() -> Prompt:
-    """A PNG that is red above and blue below."""
+    """Return a question about a PNG that is red above and blue below."""
 
     def write_chunk(body: bytes) -> bytes:
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))

@@ -39,19 +39,21 @@ FEWEST_SLICES = 4
 
 @dataclass(frozen=True)
 class Taken:
+    """One round or wave, and whether the board throttled during it."""
+
     samples: Round
     throttled: bool = False
 
 
-class Source(Protocol):
+class RoundSource(Protocol):
     def take(self, concurrency: int) -> Taken:
-        """Every prompt once, in turn, at concurrency 1; else one wave."""
+        """Send every prompt once, in turn, at concurrency 1; else send one wave."""
 
     def is_late(self) -> bool: ...
 
 
 @dataclass(frozen=True)
-class Plan:
+class SamplePlan:
     workload: Workload
     verify: Verify
     baseline: Measurement | None = None
@@ -71,7 +73,7 @@ class Plan:
         return self.baseline is not None and not self.full and not self.soundness_only
 
     def count_rounds(self, prompts: int) -> int:
-        """The fewest at concurrency 1."""
+        """Return the fewest rounds to take at concurrency 1."""
         if self.soundness_only:
             return math.ceil(LEAST_REQUESTS / prompts)
         if not self.stops_early:
@@ -100,8 +102,8 @@ class Plan:
 
 @dataclass
 class Sampler:
-    source: Source
-    plan: Plan
+    source: RoundSource
+    plan: SamplePlan
     kept: dict[int, list[Taken]] = field(default_factory=dict)
     warnings: list[Finding] = field(default_factory=list)
 
@@ -136,7 +138,7 @@ class Sampler:
             kept.append(self.source.take(1))
 
     def _find_stale(self) -> list[int]:
-        """The rounds to measure again: the throttled ones, or those from before a drift."""
+        """Return the rounds to measure again: the throttled ones, or those before a drift."""
         kept = self.kept[1]
         if throttled := [index for index, each in enumerate(kept) if each.throttled]:
             return throttled
@@ -158,7 +160,7 @@ class Sampler:
         return find_clear_grade(before, after, self.plan.verify) if before and after else None
 
     def _sample_load(self, concurrency: int, failed: bool) -> None:
-        """Once concurrency 1 has failed, a wave is only for the record."""
+        """Take the waves of one level; just one, for the record, if concurrency 1 has failed."""
         kept = self.kept[concurrency] = []
         spare = 0 if failed or self.plan.soundness_only else SPARE_WAVES
         least = 1 if failed else self.plan.count_waves()

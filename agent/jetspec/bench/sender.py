@@ -10,10 +10,22 @@ from typing import Any, TypeVar
 import anyio
 import httpx
 
-from jetspec.bench.traffic import QUIET, Traffic
 from jetspec.server.client import Broken, Endpoint, ServerError, TimedOut, call_server, fetch
 from jetspec.server.metrics import Metrics, fetch_metrics
 from jetspec.server.stream import Reply, Route, generate
+
+POLL = 0.02
+LAG = 0.5
+"""How long the counters may trail the end of an answer."""
+
+QUIET = 1.0
+"""How long a server that was busy must be idle, since a gap between two requests is not."""
+
+STALE = 10.0
+"""vLLM's gauge can stay above zero after an abort. With no token for this long, it is stale."""
+
+SLACK = 20
+"""Tokens a request that the server may count and not send: a last step past a stop string."""
 
 Body = Mapping[str, Any]
 T = TypeVar("T")
@@ -23,6 +35,8 @@ LONGEST_QUIET = 30.0
 
 @dataclass(frozen=True)
 class Exchange:
+    """The outcomes of requests that were sent together, and the metrics around them."""
+
     outcomes: list[Reply | ServerError]
     """An error is that request's alone: the server was healthy after it."""
 
@@ -42,12 +56,105 @@ def draw_salt() -> str:
     return secrets.token_hex(16)
 
 
+class IdleWatch:
+    """Tells whether anyone else uses the server.
+
+    It tracks what the counters should read if every request were ours.
+    """
+
+    def __init__(self, look: Callable[[], Metrics], on_busy: Callable[[], None]) -> None:
+        self._look, self._on_busy = look, on_busy
+        self._stale = STALE
+        self._lag = LAG
+        self.metrics = look()
+        self._finished = self._generated = 0
+        self.others = 0
+        """Requests of others that were seen to end."""
+
+    def wait_until_idle(self, quiet: float = 0.0) -> None:
+        """Wait for `quiet` idle seconds, and QUIET at least, or until `on_busy` raises."""
+        began = since = moved = time.monotonic()
+        while True:
+            # Each look costs the server a page of metrics, so a long wait looks less often.
+            time.sleep(min(0.1 + (time.monotonic() - began) / 20, 1.0))
+            last, now = self.metrics, time.monotonic()
+            self.refresh()
+            self.others += (self.metrics.finished or 0) > (last.finished or 0)
+            if (self.metrics.tokens, self.metrics.finished) != (last.tokens, last.finished):
+                since = moved = now
+                self._on_busy()
+            elif self.metrics.in_flight and now - moved < self._stale:
+                since = now
+                self._on_busy()
+            elif self.metrics.in_flight:
+                self._stale = LAG
+                break
+            elif now - since >= max(quiet, QUIET):
+                break
+        self._reset_expected()
+
+    def begin(self, idle: bool = True) -> None:
+        """Start counting from the last reading; with `idle`, once the server is idle."""
+        if idle and self.metrics.in_flight:
+            self.wait_until_idle()
+        self._reset_expected()
+
+    def was_touched(self, replies: Sequence[Reply]) -> bool:
+        """Return whether others used the server since the last call, once it is idle again."""
+        if self.metrics.tokens is None:
+            return False
+        self.wait_for_counters(replies)
+        finished, generated = self._finished, self._generated + SLACK * len(replies)
+        self._wait_for(lambda: bool(self.metrics.in_flight))
+        waited = bool(self.metrics.in_flight)
+        if waited:
+            self.wait_until_idle()
+        seen = self.metrics
+        touched = (seen.finished or 0) > finished or (seen.generated_tokens or 0) > generated
+        if touched and not waited:
+            self.others += 1
+            self._on_busy()
+            self.wait_until_idle()
+        # Counts that have yet to show stay expected, or they would look like someone else's.
+        self._finished = max(self._finished, seen.finished or 0)
+        self._generated = max(self._generated, seen.generated_tokens or 0)
+        return touched
+
+    def wait_for_counters(self, replies: Sequence[Reply]) -> None:
+        """Add our own requests to what is expected, and wait for the counters to show them."""
+        self._finished += len(replies)
+        self._generated += sum(reply.tokens or 0 for reply in replies)
+        self.refresh()
+        self._wait_for(self._is_behind)
+        # A server that never counts our requests is not waited for each time.
+        self._lag = POLL if self._is_behind() else self._lag
+
+    def refresh(self) -> Metrics:
+        last, self.metrics = self.metrics, self._look()
+        if self.metrics.tokens is not None and self.metrics.tokens < (last.tokens or 0):
+            raise Broken("the server restarted")
+        return self.metrics
+
+    def _wait_for(self, is_pending: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + self._lag
+        while is_pending() and time.monotonic() <= deadline:
+            time.sleep(POLL)
+            self.refresh()
+
+    def _is_behind(self) -> bool:
+        return self.metrics.finished is not None and self.metrics.finished < self._finished
+
+    def _reset_expected(self) -> None:
+        self._finished = self.metrics.finished or 0
+        self._generated = self.metrics.generated_tokens or 0
+
+
 class Sender:
     def __init__(
         self, endpoint: Endpoint, stall_seconds: float, on_busy: Callable[[], None]
     ) -> None:
         self._endpoint, self._stall_seconds, self._on_busy = endpoint, stall_seconds, on_busy
-        self.traffic = Traffic(lambda: self._call(fetch_metrics), on_busy)
+        self.traffic = IdleWatch(lambda: self._call(fetch_metrics), on_busy)
         self._was_timed = False
         self.sent = 0
 

@@ -10,9 +10,9 @@ from typing import Any
 from jetspec.bench import prompts
 from jetspec.bench.job import MeasureJob, Progress
 from jetspec.bench.pacing import Pacing
-from jetspec.bench.sampling import Plan, Taken
+from jetspec.bench.sampling import SamplePlan, Taken
 from jetspec.bench.sender import Body, Exchange, Sender
-from jetspec.bench.summary import Record, read_answer, time_reply
+from jetspec.bench.summary import TimedRequest, read_answer, time_reply
 from jetspec.command.redact import redact
 from jetspec.config.fields import Prompt
 from jetspec.core.verdict.measurement import Answer, Round
@@ -27,11 +27,11 @@ GREEDY_PROMPTS = 3
 
 @dataclass(frozen=True)
 class Recorded(Taken):
-    records: tuple[Record, ...] = ()
+    records: tuple[TimedRequest, ...] = ()
 
 
 class Session:
-    def __init__(self, job: MeasureJob, plan: Plan, tell: Callable[[Progress], None]) -> None:
+    def __init__(self, job: MeasureJob, plan: SamplePlan, tell: Callable[[Progress], None]) -> None:
         self.job, self.plan = job, plan
         self.model = call_server(job.endpoint, job.stall_seconds, fetch_model)
         self.route: Route = CHAT
@@ -46,11 +46,11 @@ class Session:
         self._beside_traffic = False
 
     def go_beside_traffic(self) -> None:
-        """From now on, no request waits for an idle server."""
-        self._beside_traffic, self.pacing.may_give_way = True, False
+        """Stop waiting for an idle server before each request."""
+        self._beside_traffic, self.pacing.may_use_traffic = True, False
 
     def count_requests(self) -> int:
-        """The fewest that are sent after the probes."""
+        """Return the fewest requests that are sent after the probes."""
         plan, size = self.plan, min(len(self._spares), prompts.ROUND_SIZE)
         timed = size * plan.count_rounds(size) + sum(plan.loads) * plan.count_waves()
         return timed + sum(map(self._is_sampled, self._spares[:GREEDY_PROMPTS]))
@@ -66,7 +66,7 @@ class Session:
         return _join([self._measure(batch) for batch in batches])
 
     def take_greedy(self) -> None:
-        """Sampled answers differ by chance, so a few are asked for at temperature 0 as well."""
+        """Ask a few prompts again at temperature 0, since sampled answers differ by chance."""
         for prompt in filter(self._is_sampled, self.prompts[:GREEDY_PROMPTS]):
             self.pacing.begin("checking answers")
             self._ask([prompt], GREEDY, timed=False)
@@ -75,13 +75,13 @@ class Session:
         return self.pacing.is_late()
 
     def write(self, prompt: Prompt, tokens: int, fields: Mapping[str, Any]) -> Body:
-        """A `model` in the fields counts only if it is one of this server's adapters."""
+        """Build a request's body. A `model` field counts only if it names a served adapter."""
         model = fields["model"] if fields.get("model") in self.model.adapters else self.model.id
         limit = fields.get("max_tokens") or self.fit(tokens)
         return build_body(self.route, model, prompt.messages, limit, fields)
 
     def fit(self, tokens: int) -> int:
-        """Half of the context is left for the prompt."""
+        """Limit an answer's length so that half of the context is left for the prompt."""
         length = self.model.max_model_len
         return min(tokens, length // 2) if length else tokens
 
@@ -110,7 +110,7 @@ class Session:
         self.pacing.note_waiting(self.sender.traffic.others)
 
     def _take_first_round(self) -> Recorded:
-        """It also settles the prompts: one that a baseline turns down gives way to a spare."""
+        """Take a round, and settle the prompts: a spare replaces one that is turned down."""
         taken: list[Recorded] = []
         self.skipped = []
         for prompt in self._spares:
@@ -152,7 +152,7 @@ class Session:
 
     def _ask(
         self, batch: Sequence[Prompt], override: Mapping[str, Any], timed: bool
-    ) -> tuple[Exchange, tuple[Record, ...]]:
+    ) -> tuple[Exchange, tuple[TimedRequest, ...]]:
         fields = [{**self._list_fields(prompt), **override} for prompt in batch]
         bodies = [self.write(p, self.output_tokens, f) for p, f in zip(batch, fields, strict=True)]
         exchange = self.sender.exchange(self.route, bodies, timed)
@@ -163,7 +163,7 @@ class Session:
             if outcome.tokens is None:
                 hint = "Point service.url at vLLM itself, not at a proxy."
                 raise Refusal(Reason.BENCHMARK_FAILED, "the server reports no token counts", hint)
-            records.append(Record(prompt, outcome, exchange.before, exchange.after))
+            records.append(TimedRequest(prompt, outcome, exchange.before, exchange.after))
             self.answers[read_answer(prompt, outcome, len(batch), body)] = None
         self.pacing.advance(
             len(batch), max(each.reply.ended - each.reply.started for each in records)
@@ -189,7 +189,7 @@ class Session:
 
 
 def _allow_for_others(wave: Round, exchange: Exchange) -> Round:
-    """The times that the wave would have had alone.
+    """Return the times that the wave would have had with no other traffic.
 
     At this size a step's time grows about as the square root of its batch.
     """

@@ -34,7 +34,7 @@ TEMPLATE_TOKENS = 2
 
 
 @dataclass(frozen=True)
-class Record:
+class TimedRequest:
     """One measured request, and the server's counters on either side of it."""
 
     prompt: Prompt
@@ -69,7 +69,7 @@ def summarize(concurrency: int, rounds: Sequence[Round], replies: Sequence[Reply
 
 
 def add_traffic(loads: Measurement, slices: Sequence[Usage], has_drafts: bool) -> Measurement:
-    """`loads` has all but the figures at concurrency 1, whose place the traffic takes."""
+    """Fill in a measurement's figures at concurrency 1 from the clients' traffic."""
     total = add_usage(slices)
     return replace(
         loads,
@@ -82,7 +82,7 @@ def add_traffic(loads: Measurement, slices: Sequence[Usage], has_drafts: bool) -
 
 
 def _summarize_traffic(slices: Sequence[Usage]) -> RunSummary:
-    """As one client saw it, whatever others ran beside it. Percentiles are over the slices."""
+    """Summarize traffic as one client saw it, with percentiles over the slices."""
     total = add_usage(slices)
     ttfts = [max(each.prefill_seconds, 0.0) / each.requests for each in slices]
     steps = [each.decode_seconds / each.steps for each in slices]
@@ -105,7 +105,7 @@ def find_ms(values: Sequence[float], percent: int) -> float:
     return round(find_percentile(values, percent) * 1000, 3)
 
 
-def list_slices(records: Sequence[Record]) -> tuple[Usage, ...]:
+def list_slices(records: Sequence[TimedRequest]) -> tuple[Usage, ...]:
     pairs = ((record.before.usage, record.after.usage) for record in records)
     rises = (after.minus(before) for before, after in pairs if before and after)
     return tuple(each for each in rises if each.is_timed)
@@ -117,7 +117,7 @@ def find_prefill_fraction(rounds: Sequence[Round]) -> float:
     return round(waiting / seconds, 4) if seconds else 0.0
 
 
-def add_counters(records: Sequence[Record]) -> Usage | None:
+def add_counters(records: Sequence[TimedRequest]) -> Usage | None:
     """Add up the counters' rise over these requests; None if the server does not draft."""
     if not all(record.after.has_drafts for record in records):
         return None
@@ -126,8 +126,8 @@ def add_counters(records: Sequence[Record]) -> Usage | None:
     return rise._replace(requests=len(records), generated_tokens=generated)
 
 
-def find_ngram_ceiling(records: Sequence[Record]) -> float | None:
-    """The gain if every token that a lookup could draft were drafted, and checked for free.
+def find_ngram_ceiling(records: Sequence[TimedRequest]) -> float | None:
+    """Return the gain if every token that a lookup could draft were drafted, at no cost.
 
     A server that does not speculate sends a chunk a token, which gives the tokens themselves.
     """
@@ -152,7 +152,7 @@ def read_answer(
     fields: Mapping[str, Any],
     probe: ProbeKind | None = None,
 ) -> Answer:
-    """`fields` are those of its request."""
+    """Reduce a reply to its digest and flaws. `fields` are those of its request."""
     calls, tools = list(reply.calls.values()), _list_tools(fields)
     flaws, leanings = find_flaws(reply.text + " ".join(" ".join(call) for call in calls))
     cut = reply.finish == "length"
@@ -193,7 +193,7 @@ def _is_json(text: str) -> bool:
 
 
 def _list_tools(fields: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The arguments that each tool requires."""
+    """Return the arguments that each offered tool requires."""
 
     def get(table: object, key: str) -> Any:
         return table.get(key) if isinstance(table, dict) else None

@@ -7,23 +7,25 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as ProgressBar
+from rich.table import Table
 
 from jetspec.bench.document import BenchDocument, format_document, read_document
 from jetspec.bench.job import MeasureJob, MeasureResult, Progress
 from jetspec.bench.measure import measure
-from jetspec.cli.bench_table import print_document
 from jetspec.cli.views import make_console
 from jetspec.command.launch import Launch
 from jetspec.config.file import read_api_key, read_config
 from jetspec.config.model import Config
 from jetspec.config.prompts import read_prompts
 from jetspec.core.facts import ServerFacts
-from jetspec.core.verdict.judge import judge_as_measured, judge_speculation
+from jetspec.core.verdict.judge import format_change, judge_as_measured, judge_speculation
 from jetspec.core.verdict.machine import Side
-from jetspec.core.verdict.measurement import Measurement
+from jetspec.core.verdict.measurement import Measurement, RunSummary
+from jetspec.core.verdict.result import Interval, Verification
 from jetspec.host.locations import Locations
 from jetspec.host.systemd.manager import SystemdError
 from jetspec.host.systemd.survey import Survey
@@ -31,7 +33,18 @@ from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Endpoint
 from jetspec.server.probe import probe_server
 
-Table = TypeVar("Table", bound=BaseModel)
+ROWS = {
+    "throughput_tok_s": "throughput, tok/s",
+    "tpot_ms_p50": "TPOT p50, ms",
+    "ttft_ms_p50": "TTFT p50, ms",
+    "ttft_ms_p99": "TTFT p99, ms",
+    "itl_ms_p50": "ITL p50, ms",
+    "itl_ms_p99": "ITL p99, ms",
+    "e2e_latency_ms_p50": "latency p50, ms",
+}
+STYLES = {"pass": "bold green", "marginal": "bold yellow", "fail": "bold red"}
+
+Settings = TypeVar("Settings", bound=BaseModel)
 
 KEY_HINT = "Give its key with --api-key-file or VLLM_API_KEY."
 
@@ -55,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     config = read_config(config) if is_named or config.exists() else Config()
     old = read_document(args.compare) if args.compare else None
     job = _write_job(args, config, old.baseline if old else None)
-    facts = _look_at(job.endpoint)
+    facts = _fetch_facts(job.endpoint)
     result = _measure_with_progress(job)
     if result.measurement is None:
         problem = result.problem or Finding(Reason.BENCHMARK_FAILED, "nothing was measured")
@@ -64,15 +77,15 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(format_document(document))
     else:
-        print_document(make_console(), document)
+        _print_document(make_console(), document)
     kept = ("pass", "marginal") if job.verify.on_marginal == "keep" else ("pass",)
     return int(document.verification is not None and document.verification.verdict not in kept)
 
 
 def _write_job(args: argparse.Namespace, config: Config, old: Measurement | None) -> MeasureJob:
+    """Build the job. With a baseline it does the same work, whatever the file says today."""
     workload, verify = config.workload, config.verify
     if old is not None:
-        # Both sides must do the same work, whatever the file says today.
         levels = [run.concurrency for run in old.runs]
         load = verify.load_concurrency if verify.load_concurrency in levels else levels[-1]
         verify = _override(verify, load_concurrency=load if load > 1 else None)
@@ -82,7 +95,6 @@ def _write_job(args: argparse.Namespace, config: Config, old: Measurement | None
     path = args.prompts or workload.prompts
     prompts = read_prompts(path).prompts if path else None
     if old and not any(each.sampled for each in old.answers):
-        # An earlier release measured at temperature 0 unless told otherwise.
         workload = _override(workload, request={"temperature": 0, **workload.request})
     if old and prompts and not old.has_fields:
         prompts = tuple(replace(prompt, request={}) for prompt in prompts)
@@ -100,7 +112,7 @@ def _write_job(args: argparse.Namespace, config: Config, old: Measurement | None
     )
 
 
-def _override(table: Table, **changes: Any) -> Table:
+def _override(table: Settings, **changes: Any) -> Settings:
     given = {key: value for key, value in changes.items() if value is not None}
     try:
         return table.model_validate({**table.model_dump(exclude_none=True), **given})
@@ -114,7 +126,7 @@ def _override(table: Table, **changes: Any) -> Table:
 
 
 def _read_launch(locations: Locations, config: Config) -> Launch:
-    """What the unit says of its server, where there is a systemd and such a unit."""
+    """Return what the unit says of its server, where there is a systemd and such a unit."""
     try:
         survey = Survey(locations, config.service.unit)
         return survey.look(config.service.inject).launch
@@ -131,7 +143,7 @@ def _find_endpoint(args: argparse.Namespace, config: Config, launch: Launch) -> 
     return Endpoint(url, key)
 
 
-def _look_at(endpoint: Endpoint) -> ServerFacts:
+def _fetch_facts(endpoint: Endpoint) -> ServerFacts:
     probe = probe_server(endpoint, generate=False, timeout=10)
     if probe.state == "asleep":
         raise Refusal(Reason.ASLEEP, f"The vLLM at {endpoint.url} is asleep.", "Wake it first.")
@@ -199,3 +211,60 @@ def _write_document(
         message = "The baseline has summaries only, so noise and answers could not be judged."
         warnings.append(Finding(Reason.UNSTEADY, message, "Save it with `jetspec bench --json`."))
     return replace(document, verification=verification, warnings=tuple(warnings))
+
+
+def _print_document(console: Console, document: BenchDocument) -> None:
+    state = {True: ", speculating", False: ", not speculating", None: ""}[document.speculating]
+    version = f" on vLLM {document.vllm_version}" if document.vllm_version else ""
+    console.print(f"{document.model}{version}{state}", style="bold")
+    verification = document.verification
+    console.print(_tabulate(verification.baseline.runs if verification else (), document.runs))
+    if document.acceptance_rate is not None:
+        console.print(f"Acceptance: {document.acceptance_rate:.2f}")
+    if verification:
+        _print_verdict(console, verification)
+    for warning in document.warnings:
+        console.print(f"Warning: {warning.message} {warning.hint or ''}".strip(), style="yellow")
+
+
+def _tabulate(before: tuple[RunSummary, ...], after: tuple[RunSummary, ...]) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD)
+    earlier = {run.concurrency: run for run in before}
+    for run in after:
+        table.add_column(f"concurrency {run.concurrency}", justify="right")
+
+    def write_cell(run: RunSummary, field: str) -> str:
+        sides = (earlier.get(run.concurrency), run)
+        return " -> ".join(f"{getattr(side, field):.1f}" for side in sides if side)
+
+    for field, label in ROWS.items():
+        table.add_row(label, *(write_cell(run, field) for run in after))
+    return table
+
+
+def _print_verdict(console: Console, result: Verification) -> None:
+    figures = [
+        ("Throughput gain", result.throughput_gain, result.throughput_gain_interval),
+        ("TPOT drop", result.tpot_drop, result.tpot_drop_interval),
+    ]
+    intervals = {result.load_throughput_gain: result.load_throughput_gain_interval}
+    for level, gain in result.gain_per_concurrency.items():
+        figures.append((f"At concurrency {level}", gain, intervals.get(gain)))
+    for label, value, interval in figures:
+        console.print(f"{label}: {format_change(value or 0.0)}{_format_interval(interval)}")
+    if len(result.gain_per_kind) > 1:
+        gains = (f"{kind} {format_change(gain)}" for kind, gain in result.gain_per_kind.items())
+        console.print(f"By kind: {', '.join(gains)}")
+    if result.agreement is not None:
+        console.print(f"Identical answers: {result.agreement:.0%}")
+    finding = result.finding
+    line = f"\nVerdict: {result.verdict} ({finding.reason.value}): {finding.message}."
+    console.print(line, style=STYLES[result.verdict])
+    if finding.hint:
+        console.print(finding.hint)
+
+
+def _format_interval(interval: Interval | None) -> str:
+    if interval is None:
+        return ""
+    return f" (95% interval {format_change(interval.low)} to {format_change(interval.high)})"

@@ -82,5 +82,5 @@ def render_result(result: Result) -> str:
 
 
 def _flatten(text: str) -> str:
-    """A message can quote vLLM's log, and Nagios reads whatever follows a bar as data."""
+    """Put text on one line with no bar, since Nagios reads what follows one as data."""
     return " ".join(str(text).replace("|", "/").split())

@@ -10,6 +10,7 @@ from rich.table import Table
 from jetspec.cli.views import Document, describe_changes, describe_tuning, format_gain, make_console
 from jetspec.host.history import read_records
 from jetspec.reasons import Reason, Refusal
+from jetspec.report.document import RunRecord
 from jetspec.tuning import Tuning
 
 _BAR_WIDTH = 20
@@ -29,7 +30,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(chosen or records, indent=2))
     elif chosen:
-        _show_run(make_console(), chosen)
+        # The model fills in the fields that a record may leave out.
+        _show_run(make_console(), RunRecord(**chosen).model_dump(mode="json"))
     elif records:
         _show_runs(make_console(), records)
     else:
@@ -60,10 +62,10 @@ def _show_run(console: Console, record: Document) -> None:
         console.print(f"It began as {changes}.")
     if outcome:
         console.print(f"{outcome['reason']}: {outcome['message']}")
-    if measurements := record.get("measurements"):
-        console.print(_tabulate(measurements))
+    if measurements := record["measurements"]:
+        console.print(_tabulate_measurements(measurements))
     if len(record["attempts"]) > 1:
-        console.print(_tabulate_race(record["attempts"]))
+        console.print(_tabulate_attempts(record["attempts"]))
     for number, attempt in enumerate(record["attempts"], 1):
         result = attempt["verification"] or {}
         source = " (remembered from an earlier run)" if attempt["recalled"] else ""
@@ -80,7 +82,7 @@ def _show_run(console: Console, record: Document) -> None:
             console.print(f"   token {position:>2} {bar} {rate:.2f}")
 
 
-def _tabulate_race(attempts: list[Document]) -> Table:
+def _tabulate_attempts(attempts: list[Document]) -> Table:
     headings = ("tried", "method", "depth", "predicted", "measured", "reason", "")
     table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
     gains = [(each["verification"] or {}).get("throughput_gain") for each in attempts]
@@ -100,7 +102,7 @@ def _tabulate_race(attempts: list[Document]) -> Table:
     return table
 
 
-def _tabulate(measurements: list[Document]) -> Table:
+def _tabulate_measurements(measurements: list[Document]) -> Table:
     headings = ("measured", "command", "tok/s", "TTFT ms", "tokens a step")
     table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
     for each in measurements:

@@ -4,6 +4,9 @@ import argparse
 import json
 from typing import Any
 
+from jetspec.config.model import Config
+from jetspec.report.document import Status
+
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 
@@ -20,13 +23,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def build_config_schema() -> dict[str, Any]:
-    from jetspec.config.model import Config
-
     return {"$schema": DIALECT, **Config.model_json_schema(), "title": "jetspec.toml"}
 
 
 def build_status_schema() -> dict[str, Any]:
-    from jetspec.report.document import Status
-
     schema = Status.model_json_schema(mode="serialization")
     return {"$schema": DIALECT, **schema, "title": "jetspec status.json"}

@@ -30,6 +30,8 @@ _FIGURES = {"throughput_tok_s": "tok/s", "tpot_ms_p50": "TPOT p50 ms", "ttft_ms_
 
 
 class _Unpadded:
+    """A file that strips the spaces with which rich pads each line."""
+
     def __init__(self, file: IO[str]) -> None:
         self._file = file
 
@@ -41,7 +43,7 @@ class _Unpadded:
 
 
 def make_console() -> Console:
-    """Messages quote files and logs, whose brackets are not markup."""
+    """Return a console with no markup, since messages quote brackets from files and logs."""
     if sys.stdout.isatty():
         return Console(markup=False, highlight=False, emoji=False)
     # A program, or a log, wants each message on one line.
@@ -63,8 +65,8 @@ def format_gain(gain: float | None) -> str:
 
 
 def describe_changes(run: Document) -> str:
-    """Why a run began; empty for a first run, and for one that an earlier release recorded."""
-    return "; ".join(map(_describe_change, run.get("changes", ())))
+    """Say why a run began; empty for a first run."""
+    return "; ".join(map(_describe_change, run["changes"]))
 
 
 def _describe_change(change: Document) -> str:
@@ -95,7 +97,7 @@ def describe_progress(progress: Document) -> str:
     words = [progress["step"]]
     if progress["total"]:
         words.append(f"{progress['done']:,} of {progress['total']:,}")
-    if (left := progress.get("seconds_left")) is not None:
+    if (left := progress["seconds_left"]) is not None:
         words.append(f"about {round(left / 60)} min left" if left >= 90 else f"about {left} s left")
     return ", ".join(words)
 
@@ -132,11 +134,11 @@ def show_status(console: Console, status: Document) -> None:
             guess = "" if gain is None else f", predicted {format_gain(gain)}"
             facts.add_row("on trial", describe_tuning(trial) + guess)
     if run := status["run"]:
-        used = run["restarts"] + run.get("inherited_restarts", 0)
+        used = run["restarts"] + run["inherited_restarts"]
         facts.add_row("run", f"{run['id']}: {used} of {run['max_restarts']} restarts")
         if changes := describe_changes(run):
             facts.add_row("began as", changes)
-    if live := status.get("live"):
+    if live := status["live"]:
         facts.add_row("live", describe_live(live))
     for warning in status["warnings"]:
         text = f"{warning['reason']}: {warning['message']} {warning['hint'] or ''}"
@@ -145,7 +147,7 @@ def show_status(console: Console, status: Document) -> None:
     console.print(facts)
     if status["verification"]:
         show_verification(console, status["verification"])
-    elif baseline := status.get("baseline"):
+    elif baseline := status["baseline"]:
         _show_baseline(console, baseline)
 
 
@@ -159,19 +161,17 @@ def _show_baseline(console: Console, baseline: Document) -> None:
 
 
 def _find_change(result: Document, run: Document, key: str, old: float | None) -> float | None:
-    """The verdict's own figure where it has one: that is net of lengths and of the machine."""
+    """Return a row's change: the verdict's own figure if it has one, else the raw ratio."""
     drop = result["tpot_drop"]
     judged = {
         "throughput_tok_s": result["throughput_gain"],
         "tpot_ms_p50": None if drop is None else -drop,
     }
     if run["concurrency"] != 1:
-        judged = {
-            "throughput_tok_s": result.get("gain_per_concurrency", {}).get(str(run["concurrency"]))
-        }
+        judged = {"throughput_tok_s": result["gain_per_concurrency"].get(str(run["concurrency"]))}
     figure: float | None = judged.get(key)
     # Raw figures are no change of the command's if the machine, or the requests, changed too.
-    unlike = result.get("machine_change") is not None or result.get("source") == "traffic"
+    unlike = result["machine_change"] is not None or result["source"] == "traffic"
     if figure is not None or not old or unlike:
         return figure
     return float(run[key] / old - 1)
@@ -186,7 +186,7 @@ def show_verification(console: Console, result: Document) -> None:
     for run in result["candidate"]["runs"]:
         for key, name in _FIGURES.items():
             old = before.get(run["concurrency"], {}).get(key)
-            is_live = run["concurrency"] == 1 and result.get("source") == "traffic"
+            is_live = run["concurrency"] == 1 and result["source"] == "traffic"
             label = f"{name}, " + (
                 "live traffic" if is_live else f"concurrency {run['concurrency']}"
             )
@@ -198,7 +198,7 @@ def show_verification(console: Console, result: Document) -> None:
     if result["acceptance_rate"] is not None:
         table.add_row("acceptance", "", f"{result['acceptance_rate']:.2f}", "")
     console.print(table)
-    if incumbent := result.get("incumbent"):
+    if incumbent := result["incumbent"]:
         name = Tuning(incumbent["speculative_config"]).describe()
         console.print(
             f"Against {name}, which ran before at {incumbent['throughput_tok_s']:.1f} tok/s: "

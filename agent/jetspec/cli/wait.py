@@ -6,20 +6,59 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
-from jetspec.cli.progress import ProgressView
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
 from jetspec.cli.status import UNKNOWN, print_status
+from jetspec.cli.views import Document, describe_progress
 from jetspec.config.spellings import BadValue, parse_duration
 from jetspec.host.locations import Locations, aim_commands
 from jetspec.host.requests import Requests
 from jetspec.reasons import Reason, Refusal
 from jetspec.report.reader import StatusUnreadable, read_status
 
+LINES_A_STEP = 5
+_NO_COUNTS = dict.fromkeys(("done", "total", "seconds_left"))
+
 POLL_SECONDS = 0.1
 SILENCE_SECONDS = 30.0
 
-Document = dict[str, Any]
+
+class ProgressView:
+    """Shows a run's progress: a bar on a terminal, and a few lines in a pipe."""
+
+    def __init__(self) -> None:
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+        columns = (BarColumn(bar_width=24), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(*columns, console=self._console, transient=True)
+        self._task = self._bar.add_task("", total=None)
+        self._said, self._part, self._longest = "", 0, 0
+
+    def show(self, status: Document) -> None:
+        if status["message"] != self._said:
+            self._said, self._part, self._longest = status["message"], 0, 0
+            self._console.print(f"{status['phase']}: {self._said}")
+        progress = status["progress"] or {"step": status["phase"], **_NO_COUNTS}
+        done, total, left = progress["done"], progress["total"], progress["seconds_left"]
+        if not total and left is not None:  # A start has only its time to go by.
+            self._longest = max(self._longest, left)
+            done, total = self._longest - left, self._longest
+        if self._console.is_terminal:
+            self._bar.start()
+            self._bar.tasks[0].total = total or None
+            self._bar.update(
+                self._task, completed=done or 0, description=describe_progress(progress)
+            )
+        elif total and self._part != (part := LINES_A_STEP * done // total):
+            self._part = part
+            self._console.print(f"  {describe_progress(progress)}")
+
+    def close(self) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +85,12 @@ def run(args: argparse.Namespace) -> int:
 
     with closing(view):
         status = await_status(args.locations, args.timeout, is_settled)
-    if status:
-        print_status(status, args.json)
-        return int(status["health"])
     try:
-        print_status(read_status(args.locations.status), args.json)
+        print_status(status or read_status(args.locations.status), args.json)
     except StatusUnreadable as problem:
         print(f"jetspec: {problem}", file=sys.stderr)
+    if status:
+        return int(status["health"])
     print(f"jetspec: not settled after {args.timeout:g} s.", file=sys.stderr)
     return UNKNOWN
 
@@ -60,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
 def await_status(
     locations: Locations, timeout: float, accept: Callable[[Document], bool]
 ) -> Document | None:
-    """The first acceptable status made from inputs that were read after this call began."""
+    """Return the first accepted status whose inputs were read after this call began."""
     began_unix, began = time.time(), time.monotonic()
     Requests(locations).wake_daemon()
     heard = False
@@ -83,8 +121,8 @@ def await_status(
 
 
 def _check_file(path: Path, status: Document) -> None:
-    """Otherwise the outcome for another file would pass for this one's."""
-    read = status["config"].get("path")
+    """Refuse a file that the agent does not read, whose outcome would be another file's."""
+    read = status["config"]["path"]
     if read and Path(read).resolve() != path.resolve():
         raise Refusal(
             Reason.INVALID_CONFIG,

@@ -22,7 +22,7 @@ class Note(_Part):
     hint: str | None = None
 
 
-class Config(_Part):
+class ConfigStatus(_Part):
     sha256: str | None = Field(description="Of the file's bytes as last read.")
     valid: bool
     error: str | None
@@ -64,7 +64,7 @@ class Trying(_Part):
     predicted_throughput_gain: float | None
 
 
-class Progress(_Part):
+class ProgressStatus(_Part):
     step: str
     done: int | None = Field(description="Requests, or bytes of a download.")
     total: int | None
@@ -121,12 +121,12 @@ class Status(_Part):
     reason: str = Field(description="A stable name for the outcome. Releases may add names.")
     message: str = Field(description="One sentence, with the numbers.")
     hint: str | None = Field(description="What the operator can do.")
-    config: Config = Field(description="The desired-state file.")
+    config: ConfigStatus = Field(description="The desired-state file.")
     conditions: Conditions = Field(description="Three answers, each with the time it last changed.")
     device: DeviceStatus = Field(description="The board.")
     service: ServiceStatus = Field(description="What runs now.")
     run: RunStatus | None = Field(description="The latest run, as `jetspec history` numbers it.")
-    progress: Progress | None = Field(description="The work under way.")
+    progress: ProgressStatus | None = Field(description="The work under way.")
     verification: VerificationStatus | None = Field(
         description="The measurement that explains what runs or, after a rejection, the rejected."
     )

@@ -39,7 +39,7 @@ def format_time(unix: float) -> str:
 
 
 def shorten(text: str, most: int = MOST_TEXT) -> str:
-    """Text from files and logs has no limit of its own, and the status has."""
+    """Cut text to about `most` bytes of JSON, so that the status stays within its size limit."""
     data = _CONTROLS.sub(" ", text).encode(errors="replace")
     # JSON spends two bytes on each of these.
     most -= min(most // 2, data.count(b'"') + data.count(b"\\"))
@@ -53,7 +53,7 @@ def build_note(finding: Finding) -> Note:
 
 
 def bound_config(config: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A long one is cut down to its main keys."""
+    """Return a speculative config fit to publish: a long one is cut down to its main keys."""
     if config is None:
         return None
     if isinstance(model := config.get("model"), str):

@@ -17,10 +17,10 @@ from jetspec.reasons import Finding, Reason
 from jetspec.report.document import (
     Condition,
     Conditions,
-    Config,
+    ConfigStatus,
     DeviceStatus,
     LiveStatus,
-    Progress,
+    ProgressStatus,
     RunStatus,
     ServiceStatus,
     Status,
@@ -73,7 +73,7 @@ def build_status(
         health=summary.health,
         serving=1 if _is_answering(state, obs) else 0,
         **dict(build_note(summary.finding)),
-        config=Config(
+        config=ConfigStatus(
             sha256=sha256,
             valid=error is None,
             error=shorten(error.message) if error else None,
@@ -167,14 +167,14 @@ def _build_service(state: State, obs: Observation) -> ServiceStatus:
 
 def _build_progress(
     state: State, summary: Summary, step: Step | None, now: float
-) -> Progress | None:
+) -> ProgressStatus | None:
     if summary.phase in ("settled", "paused") or (state.is_resting and not step):
         return None
     intent, starting = state.activity.intent, state.down_since is not None
     usual = state.start_seconds if intent and starting else None
     rest = intent.at + usual - now if intent and usual else None
     name, done, total, left = step or Step(summary.phase, seconds_left=rest)
-    return Progress(
+    return ProgressStatus(
         step=shorten(name),
         done=done,
         total=total,

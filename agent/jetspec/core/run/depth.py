@@ -56,7 +56,7 @@ class DepthPoint:
 
 @dataclass(frozen=True)
 class Depths:
-    """Those that a draft can run at."""
+    """The depths that a draft can run at."""
 
     block: int | None = None
     """It drafts up to this many tokens in one pass, whose cost does not follow the depth."""
@@ -114,10 +114,10 @@ def choose_depth(
     depths: Depths = ANY_DEPTH,
     least: float = MIN_IMPROVEMENT,
 ) -> DepthChoice | None:
-    """The depth worth one more trial, or None to stop.
+    """Return the depth worth one more trial, or None to stop.
 
-    `points` are of one method and draft; `excluded` are depths that failed to start or run.
-    `least` is what it must be predicted to add.
+    `points` are of one method and draft; `excluded` are depths that failed to start or run. `least`
+    is what it must be predicted to add.
     """
     fits = _fit_all(points)
     if not fits:
@@ -140,7 +140,7 @@ def choose_depth(
 def predict_gain(
     points: Sequence[DepthPoint], depth: int, depths: Depths = ANY_DEPTH
 ) -> float | None:
-    """The throughput gain that these trials predict for a depth; None without acceptance."""
+    """Return the throughput gain that these trials predict for a depth; None without counters."""
     fits = _fit_all(points)
     return _predict(fits, depth, depths)[0] if fits else None
 
@@ -202,7 +202,7 @@ def _fit(point: DepthPoint) -> _Fit | None:
 
 
 def _predict(fits: list[_Fit], depth: int, depths: Depths) -> tuple[float, float | None]:
-    """Throughput gain and TPOT drop, as a change from the nearest trial."""
+    """Return the throughput gain and TPOT drop at a depth, scaled from the nearest trial."""
     near = min(fits, key=lambda fit: (abs(fit.depth - depth), -fit.depth))
     survival = _extend_survival(fits[-1].survival)
     steps = near.drafting_steps * (1 + sum(survival[: near.depth])) / (1 + sum(survival[:depth]))
@@ -217,7 +217,7 @@ def _predict(fits: list[_Fit], depth: int, depths: Depths) -> tuple[float, float
 
 
 def _find_slope(fits: list[_Fit], near: _Fit, depth: int, depths: Depths) -> float:
-    """What one more drafted token costs, between the nearest trial and this depth."""
+    """Return what one more drafted token costs, between the nearest trial and this depth."""
     if depths.block:
         fixed = _BLOCK_SHARE_UP if depth > near.depth else _BLOCK_SHARE_DOWN
     else:
@@ -239,7 +239,7 @@ def _pad(depth: int) -> float:
 
 
 def _extend_survival(survival: tuple[float, ...]) -> list[float]:
-    """Past the last measured position, the last few positions' acceptance goes on, and fades."""
+    """Extend the survival chances past the last measured position, slowly fading."""
     chain = [1.0, *survival][-_TAIL_POSITIONS - 1 :]
     chance = min(sum(chain[1:]) / sum(chain[:-1]), 1.0) if chain[-1] else 0.0
     extended = list(survival)
@@ -254,7 +254,7 @@ def _sum_powers(ratio: float, terms: int) -> float:
 
 
 def _solve_ratio(total: float, terms: int) -> float:
-    """The ratio from 0 to 1 whose first powers add up to `total`."""
+    """Return the ratio from 0 to 1 whose first powers add up to `total`."""
     low, high = 0.0, 1.0
     for _ in range(30):
         middle = (low + high) / 2

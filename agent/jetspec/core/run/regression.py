@@ -12,7 +12,7 @@ from jetspec.reasons import Finding, Reason
 
 
 def find_draft_cost(state: State) -> payoff.DraftCost | None:
-    """Of the kept command."""
+    """Return what a drafted token costs the kept command; None if its trial does not say."""
     proof = state.kept.proof if state.kept else None
     if proof is None or proof.verification is None or proof.candidate.purpose == "apply":
         return None
@@ -38,7 +38,7 @@ def find_regression(state: State, obs: Observation) -> Finding | None:
 
 
 def review_payoff(state: State, obs: Observation) -> tuple[State, Finding | None]:
-    """Enters a regression in the ledger as a failure; or says what that waits for."""
+    """Enter a regression in the ledger as a failure, or return what that waits for."""
     kept, run, config = state.kept, state.run, obs.config
     if not (kept and run and run.outcome and may_work(state, obs)):
         return state, None

@@ -57,7 +57,7 @@ def save_tally(state: State) -> State:
 
 
 def list_recent(traffic: Traffic, seconds: float) -> tuple[Usage, ...]:
-    """The slices that began within that time."""
+    """Return the slices that began within the last `seconds`."""
     age, recent = traffic.partial.seconds, []
     for each in reversed(traffic.slices):
         if (age := age + each.seconds) > seconds:

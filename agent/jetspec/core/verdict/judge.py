@@ -63,13 +63,14 @@ class _LoadGain(NamedTuple):
 
 
 def judge_speculation(baseline: Side, candidate: Side, verify: Verify) -> Verification:
+    """Judge a speculating command against a plain one, net of the machine's own changes."""
     baseline, candidate = drop_impossible(baseline, candidate)
     result = _judge(baseline.latest, candidate.latest, estimate_ratio(baseline, candidate), verify)
     return name_misfit(result, candidate.method)
 
 
 def judge_as_measured(before: Measurement, after: Measurement, verify: Verify) -> Verification:
-    """For any other change than turning speculation on, where prefill may well get faster."""
+    """Judge any other change, where prefill may get faster and so says nothing of the machine."""
     return _judge(before, after, Estimate(compare_speed(before, after).value), verify)
 
 
@@ -99,7 +100,7 @@ def _judge(
 
 
 def judge_soundness(baseline: Measurement | None, candidate: Measurement) -> Verification:
-    """For a change that promises no speed: it stands if it serves soundly."""
+    """Judge a change that promises no speed: it passes if its answers are sound."""
     if baseline is None:
         run = candidate.runs[0]
         figures = f"throughput {run.throughput_tok_s:.1f} tok/s, TPOT {run.tpot_ms_p50:.1f} ms"
@@ -114,20 +115,22 @@ def judge_soundness(baseline: Measurement | None, candidate: Measurement) -> Ver
 
 
 def judge_upgrade(before: Side, after: Side) -> Verification:
-    """One command on two releases of vLLM. It passes if it is sound and no slower.
+    """Judge one command on two releases of vLLM. It passes if it is sound and no slower.
 
     What slows prefill as much as decoding would slow the plain command too, so it does not count.
     """
     estimate = estimate_ratio(before, after)
     result = _tabulate(before.latest, after.latest, None, Estimate(estimate.at_best))
-    slower = _warn_of_slowdown(before.latest, after.latest, Estimate(_find_hope(estimate)))
+    slower = _warn_of_slowdown(
+        before.latest, after.latest, Estimate(_highest_likely_ratio(estimate))
+    )
     bad = find_bad_output(before.latest.answers, after.latest.answers)
     problem = bad or next(iter(slower), None)
     return replace(result, verdict="fail", finding=problem) if problem else result
 
 
 def is_surely_faster(estimate: Estimate) -> bool:
-    """Beyond what the machine's own changes of speed could explain."""
+    """Return whether the gain is beyond what the machine's changes of speed could explain."""
     return estimate.ratio > math.exp(SURE_ERRORS * estimate.error)
 
 
@@ -145,7 +148,7 @@ def grade_speed(throughput_ratio: float, tpot_ratio: float, verify: Verify) -> G
 
 
 def find_clear_grade(baseline: Rounds, candidate: Rounds, verify: Verify) -> Grade | None:
-    """The grade at concurrency 1, once more rounds could hardly change it."""
+    """Return the grade at concurrency 1 once more rounds could hardly change it, else None."""
     throughput, tpot = compare_throughput(baseline, candidate), compare_tpot(baseline, candidate)
     if not _is_decided(throughput, tpot, verify, STOP_CONFIDENCE):
         return None
@@ -160,7 +163,7 @@ def is_traffic_clear(baseline: Slices, candidate: Slices, verify: Verify) -> boo
 
 
 def is_load_clear(baseline: Rounds, candidate: Rounds) -> bool:
-    """No number of waves proves that nothing changed, so it is enough that little did."""
+    """Return whether more waves are needless: any fall is small, or sure."""
     ratio = compare_waves(baseline, candidate)
     return ratio.value > 1 - SMALL_FALL or ratio.bound(FALL_STOP_CONFIDENCE)[1] < 1
 
@@ -189,16 +192,16 @@ def _is_in_doubt(estimate: Estimate, grade: Grade, verify: Verify) -> bool:
         return False
     if grade == "pass" or (grade == "marginal" and verify.on_marginal == "keep"):
         return not is_surely_faster(estimate)
-    return _find_hope(estimate) >= 1 + verify.needed_gain
+    return _highest_likely_ratio(estimate) >= 1 + verify.needed_gain
 
 
-def _find_hope(estimate: Estimate) -> float:
+def _highest_likely_ratio(estimate: Estimate) -> float:
     hope = estimate.at_best * math.exp(HOPEFUL_ERRORS * estimate.error)
     return min(hope, estimate.ceiling or math.inf)
 
 
 def _restate(ratio: Ratio, factor: float, estimate: Estimate) -> Ratio:
-    """A measured ratio times `factor`, with the error that an unsteady machine adds."""
+    """Scale a measured ratio, and add the error of an unsteady machine."""
     if not estimate.error:
         return replace(ratio, value=ratio.value * factor)
     return Ratio(ratio.value * factor, math.hypot(ratio.error, estimate.error))
@@ -260,7 +263,7 @@ def _describe_alone(candidate: Measurement, figures: str) -> Verification:
 def _tabulate(
     baseline: Measurement, candidate: Measurement, level: int | None, estimate: Estimate
 ) -> Verification:
-    """Every figure of the comparison, as yet with nothing against it."""
+    """Return a passing verdict with every figure of the comparison; callers may then fail it."""
     throughput, tpot = _compare_single(baseline, candidate, estimate)
     estimator = choose_estimator(baseline, candidate)
     machine = estimator.throughput().value / estimate.ratio

@@ -79,13 +79,13 @@ class Estimate:
 
 
 def find_ceiling(plain: Measurement, speculating: Measurement) -> float | None:
-    """The throughput ratio if drafting and checking drafts took no time at all."""
+    """Return the throughput ratio if drafting and checking drafts took no time at all."""
     tokens = count_tokens_per_step(speculating)
     return None if tokens is None else choose_estimator(plain, speculating).ceiling(tokens)
 
 
 def count_tokens_per_step(measurement: Measurement) -> float | None:
-    """Every inexactness here counts too few steps, so the figure is never too low."""
+    """Return the tokens that a step yielded. Any error makes it too high, never too low."""
     if counts := measurement.acceptance:
         return counts.tokens_per_step if counts.steps else None
     # With no counters: vLLM streams a chunk a step. A proxy may send one a token, though.
@@ -95,7 +95,7 @@ def count_tokens_per_step(measurement: Measurement) -> float | None:
 
 
 def drop_impossible(before: Side, after: Side) -> tuple[Side, Side]:
-    """Leaves out a measurement that makes no sense beside any other, once it has been repeated."""
+    """Drop a measurement that fits none of the other side's, once it has been repeated."""
     if len(before.measurements) == len(after.measurements) == 1:
         return before, after
     pairs = [
@@ -113,7 +113,10 @@ def drop_impossible(before: Side, after: Side) -> tuple[Side, Side]:
 
 
 def estimate_ratio(before: Side, after: Side, known_unsteady: bool = False) -> Estimate:
-    """`known_unsteady`: other measurements have shown that this machine's speed varies."""
+    """Estimate after's throughput over before's, with the machine's part taken out.
+
+    `known_unsteady`: other measurements have shown that this machine's speed varies.
+    """
     ceiling = find_ceiling(before.latest, after.latest) if before.method is None else None
     if not known_unsteady and is_steady(before, after):
         ratio = min(compare_speed(before.latest, after.latest).value, ceiling or math.inf)
@@ -164,7 +167,7 @@ def _keep_listed(side: Side, listed: Sequence[Measurement]) -> tuple[Measurement
 
 
 def _find_shift(ratio: Ratio, expected: float, slack: float) -> int:
-    """1 if the ratio is surely above the expected range, -1 if surely below, else 0."""
+    """Return 1 if the ratio is surely above the expected range, -1 if surely below, else 0."""
     low, high = (math.log(each) - expected for each in ratio.bound(CONFIDENCE))
     return 1 if low > slack + SAME_SPEED else -1 if high < -slack - SAME_SPEED else 0
 
@@ -181,6 +184,7 @@ def _compare_prefill(before: Measurement, after: Measurement) -> Ratio | None:
 
 
 def _find_prefill_cost(before: Side, after: Side) -> tuple[float, float]:
+    """Return what the change of method adds to prefill, and by how much that may be off."""
     if before.method == after.method:
         return 0.0, 0.0
     one, other = (_PREFILL_COSTS.get(side.method, _HEAD_COST) for side in (before, after))
@@ -193,7 +197,7 @@ def _average_speed(before: Side, after: Side) -> float:
 
 
 def _estimate_machine(before: Side, after: Side) -> float | None:
-    """How much faster the machine was for `after`, by prefill; None if that is too short."""
+    """Return how much faster the machine was for `after`; None if prefill is too short to tell."""
     pairs = product(before.measurements, after.measurements)
     prefills = [ratio for pair in pairs if (ratio := _compare_prefill(*pair))]
     if not prefills:
@@ -203,7 +207,7 @@ def _estimate_machine(before: Side, after: Side) -> float | None:
 
 
 def _is_unexplained(before: Side, after: Side) -> bool:
-    """Every pair of measurements is above the ceiling, even once prefill has had its say."""
+    """Return whether every pair is above the ceiling, even net of the change in prefill."""
 
     def is_too_fast(one: Measurement, other: Measurement) -> bool:
         if not _exceeds_ceiling(one, other, 0.0):

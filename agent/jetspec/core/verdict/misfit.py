@@ -18,7 +18,10 @@ def is_misfit(result: Verification) -> bool:
 
 
 def name_misfit(result: Verification, method: str | None) -> Verification:
-    """A lookup has no weights, so there it is the prompts that decide acceptance."""
+    """Reword a NoGain whose draft was made for another model.
+
+    A lookup has no weights, so there it is the prompts that decide acceptance.
+    """
     if not (
         result.finding.reason is Reason.NO_GAIN and loads_weights(method) and is_misfit(result)
     ):

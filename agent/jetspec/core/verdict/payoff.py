@@ -32,7 +32,10 @@ class DraftCost:
 
 
 def find_draft_cost(proof: Verification, prefill_fraction: float) -> DraftCost | None:
-    """A slower prefill is counted into it, since decoding has to make that good."""
+    """Return what a drafted token cost in the trial.
+
+    A slower prefill is counted into it, since decoding has to make that good.
+    """
     counts, gain, interval = proof.acceptance, proof.throughput_gain, proof.throughput_gain_interval
     if counts is None or not counts.draft_tokens or gain is None:
         return None
@@ -48,16 +51,17 @@ def find_draft_cost(proof: Verification, prefill_fraction: float) -> DraftCost |
 
 
 def find_break_even(usage: Usage, cost: float) -> float:
+    """Return the cost of a step in plain steps, which is the tokens that it must yield."""
     return 1 + cost * usage.drafted_per_step
 
 
 def estimate_gain(usage: Usage, cost: float) -> float:
-    """In decoding speed, over no speculation."""
+    """Return the gain in decoding speed over no speculation."""
     return decoding_speedup(usage.tokens_per_step, find_break_even(usage, cost)) - 1
 
 
 def find_regression(slices: Sequence[Usage], cost: DraftCost, span: float) -> Usage | None:
-    """The latest `span` seconds of traffic, if it was slower than no speculation throughout."""
+    """Return the latest `span` seconds of traffic, if speculation slowed it throughout."""
     recent, covered, requests = [], 0.0, 0.0
     for each in reversed(slices):
         recent.append(each)

@@ -52,7 +52,7 @@ def compare_ttft(baseline: Rounds, candidate: Rounds) -> Ratio:
 
 
 def compare_throughput(baseline: Rounds, candidate: Rounds) -> Ratio:
-    """The candidate's throughput over the baseline's, one request at a time."""
+    """Return the candidate's throughput over the baseline's, one request at a time."""
     before, after = _restate_both(baseline, candidate)
     noises = _fill_noises(_find_noise(before), _find_noise(after))
     variance = add_variances([_find_total_variance(before, noises[0]),
@@ -70,7 +70,7 @@ def compare_kinds(baseline: Rounds, candidate: Rounds, kinds: Sequence[str]) -> 
 
 
 def compare_tpot(baseline: Rounds, candidate: Rounds) -> Ratio:
-    """The candidate's median time per output token over the baseline's."""
+    """Return the candidate's median time per output token over the baseline's."""
     before, after = _list_tpots(baseline), _list_tpots(candidate)
     if not before or not after:
         return Ratio(1.0)
@@ -81,7 +81,7 @@ def compare_tpot(baseline: Rounds, candidate: Rounds) -> Ratio:
 
 
 def compare_waves(baseline: Rounds, candidate: Rounds) -> Ratio:
-    """The candidate's throughput over the baseline's under load.
+    """Return the candidate's throughput over the baseline's under load.
 
     The requests of a wave share every step, and so their noise: a wave is one sample.
     """
@@ -96,7 +96,7 @@ def compare_waves(baseline: Rounds, candidate: Rounds) -> Ratio:
 
 
 def find_drift(rounds: Rounds) -> float | None:
-    """The change of speed from the first half of the rounds to the last, if beyond noise."""
+    """Return the change of speed from the first half of the rounds to the last, if beyond noise."""
     half = len(rounds) // 2
     if not half:
         return None
@@ -120,7 +120,7 @@ def find_drift(rounds: Rounds) -> float | None:
 
 
 def find_step_drift(samples: Round) -> float | None:
-    """The same within one round, from the time between chunks, which varies little by prompt."""
+    """Return the drift within one round, by the time between chunks, which prompts share."""
     steps = [
         math.log(max(each.latency - each.ttft, TICK) / (each.chunks - 1))
         for each in samples
@@ -157,7 +157,7 @@ def _total(table: Table) -> float:
 
 
 def _find_noise(table: Table) -> Variance | None:
-    """The relative variance of one request, with long requests counting for more."""
+    """Return the relative variance of one request, with long requests counting for more."""
     degrees = len(table[0]) - 1
     if not degrees:
         return None
@@ -195,7 +195,10 @@ def _find_log_noise(table: Table) -> Variance | None:
 
 
 def _find_median_variance(table: Table, noise: Variance) -> Variance:
-    """Only prompts near the median steady it; at worst it is as noisy as one request."""
+    """Return the variance of the median.
+
+    Only prompts near the median steady it; at worst it is as noisy as one request.
+    """
     if noise.value < TICK**2:
         return noise
     median = math.log(_median(table))

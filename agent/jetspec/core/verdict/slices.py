@@ -65,7 +65,7 @@ _Sides = list[list[_Point]]
 
 @lru_cache(maxsize=16)  # Every turn of a run asks again.
 def compare_decoding(before: Slices, after: Slices) -> Ratio | None:
-    """Tokens a second while decoding, after over before. None: the sides share too little."""
+    """Return decoding speed, after over before; None if the sides' loads share too little."""
     found = _compare_steps(before, after)
     if found is None:
         return None
@@ -77,7 +77,7 @@ def compare_decoding(before: Slices, after: Slices) -> Ratio | None:
 
 @lru_cache(maxsize=16)
 def compare_first_tokens(before: Slices, after: Slices) -> Ratio | None:
-    """How many times sooner the first token came, in the slices that the steps are compared by."""
+    """Return how many times sooner the first token came, in the slices that compare steps."""
     steps = _compare_steps(before, after)
     sides = [_time_prefills([point.usage for point in side]) for side in steps[1]] if steps else []
     found = _compare_times(sides, LEAST_PREFILL_ERROR) if sides else None
@@ -85,7 +85,7 @@ def compare_first_tokens(before: Slices, after: Slices) -> Ratio | None:
 
 
 def compare_requests(before: Slices, after: Slices) -> Ratio | None:
-    """Throughput, after over before, for the requests that came after."""
+    """Return throughput, after over before, for the requests that came after."""
     decoding = compare_decoding(before, after)
     if decoding is None:
         return None
@@ -95,7 +95,7 @@ def compare_requests(before: Slices, after: Slices) -> Ratio | None:
 
 
 def count_yield(slices: Sequence[Usage]) -> Ratio:
-    """Tokens a step. Requests differ in it, which more of them even out."""
+    """Return the tokens that a step yields, with the error that differing requests give it."""
     total, count = add_usage(slices), len(slices)
     mean = total.tokens_per_step
     if not total.drafts:
@@ -136,7 +136,7 @@ def _time_prefills(slices: Sequence[Usage]) -> list[_Point]:
 
 
 def _compare_times(sides: _Sides, least_error: float) -> tuple[Ratio, _Sides] | None:
-    """Before's time over after's at equal loads, and the points that this rests on."""
+    """Return before's time over after's at equal loads, and the points that this rests on."""
     if not all(sides):
         return None
     quiet, slopes = sides, [0.0] * len(sides[0][0].loads)
@@ -152,7 +152,10 @@ def _compare_times(sides: _Sides, least_error: float) -> tuple[Ratio, _Sides] | 
 
 
 def _keep_within(points: list[_Point], others: list[_Point]) -> list[_Point]:
-    """Context and batch only: one side may not draft at all."""
+    """Keep the points whose context and batch are in the others' range.
+
+    Drafts are not compared, since one side may not draft at all.
+    """
     columns = list(zip(*(each.loads[:2] for each in others), strict=True))
     ranges = [(min(column) - REACH, max(column) + REACH) for column in columns]
     return [
@@ -163,7 +166,7 @@ def _keep_within(points: list[_Point], others: list[_Point]) -> list[_Point]:
 
 
 def _fit_slopes(sides: _Sides, slopes: list[float]) -> list[float]:
-    """Least squares, a load at a time, on the differences within each side.
+    """Fit each load's effect by least squares, on the differences within each side.
 
     So a difference between the sides is never put down to a load by the fit itself.
     """

@@ -30,7 +30,7 @@ class Variance:
 
 
 def add_variances(parts: Sequence[Variance]) -> Variance:
-    """The variance of a sum, with Satterthwaite's degrees of freedom."""
+    """Return the variance of a sum, with Satterthwaite's degrees of freedom."""
     total = sum(part.value for part in parts)
     spread = sum(part.value**2 / part.degrees for part in parts)
     return Variance(total, total**2 / spread if spread else MOST_DEGREES)
@@ -41,13 +41,13 @@ def average(values: Sequence[float]) -> float:
 
 
 def sum_squares(values: Sequence[float]) -> float:
-    """The sum of squared distances from the mean."""
+    """Return the sum of squared distances from the mean."""
     mean = average(values)
     return sum((value - mean) ** 2 for value in values)
 
 
 def compare_logs(first: Sequence[float], second: Sequence[float]) -> Ratio:
-    """first over second, from at least three logarithms of equal noise."""
+    """Return first over second, from at least three logarithms of equal noise."""
     degrees = len(first) + len(second) - 2
     pooled = (sum_squares(first) + sum_squares(second)) / degrees
     error = math.sqrt(pooled * (1 / len(first) + 1 / len(second)))
@@ -55,7 +55,7 @@ def compare_logs(first: Sequence[float], second: Sequence[float]) -> Ratio:
 
 
 def find_percentile(values: Sequence[float], percent: float) -> float:
-    """With linear interpolation, as `vllm bench serve` has it; 0 for no values."""
+    """Return a percentile, interpolated as `vllm bench serve` does; 0 for no values."""
     if not values:
         return 0.0
     ordered = sorted(values)
@@ -66,7 +66,7 @@ def find_percentile(values: Sequence[float], percent: float) -> float:
 
 @lru_cache(maxsize=1024)
 def find_t_quantile(confidence: float, degrees: int) -> float:
-    """The t whose two-sided interval holds `confidence` of Student's distribution."""
+    """Return the t whose two-sided interval holds `confidence` of Student's distribution."""
     low, high = 0.0, math.pi / 2
     for _ in range(50):
         angle = (low + high) / 2
@@ -75,7 +75,7 @@ def find_t_quantile(confidence: float, degrees: int) -> float:
 
 
 def _cover(angle: float, degrees: int) -> float:
-    """P(|T| < sqrt(degrees) * tan(angle)), which is a finite series for whole degrees."""
+    """Return P(|T| < sqrt(degrees) * tan(angle)), a finite series for whole degrees."""
     odd = degrees % 2
     term, total = math.cos(angle) if odd else 1.0, 0.0
     for power in range(odd, degrees - 1, 2):
@@ -86,7 +86,7 @@ def _cover(angle: float, degrees: int) -> float:
 
 
 def find_tail_chance(hits: int, tries: int, alpha: float, beta: float) -> float:
-    """The chance of at least `hits` in `tries`, at an unknown rate that is Beta(alpha, beta)."""
+    """Return the chance of at least `hits` in `tries`, at a rate that is Beta(alpha, beta)."""
 
     def log_beta(a: float, b: float) -> float:
         return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
