@@ -48,8 +48,14 @@ def ask(*texts):
 
 
 @pytest.fixture(scope="module")
-def baseline():
-    return measure_server(*TOOLS, tools=True).measurement
+def tool_server():
+    with run_simulator(*TOOLS, profile=QUICK) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def baseline(tool_server):
+    return measure(write_job(tool_server, tools=True)).measurement
 
 
 def list_reasons(warnings):
@@ -97,9 +103,9 @@ def test_a_sound_candidate_and_what_it_cost(baseline):
     + [{"kind": "garble", "past_tokens": 2048}],
     ids=str,
 )
-def test_broken_answers(baseline, fault):
-    profile = {"faults": [fault]}
-    result = measure_server(*TOOLS, profile=profile, baseline=baseline, tools=True)
+def test_broken_answers(tool_server, baseline, fault):
+    tool_server.set_profile(QUICK | {"faults": [fault]})
+    result = measure(write_job(tool_server, baseline=baseline, tools=True, soundness_only=True))
     verification = judge_as_measured(baseline, result.measurement, Verify())
     assert verification.finding.reason is Reason.BAD_OUTPUT
 
@@ -140,15 +146,16 @@ def test_a_wrong_key():
     assert measure_server("--api-key", "right").problem.reason is Reason.BENCHMARK_FAILED
 
 
-def test_other_prompts_than_the_baselines(baseline):
-    result = measure_server(baseline=baseline, prompts=ask("Hello?"))
+def test_other_prompts_than_the_baselines(tool_server, baseline):
+    result = measure(write_job(tool_server, baseline=baseline, prompts=ask("Hello?")))
     assert result.problem.reason is Reason.BENCHMARK_FAILED
 
 
 def test_prompts_that_do_not_fit_are_left_out_and_never_quoted():
     long = f"{SECRET} " * 100
-    some = measure_server("--max-model-len", "256", prompts=ask(long, SECRET))
-    none = measure_server("--max-model-len", "256", prompts=ask(long))
+    with run_simulator("--max-model-len", "256", profile=QUICK) as server:
+        some = measure(write_job(server, prompts=ask(long, SECRET), soundness_only=True))
+        none = measure(write_job(server, prompts=ask(long)))
     assert len(some.measurement.prompts) == 1
     assert list_reasons(some.measurement.warnings) == [Reason.PROMPTS_SKIPPED]
     assert none.problem.reason is Reason.BENCHMARK_FAILED
@@ -174,18 +181,14 @@ def test_other_kinds_of_server(flags, profile, warnings):
     assert list_reasons(judge_soundness(None, measurement).warnings) == warnings
 
 
-def test_the_workloads_own_concurrency_is_measured_too():
-    workload = Workload(concurrency=4, output_tokens=8)
-    runs = measure_server(workload=workload, soundness_only=True).measurement.runs
-    assert [run.concurrency for run in runs] == [1, 4, 8]
-
-
-def test_a_throttled_board_is_reported(tmp_path):
+def test_the_workloads_own_concurrency_is_measured_and_a_throttled_board_reported(tmp_path):
     device = tmp_path / "sys/class/thermal/cooling_device0"
     device.mkdir(parents=True)
     (device / "type").write_text("cpufreq-cpu0\n")
     (device / "cur_state").write_text("2\n")
-    measurement = measure_server(sysroot=str(tmp_path), soundness_only=True).measurement
+    options = {"workload": Workload(concurrency=4, output_tokens=8), "soundness_only": True}
+    measurement = measure_server(sysroot=str(tmp_path), **options).measurement
+    assert [run.concurrency for run in measurement.runs] == [1, 4, 8]
     assert [each.reason for each in measurement.warnings] == [Reason.UNSTEADY]
 
 
@@ -208,7 +211,7 @@ def test_it_waits_while_the_server_is_never_idle():
     with run_simulator(profile=QUICK) as server:
 
         def keep_busy():
-            while sum(each.busy for each in seen) < 8:
+            while sum(each.busy for each in seen) < 4:
                 probe_server(Endpoint(server.url), True, 30)
                 busy.set()
             busy.clear()
@@ -223,7 +226,8 @@ def test_it_waits_while_the_server_is_never_idle():
 
 def test_the_child_process_speaks_json_lines():
     with run_simulator(profile=QUICK) as server:
-        job = TypeAdapter(MeasureJob).dump_json(write_job(server, prompts=ask(SECRET)))
+        job = write_job(server, prompts=ask(SECRET), soundness_only=True)
+        job = TypeAdapter(MeasureJob).dump_json(job)
         argv = [sys.executable, "-m", "jetspec.bench"]
         done = subprocess.run(argv, input=job, capture_output=True, check=True)
     *progress, last = map(json.loads, done.stdout.splitlines())

@@ -1,10 +1,11 @@
+import io
 import json
-import os
-import subprocess
-import sys
+from contextlib import redirect_stderr, redirect_stdout
+from types import SimpleNamespace
 
 import pytest
 
+from jetspec.cli.main import main
 from tests.harness.simulator import find_free_port, run_simulator
 
 NVIDIAS_FIELDS = {
@@ -21,12 +22,14 @@ QUICK = {"step_ms": 0.1, "prefill_ms": 0.1, "prefill_ms_per_token": 0}
 
 
 def run_bench(folder, *arguments):
-    code = "import sys; from jetspec.cli.main import main; sys.exit(main())"
-    env = {key: value for key, value in os.environ.items() if key != "VLLM_API_KEY"}
-    env |= {"JETSPEC_SYSROOT": str(folder), "JETSPEC_CONFIG": str(folder / "jetspec.toml")}
-    env |= {"JETSPEC_STATE_DIR": str(folder), "JETSPEC_RUNTIME_DIR": str(folder)}
-    argv = [sys.executable, "-c", code, "bench", *map(str, arguments)]
-    return subprocess.run(argv, env=env, capture_output=True, text=True)
+    out, err = io.StringIO(), io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err):
+        patch.delenv("VLLM_API_KEY", raising=False)
+        patch.setenv("JETSPEC_CONFIG", str(folder / "jetspec.toml"))
+        for name in ("SYSROOT", "STATE_DIR", "RUNTIME_DIR"):
+            patch.setenv(f"JETSPEC_{name}", str(folder))
+        code = main(["bench", *map(str, arguments)])
+    return SimpleNamespace(returncode=code, stdout=out.getvalue(), stderr=err.getvalue())
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +97,6 @@ def test_a_damaged_baseline_is_refused(tmp_path, server, saved, damage):
     done = run_bench(tmp_path, "--url", server.url, "--compare", tmp_path / "old.json")
     assert (done.returncode, done.stdout) == (1, "")
     assert "old.json" in done.stderr
-    assert "Traceback" not in done.stderr
 
 
 def test_no_server(tmp_path):
