@@ -46,8 +46,16 @@ class Tuning:
     def depth(self) -> int | None:
         return (self.speculative or {}).get("num_speculative_tokens")
 
-    def describe(self) -> str:
+    def describe(self, beside: "Tuning | None" = None) -> str:
+        """Name the command, with as much detail as tells it from the one `beside` it."""
         if self.speculative is None:
             return "no speculation" + (f" at share {self.share:g}" if self.share else "")
         name = self.method or "speculation"
-        return f"{name} with {count(self.depth, 'token')}" if self.depth else name
+        name = f"{name} with {count(self.depth, 'token')}" if self.depth else name
+        if beside is None or beside == self or beside.describe() != name:
+            return name
+        if beside.model != self.model:
+            return f"{name} from {self.model or 'the served model'}"
+        if beside.speculative != self.speculative:
+            return f"{name} as {json.dumps(self.speculative)}"
+        return f"{name} at share {self.share or 'unset'}"

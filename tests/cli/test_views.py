@@ -31,7 +31,7 @@ def show(tmp_path, monkeypatch, capsys):
 
 
 def read_status(driver):
-    parts = (driver.decision, driver.last_observation, driver.summary)
+    parts = (driver.decision, driver.last_observation)
     return build_status(*parts, None, None, (), None).model_dump(mode="json")
 
 

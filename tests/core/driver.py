@@ -8,7 +8,6 @@ from jetspec.core.loop import decide
 from jetspec.core.state.effects import CheckModels, Fetch
 from jetspec.core.state.model import Live, State
 from jetspec.core.state.observation import Done, Observation, Probed
-from jetspec.core.summary import summarize_decision
 from jetspec.host.models.catalogue import read_catalogue
 from jetspec.reasons import Finding, Reason
 from tests.core.hooks import TURN_SECONDS, Runner
@@ -110,7 +109,7 @@ class Driver:
             self.work = decision.work and (decision.work, self.world.now)
         if look := decision.look:
             self.probed = Probed(look.invocation, self.world.probe(look.generate))
-        self.summary = summarize_decision(decision, obs)
+        self.summary = decision.summary
         self.oracle.check_summary(self.summary, decision, obs)
         self.runner.check(decision, self.summary, obs)
         most_seconds = min(most_seconds, TURN_SECONDS) if self.hook_runs() else most_seconds

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from jetspec.core.state.effects import Restart, SetKept, SetOverride
+from jetspec.core.warnings import list_warnings
 from jetspec.reasons import Reason
 
 AS_ASKED = {Reason.OBSERVING, Reason.APPLIED, Reason.PASSED, Reason.MARGINAL}
@@ -153,7 +154,10 @@ class Oracle:
             assert process.tuning == decision.state.kept.tuning == verdict.tuning
         if "is not kept" in finding.message:
             assert process.tuning != verdict.tuning, '"not kept" must mean not running'
+            if process.tuning == _kept(decision.state, obs):
+                assert not finding.message.startswith(f"{process.tuning.describe()} is not kept")
         self._check_speed(summary, decision.state)
+        self._check_share(summary, decision.state, obs)
         self.ran, self.edits = process.tuning, 0
         # A refusal may lift by itself: a draft appears, or a disk gets room.
         lifts = obs.blocker or finding.reason in (Reason.DRAFT_UNAVAILABLE, Reason.BUSY)
@@ -190,6 +194,18 @@ class Oracle:
         if candidate.purpose == "speculate" and not restarted:
             trials = [entry for entry in same if entry.candidate.purpose == "speculate"]
             assert len(trials) <= (3 if self.drifted else 1)
+
+    def _check_share(self, summary, state, obs):
+        """4: the share that is asked for is in force, or its failure and a warning say why not."""
+        asked, tuning = obs.config.memory.gpu_memory_utilization, self.world.process.tuning
+        if asked is None or (tuning.share or 1) <= asked or tuning != _kept(state, obs):
+            return
+        warned = [warning.reason for warning in list_warnings(state, obs)]
+        assert Reason.NOT_APPLIED in warned, "another share runs, and nothing says so"
+        if summary.finding.reason in (*JUDGED, Reason.DRAFT_UNAVAILABLE, Reason.NO_DRAFT):
+            tried = [e for e in state.ledger if e.problem and (e.tuning.share or 1) <= asked]
+            cut_short = {Reason.RESTART_LIMIT, Reason.STORAGE_FAILED, Reason.OUTSIDE_WINDOW}
+            assert tried or cut_short & set(warned), "the share was never tried"
 
     def _check_speed(self, summary, state):
         """5: never worse than what ran."""

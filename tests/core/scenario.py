@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jetspec.core.summary import list_warnings
+from jetspec.core.warnings import list_warnings
 
 HEAD = "example/head"
 EAGLE = {"enabled": True, "method": "eagle3", "model": HEAD}

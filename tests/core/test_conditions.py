@@ -27,7 +27,7 @@ PASSED = ("settled", 0, "Passed")
 
 def is_serving(driver):
     obs = driver.last_observation
-    return build_status(driver.decision, obs, driver.summary, None, None, (), None).serving
+    return build_status(driver.decision, obs, None, None, (), None).serving
 
 
 @pytest.mark.parametrize(

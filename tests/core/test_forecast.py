@@ -73,3 +73,12 @@ def test_the_options_are_shown_though_speculation_is_not_asked_for():
     plan, _ = forecast(MTP, {}, {})
     usable = [(option.method, depth) for option, depth in plan.options if not option.refusal]
     assert (usable, plan.outcome.finding.reason) == ([("mtp", 1), ("ngram", 5)], Reason.OBSERVING)
+
+
+def test_the_steps_are_those_that_the_run_then_takes():
+    drafts = {**EAGLE, "model": [HEAD, "example/small"], "num_speculative_tokens": 3}
+    after = {"speculation": drafts, "memory": {"gpu_memory_utilization": 0.7}}
+    plan, driver = forecast(None, {}, after, {HEAD: "rejected", "example/small": "slow"})
+    settle(driver)
+    for step, tuning in zip(plan.steps, driver.world.starts, strict=True):
+        assert tuning.describe() in step and (tuning.model or "") in step

@@ -6,7 +6,6 @@ import pytest
 
 from jetspec.core.state.effects import Measure
 from jetspec.core.state.model import Live
-from jetspec.core.state.recording import gather_evidence
 from jetspec.core.unit.tracking import note_clean_stop
 from jetspec.core.usage import Usage, add_usage
 from jetspec.reasons import Reason
@@ -90,7 +89,7 @@ def run_for(driver, seconds):
 
 def read_live(driver):
     obs = driver.last_observation
-    return build_status(driver.decision, obs, driver.summary, None, None, (), None).live
+    return build_status(driver.decision, obs, None, None, (), None).live
 
 
 def test_the_figures_are_those_of_the_clients_since_the_change_was_kept():
@@ -276,10 +275,3 @@ def test_a_field_that_speculation_rules_out_is_refused_with_no_restart(where, ve
         "clashing_field": "logit_bias" if where == "prompts" else None,
     }
     assert (settle(driver), bool(list_restarts(driver))) == (reason, reason is Reason.PASSED)
-
-
-def test_a_baseline_of_bare_prompts_is_not_used_for_whole_requests():
-    driver = Driver(speculation=FIXED)
-    driver.seen = {"fields_digest": "tools"}
-    driver.run_until(lambda: len(driver.measured) == 1)
-    assert gather_evidence(driver.state, driver.last_observation).find_baseline(Tuning()) is None

@@ -8,7 +8,7 @@ import pytest
 from jetspec.core.drafts.options import BATCH_LIMIT
 from jetspec.core.facts import Device
 from jetspec.core.state.effects import Fetch
-from jetspec.core.summary import list_warnings
+from jetspec.core.warnings import list_warnings
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver, Killed

@@ -8,8 +8,8 @@ from benchmarks import search
 from jetspec.core.drafts.catalogue import Catalogue, Entry
 from jetspec.core.facts import ModelConfig
 from jetspec.core.run.depth import Depths
-from jetspec.core.summary import list_warnings
 from jetspec.core.usage import Usage
+from jetspec.core.warnings import list_warnings
 from jetspec.reasons import Reason
 from tests.core.driver import Driver
 from tests.core.scenario import OWN, find_warning, let_pass, list_restarts, settle

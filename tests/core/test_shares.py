@@ -5,7 +5,7 @@ import pytest
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
-from tests.core.scenario import EAGLE, HEAD, OWN, list_restarts, settle
+from tests.core.scenario import EAGLE, HEAD, OWN, find_warning, list_restarts, settle
 from tests.core.world import World
 
 
@@ -79,3 +79,61 @@ def test_a_share_under_kept_speculation_is_judged_against_the_stored_baseline():
     driver.edit(speculation=EAGLE, memory={"gpu_memory_utilization": 0.7})
     assert settle(driver) is Reason.PASSED
     assert list_restarts(driver)[1:] == [("eagle3", 5, 0.65)]
+
+
+OTHER = {
+    "speculation": {**EAGLE, "model": "example/other"},
+    "memory": {"gpu_memory_utilization": 0.5},
+}
+
+
+@pytest.mark.parametrize(
+    ("report", "reason", "restarts"),
+    [("absent", Reason.DRAFT_UNAVAILABLE, 1), ("local", Reason.NO_GAIN, 2)],
+)
+def test_kept_speculation_gets_the_share_though_the_new_draft_fails(report, reason, restarts):
+    driver = Driver(World({"example/other": "slow"}), speculation=EAGLE)
+    settle(driver)
+    kept, driver.reports = driver.world.process.tuning, {"example/other": report}
+    driver.edit(**OTHER)
+    assert (settle(driver), len(list_restarts(driver))) == (reason, 1 + restarts)
+    assert (
+        driver.world.process.tuning == driver.world.kept[0].tuning == Tuning(kept.speculative, 0.45)
+    )
+    assert not find_warning(driver, Reason.NOT_APPLIED)
+    driver.edit(**{**OTHER, "speculation": EAGLE})
+    assert (settle(driver), len(list_restarts(driver))) == (Reason.PASSED, 1 + restarts)
+
+
+def test_kept_speculation_gives_way_if_it_does_not_fit_the_share():
+    driver = Driver(fit_between(0.7, 1), speculation=EAGLE)
+    settle(driver)
+    driver.edit(**{**OTHER, "speculation": EAGLE})
+    assert (settle(driver), driver.world.process.tuning) == (
+        Reason.OUT_OF_MEMORY,
+        Tuning(None, 0.5),
+    )
+
+
+def test_a_share_that_no_command_fits_is_a_warning():
+    driver = Driver(
+        World(
+            lambda tuning: (
+                "too_low" if tuning.share < 0.7 else "fast" if tuning.speculative else "plain"
+            )
+        ),
+        speculation=EAGLE,
+    )
+    settle(driver)
+    driver.reports = {"example/other": "absent"}
+    driver.edit(**OTHER)
+    assert (settle(driver), driver.world.process.tuning.share) == (Reason.DRAFT_UNAVAILABLE, 0.75)
+    assert find_warning(driver, Reason.OUT_OF_MEMORY) and find_warning(driver, Reason.NOT_APPLIED)
+
+
+def test_a_rejected_draft_is_told_from_one_that_runs_with_the_same_method_and_depth():
+    driver = Driver(World({"example/other": "slow"}), speculation=EAGLE)
+    settle(driver)
+    driver.edit(speculation=OTHER["speculation"])
+    assert settle(driver) is Reason.NO_GAIN
+    assert "example/other" in driver.summary.finding.message

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import pytest
 
-from jetspec.core.summary import find_proof
+from jetspec.core.warnings import find_proof
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver

@@ -7,7 +7,7 @@ import pytest
 from jetspec.core.facts import Probe
 from jetspec.core.state.effects import Measure, Restart, SetKept
 from jetspec.core.state.observation import Ending, Stamp
-from jetspec.core.unit.probing import EAGER_SECONDS, LONGEST_PAUSE, find_pause, find_probe_interval
+from jetspec.core.unit.health import EAGER_SECONDS, LONGEST_PAUSE, find_pause, find_probe_interval
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver

@@ -12,7 +12,7 @@ from jetspec.core.state.effects import (
     SetOverride,
 )
 from jetspec.core.state.observation import Ending, KeptFile, Stamp, UnitView
-from jetspec.core.unit.recovery import needs_restart
+from jetspec.core.unit.converger import needs_restart
 from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Measurement, RunSummary
 from jetspec.reasons import Finding, Reason

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from jetspec.core.unit.probing import LONGEST_PAUSE
+from jetspec.core.unit.health import LONGEST_PAUSE
 from jetspec.daemon.config_reader import ConfigReader
 from jetspec.host.locations import Locations
 from tests.daemon.stage import Stage, hash_text

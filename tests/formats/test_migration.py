@@ -6,7 +6,8 @@ Each file in 1/states is what that release's core saved in the virtual world of 
 from dataclasses import replace
 from pathlib import Path
 
-from jetspec.core.summary import find_proof
+from jetspec.core.state.recording import gather_evidence
+from jetspec.core.warnings import find_proof
 from jetspec.daemon.state_file import open_store
 from jetspec.host.locations import find_locations
 from jetspec.host.migrations import name_conditions
@@ -19,11 +20,15 @@ from tests.core.world import World
 SHARE = {"gpu_memory_utilization": 0.6}
 
 
-def upgrade(name, fates=None, **tables):
-    """The old agent has stopped, so the kept command runs."""
+def load(name):
     store = open_store(find_locations())
     store.path = Path(__file__).parent / f"1/states/{name}.json"
-    state, world = store.load(), World(fates)
+    return store.load()
+
+
+def upgrade(name, fates=None, **tables):
+    """The old agent has stopped, so the kept command runs."""
+    state, world = load(name), World(fates)
     if state.kept:
         world.kept = (replace(state.kept, proof=None, written=False), world.files)
         world.kept_own = world.own
@@ -58,6 +63,16 @@ def test_its_baseline_serves_the_next_candidate():
     settle(driver)
     driver.edit(speculation=NGRAM, memory=SHARE)
     assert (settle(driver), list_restarts(driver)) == (Reason.PASSED, [("ngram", 5, 0.6)])
+
+
+def test_its_baseline_was_of_bare_prompts_and_does_not_serve_for_whole_requests():
+    driver = upgrade("kept", speculation=EAGLE, memory=SHARE)
+    obs = driver.observe()
+    assert gather_evidence(driver.state, obs).find_baseline(Tuning())
+    stored = replace(obs, fields_digest="tools")
+    assert not gather_evidence(name_conditions(load("kept"), stored), stored).find_baseline(
+        Tuning()
+    )
 
 
 def test_it_is_verified_in_place_on_a_new_vllm():

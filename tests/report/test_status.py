@@ -11,7 +11,7 @@ from jetspec.core.drafts.catalogue import Catalogue
 from jetspec.core.facts import Device, ServerFacts
 from jetspec.core.ledger.conditions import RUN, Change
 from jetspec.core.ledger.entries import Candidate, Verdict
-from jetspec.core.loop import Decision
+from jetspec.core.state.decision import Decision, Summary
 from jetspec.core.state.model import (
     Activity,
     Health,
@@ -25,7 +25,6 @@ from jetspec.core.state.model import (
     Trial,
 )
 from jetspec.core.state.observation import Observation, UnitView
-from jetspec.core.summary import Summary
 from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import RunSummary
 from jetspec.core.verdict.result import IncumbentGain, Interval, SideSummary, Verification
@@ -121,7 +120,7 @@ def publish(tmp_path):
 
     def publish(state, obs=OBSERVATION, summary=SETTLED, step=None, notices=()):
         Publisher(locations).publish(
-            Decision(state), obs, summary, "ab" * 32, step and Step(*step), notices
+            Decision(state, summary), obs, "ab" * 32, step and Step(*step), notices
         )
         return validate_status(json.loads(locations.status.read_text()))
 

@@ -22,11 +22,11 @@ from jetspec.config.file import read_config
 from jetspec.core.forecast import Forecast, forecast_run
 from jetspec.core.ledger.conditions import JUDGING
 from jetspec.core.rules.guards import Check
-from jetspec.core.run.window import estimate_start
 from jetspec.core.state.effects import CheckModels
 from jetspec.core.state.model import State
 from jetspec.core.state.observation import Done, Observation, Probed
-from jetspec.core.summary import describe_claimed, describe_missing
+from jetspec.core.unit.gate import estimate_start
+from jetspec.core.unit.outage import describe_claimed, describe_missing
 from jetspec.core.unit.tracking import track_world
 from jetspec.daemon.config_reader import load_config, read_key
 from jetspec.daemon.observer import Observer
@@ -183,6 +183,7 @@ def _build_plan(
         ],
         "thresholds": obs.config.verify.model_dump(include=_THRESHOLDS),
         "command": {"before": describe(forecast.before), "after": describe(forecast.after)},
+        "steps": [redact(step, secrets) for step in forecast.steps],
         "outcome": forecast.outcome and note(forecast.outcome.finding),
         "restarts": {
             "if_kept": forecast.restarts_if_kept,
@@ -262,6 +263,10 @@ def show_plan(console: Console, plan: Document) -> None:
     if plan["candidates"]:
         console.print(_PASS_RULE.format(**plan["thresholds"]))
     _show_command(console, **plan["command"])
+    if plan["steps"]:
+        console.print("\nSteps", style="bold")
+    for number, step in enumerate(plan["steps"], 1):
+        console.print(f"  {number}. {step}", soft_wrap=True)
     console.print()
     if outcome := plan["outcome"]:
         _show_note(console, outcome, "bold")

@@ -1,17 +1,24 @@
 """What a run would do from here, for `jetspec plan`: the same decisions, none carried out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jetspec.core.drafts.options import Option
 from jetspec.core.ledger.entries import Candidate
 from jetspec.core.rules.guards import Check
-from jetspec.core.run.checks import check_baseline, check_service, find_options
-from jetspec.core.run.planner import plan_run
+from jetspec.core.run.kept import review_kept
+from jetspec.core.run.outcomes import hold_after_upgrade
+from jetspec.core.run.procedure import list_plans
 from jetspec.core.run.runs import open_run
 from jetspec.core.run.search import open_option
-from jetspec.core.run.situation import Situation, Trials, describe_situation
-from jetspec.core.run.untried import hold_after_upgrade
-from jetspec.core.run.window import check_window, estimate_trial
+from jetspec.core.run.situation import (
+    Situation,
+    Step,
+    check_baseline,
+    check_service,
+    describe_situation,
+    find_options,
+)
 from jetspec.core.state.effects import CheckModels
 from jetspec.core.state.model import Outcome, Running, State
 from jetspec.core.state.observation import Observation
@@ -20,7 +27,7 @@ from jetspec.core.unit.activity import (
     find_kept,
     find_running,
 )
-from jetspec.core.unit.kept import review_kept
+from jetspec.core.unit.gate import check_window
 from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 
@@ -37,6 +44,7 @@ class Forecast:
     outcome: Outcome | None = None
     """How the run ends with no trial, if it does."""
 
+    steps: tuple[str, ...] = ()
     restarts_if_kept: int = 0
     restarts_if_rejected: int = 0
     restarts_at_most: int = 0
@@ -46,17 +54,17 @@ class Forecast:
 def forecast_run(state: State, obs: Observation) -> Forecast | CheckModels:
     state = review_kept(state, obs)
     before = find_running(state, obs.unit) or find_kept(state, obs)
-    situation = _clear_the_way(state, obs, before)
+    situation = _ignore_holds(state, obs, before)
     forecast = _judge_rules(situation, Forecast(before, before))
     if isinstance(forecast, CheckModels):
         return forecast
     if situation.run.is_over:
         return replace(forecast, outcome=situation.run.outcome)
-    plan = plan_run(situation)
-    if isinstance(plan.step, Trials) and (held := hold_after_upgrade(situation.run, obs.catalogue)):
+    plan, *later = list_plans(situation)
+    if isinstance(plan.step, Step) and (held := hold_after_upgrade(situation.run, obs.catalogue)):
         return replace(forecast, outcome=held)
     changes_kept, situation = plan.keep != situation.kept, replace(situation, kept=plan.keep)
-    if not isinstance(plan.step, Trials):
+    if not isinstance(plan.step, Step):
         assert isinstance(plan.step, Outcome)
         after = situation.kept_tuning if changes_kept else before
         restarts = int(after != before)
@@ -69,14 +77,39 @@ def forecast_run(state: State, obs: Observation) -> Forecast | CheckModels:
             restarts_at_most=restarts,
         )
     forecast = _count_restarts(situation, forecast, plan.step.candidates)
+    steps = [each.step for each in (plan, *later) if isinstance(each.step, Step)]
+    forecast = replace(forecast, steps=tuple(_describe_steps(situation, steps)))
     if obs.config.speculation.enabled is False and before.speculative:
         return forecast
-    seconds = estimate_trial(plan.step.candidates[0], state.ledger, state.start_seconds)
-    closed = check_window(obs.config.service, obs.minute_of_day, seconds)
-    return replace(forecast, closed_window=closed)
+    return replace(forecast, closed_window=check_window(state, obs, plan.step.candidates[0]))
 
 
-def _clear_the_way(state: State, obs: Observation, running: Tuning) -> Situation:
+def _describe_steps(situation: Situation, steps: list[Step]) -> Iterator[str]:
+    """Put the procedure's steps into words. What follows a trial depends on its verdict."""
+    speculation, running = situation.config.speculation, situation.running
+    trials = [step for step in steps if step.candidates[-1].purpose == "speculate"]
+    for step in steps:
+        if step is steps[0]:
+            condition = ""
+        elif step not in trials:
+            condition = "If no speculation passes, "
+        elif speculation.is_open:
+            condition = "If it is expected to be faster, "
+        else:
+            condition = "If the drafts before it do not start, "
+        for candidate in step.candidates[-1:] if condition else step.candidates:
+            name, draft = candidate.tuning.describe(), candidate.tuning.model
+            name += f" from {draft}" if draft else ""
+            action = "measure {} as it runs" if candidate.tuning == running else "restart on {}"
+            is_fetched = step.fetch and candidate is step.candidates[-1]
+            text = condition + ("download the draft, and " if is_fetched else "") + action
+            yield f"{text[0].upper()}{text[1:]}.".format(name)
+            running = candidate.tuning
+        if trials and step is trials[-1] and speculation.num_speculative_tokens == "auto":
+            yield "Try other depths, while one is predicted to be faster and restarts are left."
+
+
+def _ignore_holds(state: State, obs: Observation, running: Tuning) -> Situation:
     """As if nothing held the run up: `plan` says separately what does."""
     obs = replace(
         obs,

@@ -1,9 +1,8 @@
 """When an instance needs its unit, or the whole device, to itself."""
 
-from jetspec.core.loop import Decision
+from jetspec.core.state.decision import Decision
 from jetspec.core.state.model import State
 from jetspec.core.state.observation import Observation
-from jetspec.core.summary import summarize_decision
 
 
 def needs_unit(state: State, obs: Observation) -> bool:
@@ -14,6 +13,6 @@ def needs_unit(state: State, obs: Observation) -> bool:
 
 def needs_turn(decision: Decision, obs: Observation) -> bool:
     """For as long as a run moves, so that its measurements see the same neighbours."""
-    moving = summarize_decision(decision, obs).phase in ("measuring", "restarting", "reverting")
+    moving = decision.summary.phase in ("measuring", "restarting", "reverting")
     is_asking = obs.hook.stage != "idle" or decision.effect is not None
     return not obs.other_trial and (moving or is_asking or decision.state.trial is not None)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from jetspec.core.loop import Decision, decide
-from jetspec.core.run.window import estimate_start
+from jetspec.core.loop import decide
+from jetspec.core.state.decision import Decision, Summary
 from jetspec.core.state.effects import (
     Announce,
     Conclude,
@@ -19,9 +19,9 @@ from jetspec.core.state.effects import (
 )
 from jetspec.core.state.model import Live
 from jetspec.core.state.observation import Observation
-from jetspec.core.summary import Summary, summarize_decision
 from jetspec.core.unit.activity import runs_kept, transition
-from jetspec.core.unit.probing import find_pause
+from jetspec.core.unit.gate import estimate_start
+from jetspec.core.unit.health import find_pause
 from jetspec.core.unit.tracking import note_clean_stop
 from jetspec.daemon.config_reader import ConfigReader
 from jetspec.daemon.logs import log
@@ -102,7 +102,7 @@ class Agent:
         self._worker.keep_doing(decision.work, context)
         if decision.look:
             self._worker.probe(decision.look, endpoint)
-        status = self._publish(decision, obs, summarize_decision(decision, obs))
+        status = self._publish(decision, obs)
         self._settled = status.phase in ("settled", "paused")
         if decision.effect:
             return status, 0.0 if self._apply(decision.effect, obs) else AFTER_ERROR_SECONDS
@@ -128,10 +128,8 @@ class Agent:
             if not state.is_resting and not runs_kept(state, obs):
                 # What we last saw is being replaced, so the status must not say that it serves.
                 state = replace(state, running=None, live=Live())
-            at_rest = Decision(transition(state, "rest"))
-            self._publish(
-                at_rest, replace(obs, now_unix=time.time()), Summary("stopped", 1, _STOPPED)
-            )
+            at_rest = Decision(transition(state, "rest"), Summary("stopped", 1, _STOPPED))
+            self._publish(at_rest, replace(obs, now_unix=time.time()))
 
     def _decide_durably(self, obs: Observation) -> tuple[Decision, Observation]:
         """Decide, and save the new state. If that fails, decide again: it can then only go back."""
@@ -193,11 +191,9 @@ class Agent:
             return False
         return True
 
-    def _publish(self, decision: Decision, obs: Observation, summary: Summary) -> Status:
+    def _publish(self, decision: Decision, obs: Observation) -> Status:
         sha256, step = self._config_reader.sha256, self._worker.progress.step
-        return self._publisher.publish(
-            decision, obs, summary, sha256, step, self._state_file.notices
-        )
+        return self._publisher.publish(decision, obs, sha256, step, self._state_file.notices)
 
 
 def _describe(effect: Effect, unit: str) -> str:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from jetspec.core.loop import Decision
+from jetspec.core.state.decision import Decision
 from jetspec.core.state.observation import Observation
-from jetspec.core.summary import Summary
 from jetspec.daemon.logs import log
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations, aim_commands
@@ -28,13 +27,12 @@ class Publisher:
         self,
         decision: Decision,
         obs: Observation,
-        summary: Summary,
         sha256: str | None,
         step: Step | None,
         notices: Sequence[Finding],
     ) -> Status:
         path = str(self._locations.config.absolute())
-        status = build_status(decision, obs, summary, sha256, step, notices, self._conditions, path)
+        status = build_status(decision, obs, sha256, step, notices, self._conditions, path)
         status = _aim_hints(status, self._locations.instance)
         self._conditions = status.conditions
         self._say(status)

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jetspec.core.loop import Decision
 from jetspec.core.run.regression import find_draft_cost
+from jetspec.core.state.decision import Decision, Summary
 from jetspec.core.state.model import Run, State
 from jetspec.core.state.observation import Observation
-from jetspec.core.summary import Summary, find_explanation, find_proof, list_warnings
 from jetspec.core.unit.activity import find_running
-from jetspec.core.unit.condition import find_condition
+from jetspec.core.unit.health import find_condition
 from jetspec.core.unit.metering import add_up_tally
 from jetspec.core.verdict.payoff import estimate_gain
 from jetspec.core.verdict.result import SideSummary
+from jetspec.core.warnings import find_explanation, find_proof, list_warnings
 from jetspec.reasons import Finding, Reason
 from jetspec.report.document import (
     Condition,
@@ -51,14 +51,13 @@ class Step(NamedTuple):
 def build_status(
     decision: Decision,
     obs: Observation,
-    summary: Summary,
     sha256: str | None,
     step: Step | None,
     notices: Sequence[Finding],
     before: Conditions | None,
     path: str | None = None,
 ) -> Status:
-    state, device, error = decision.state, obs.device, obs.config_error
+    state, summary, device, error = decision.state, decision.summary, obs.device, obs.config_error
     verdict = find_explanation(state, obs)
     stale = verdict is not None and verdict.power_mode != device.power_mode
     warnings = [w for w in (*notices, *list_warnings(state, obs)) if w != summary.finding]

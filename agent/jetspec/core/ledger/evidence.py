@@ -126,9 +126,9 @@ class Evidence:
             or (entry.candidate.purpose == "baseline" and (entry.measurement or entry.is_failure))
         ]
         runs = [list(each) for _, each in groupby(entries, lambda entry: entry.run)]
-        return max(reversed(runs), key=self._stands_alone, default=[])
+        return max(reversed(runs), key=self._has_own_baseline, default=[])
 
-    def _stands_alone(self, entries: list[Entry]) -> bool:
+    def _has_own_baseline(self, entries: list[Entry]) -> bool:
         if any(entry.problem or entry.candidate.purpose == "speculate" for entry in entries):
             return True
         last = entries[-1]

@@ -1,18 +1,16 @@
 """Taking a kept command away when live traffic shows that it has stopped paying."""
 
 from jetspec.core.ledger.entries import Candidate
-from jetspec.core.run.runs import may_work
-from jetspec.core.run.window import check_window, estimate_start
 from jetspec.core.state.model import State
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import record_entry
-from jetspec.core.unit.activity import runs_kept
+from jetspec.core.unit.activity import find_kept, runs_kept
 from jetspec.core.verdict import payoff
 from jetspec.reasons import Finding, Reason
 
 
 def find_draft_cost(state: State) -> payoff.DraftCost | None:
-    """Return what a drafted token costs the kept command; None if its trial does not say."""
+    """Of the kept command."""
     proof = state.kept.proof if state.kept else None
     if proof is None or proof.verification is None or proof.candidate.purpose == "apply":
         return None
@@ -37,18 +35,15 @@ def find_regression(state: State, obs: Observation) -> Finding | None:
     )
 
 
-def review_payoff(state: State, obs: Observation) -> tuple[State, Finding | None]:
-    """Enter a regression in the ledger as a failure, or return what that waits for."""
-    kept, run, config = state.kept, state.run, obs.config
-    if not (kept and run and run.outcome and may_work(state, obs)):
-        return state, None
-    # The unit's own speculation is not jetspec's to remove.
+def find_regression_to_remove(state: State, obs: Observation) -> Finding | None:
+    """Return the regression of a command that jetspec chose, unless the file only wants warning."""
+    kept, run = state.kept, state.run
+    if not (kept and run and run.outcome) or obs.config.verify.on_regression == "warn":
+        return None
     is_ours = kept.fallbacks and kept.tuning.speculative != obs.deployment.own.speculative
-    regression = find_regression(state, obs) if is_ours else None
-    if regression is None or config.verify.on_regression == "warn":
-        return state, None
-    seconds = estimate_start(state.start_seconds)
-    if closed := check_window(config.service, obs.minute_of_day, seconds):
-        return state, closed
-    candidate = Candidate(kept.tuning, "speculate")
-    return record_entry(state, obs, candidate, problem=regression, while_kept=True), None
+    return find_regression(state, obs) if is_ours else None
+
+
+def record_regression(state: State, obs: Observation, regression: Finding) -> State:
+    candidate = Candidate(find_kept(state, obs), "speculate")
+    return record_entry(state, obs, candidate, problem=regression, while_kept=True)

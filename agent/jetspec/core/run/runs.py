@@ -5,6 +5,7 @@ from dataclasses import replace
 from jetspec.core.ledger.conditions import RUN, SERVER, SHARE, Change, holds, list_changes, pick
 from jetspec.core.run.outcomes import end_early
 from jetspec.core.run.trial import fail_trial
+from jetspec.core.state.decision import Summary
 from jetspec.core.state.model import Outcome, Run, State, update_live
 from jetspec.core.state.observation import Observation, read_conditions
 from jetspec.core.state.recording import close_run
@@ -21,7 +22,7 @@ BURST_SECONDS = 300.0
 
 
 def may_work(state: State, obs: Observation) -> bool:
-    """Whether jetspec is allowed to do more than go back."""
+    """jetspec is allowed to do more than go back."""
     return (
         obs.has_config
         and not obs.config.paused
@@ -31,6 +32,30 @@ def may_work(state: State, obs: Observation) -> bool:
         and obs.unit.state != "missing"
         and obs.config.service.unit == state.unit
     )
+
+
+def describe_hands_off(state: State, obs: Observation) -> Summary | None:
+    """Summarize a unit that the operator has released, paused or edited."""
+    if obs.release is not None:
+        running = find_running(state, obs.unit)
+        until = "" if running == obs.deployment.own else "; its next restart runs its own command"
+        message = f"jetspec has let go of {state.unit}{until}."
+        finding = Finding(Reason.RELEASED, message, "Run `jetspec retry` to hand it back.")
+        return Summary("settled", 1, finding)
+    if obs.config.paused:
+        paused = Finding(Reason.PAUSED, "jetspec only observes.", "Set paused = false.")
+        return Summary("paused", 1 if obs.config_error else 0, obs.config_error or paused)
+    if not obs.unit.edited:
+        return None
+    if not obs.config.asks_for_change and state.kept is None:
+        observing = Finding(Reason.OBSERVING, "No change is asked for.")
+        return Summary("settled", 1 if obs.config_error else 0, obs.config_error or observing)
+    finding = Finding(
+        Reason.UNIT_EDITED,
+        f"{state.unit} was edited since vLLM started, and jetspec will not deploy that for you.",
+        f"Run `systemctl daemon-reload` and `systemctl restart {state.unit}`.",
+    )
+    return Summary("waiting", 1, finding)
 
 
 def obey_operator(state: State, obs: Observation) -> State:

@@ -56,11 +56,11 @@ def open_option(situation: Situation, option: Option) -> Candidate:
 def continue_option(situation: Situation, option: Option, tried: list[Verdict]) -> Candidate | None:
     measured = [each for each in tried if each.verification]
     if not measured:
-        return _lighten(situation, option, tried, mend_start(situation, tried))
+        return _halve_depth_after_oom(situation, option, tried, mend_start(situation, tried))
     if any(each.finding.reason is Reason.BAD_OUTPUT for each in measured):
         return None
     last = measured[-1]
-    if last.tuning.depth and _deserves_rescue(situation, tried):
+    if last.tuning.depth and _should_limit_batch_size(situation, tried):
         return _build(situation, option, last.tuning.depth, last.tuning.share, limited=True)
     if option.fixed_depth:
         return None
@@ -98,7 +98,7 @@ def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
     return replace(last.candidate, tuning=replace(last.tuning, share=share))
 
 
-def _lighten(
+def _halve_depth_after_oom(
     situation: Situation, option: Option, tried: list[Verdict], mended: Candidate | None
 ) -> Candidate | None:
     """A deep start that lacks memory is tried at half the depth, unless a higher share may do."""
@@ -151,7 +151,7 @@ def _count_trials(evidence: Evidence, tuning: Tuning) -> int:
     return sum(entry.tuning == tuning for entry in evidence.list_this_run())
 
 
-def _deserves_rescue(situation: Situation, tried: list[Verdict]) -> bool:
+def _should_limit_batch_size(situation: Situation, tried: list[Verdict]) -> bool:
     last = tried[-1]
     if last.finding.reason is not Reason.LOAD_REGRESSION:
         return False

@@ -32,8 +32,12 @@ class Shares:
     @property
     def as_unit_has_it(self) -> Tuning:
         """The unit's own speculation, or lack of it, at the share that the file asks for."""
-        own = self.deployment.own
-        return Tuning(own.speculative, self.derive(own.method)) if own.speculative else self.plain
+        return self.apply_to(self.deployment.own)
+
+    def apply_to(self, tuning: Tuning) -> Tuning:
+        """Return the same speculation, or lack of it, at the share that the file asks for."""
+        speculative = tuning.speculative
+        return Tuning(speculative, self.derive(tuning.method)) if speculative else self.plain
 
     def derive(self, method: str | None) -> float | None:
         """Always from the non-speculative share, so that repeated runs never ratchet it down."""

@@ -8,15 +8,23 @@ from dataclasses import replace
 
 from jetspec.core.facts import Failure, ServerFacts
 from jetspec.core.rules.runtimes import describe_runtime
+from jetspec.core.state.decision import Summary, waiting
 from jetspec.core.state.effects import Measure
 from jetspec.core.state.model import State, Trial, update_run
 from jetspec.core.state.observation import Observation, UnitView
 from jetspec.core.state.recording import gather_evidence, record_entry
-from jetspec.core.unit.activity import end_trial, find_kept, find_running, update_trial
+from jetspec.core.unit.activity import (
+    end_trial,
+    find_kept,
+    find_running,
+    find_wanted,
+    is_serving,
+    update_trial,
+)
 from jetspec.core.unit.converger import has_given_up
+from jetspec.core.unit.health import MOST_MISSES, find_probe_timeout
 from jetspec.core.unit.hooks import allows_trial
 from jetspec.core.unit.metering import list_recent
-from jetspec.core.unit.probing import MOST_MISSES, find_probe_timeout
 from jetspec.reasons import RETRY_HINT, Finding, Reason
 from jetspec.tuning import Tuning, count
 
@@ -85,6 +93,17 @@ def request_measurement(state: State, obs: Observation) -> Measure | None:
         stall_seconds=2 * find_probe_timeout(obs.config.verify),
         seen=seen,
     )
+
+
+def describe_trial(state: State, obs: Observation) -> Summary:
+    tuning = find_wanted(state, obs)
+    name = tuning.describe(find_kept(state, obs))
+    if obs.work_is_busy and request_measurement(state, obs):
+        message = f"Measuring {name} is held up by other requests, and waits for gaps."
+        return waiting(Finding(Reason.BUSY, message))
+    if is_serving(state, obs.unit) and find_running(state, obs.unit) == tuning:
+        return Summary("measuring", 0, Finding(Reason.MEASURING, f"Measuring {name}."))
+    return Summary("restarting", 0, Finding(Reason.STARTING, f"Starting vLLM on {name}."))
 
 
 def fail_trial(

@@ -17,14 +17,10 @@ from jetspec.core.state.effects import (
     SetOverride,
 )
 from jetspec.core.state.model import Intent, Kept, State, update_live
-from jetspec.core.state.observation import Observation, Stamp, UnitView
+from jetspec.core.state.observation import Observation, Stamp, UnitState, UnitView
 from jetspec.core.unit import hooks
-from jetspec.core.unit.activity import (
-    find_kept,
-    find_running,
-    transition,
-)
-from jetspec.core.unit.drain import begin_drain, is_drain_over, is_drained
+from jetspec.core.unit.activity import find_kept, find_running, find_wanted, transition
+from jetspec.core.unit.gate import wait_at_gate
 from jetspec.core.unit.tracking import count_restart
 from jetspec.tuning import Tuning
 
@@ -95,7 +91,7 @@ def _converge_override(state: State, obs: Observation) -> Effect | None:
 
 
 def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | None]:
-    wanted = state.trial.candidate.tuning if state.trial else find_kept(state, obs)
+    wanted = find_wanted(state, obs)
     unit, intent = obs.unit, state.activity.intent
     if intent and intent.tuning == wanted and not was_undone(state, unit):
         if intent.issues < MOST_ISSUES and _is_overdue(intent, obs):
@@ -106,13 +102,9 @@ def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | N
         return state, None
     if state.is_resting:
         state = transition(state, "leave")
-    if state.trial is None:
-        state = hooks.begin_delay(state, obs.now)
-        if hooks.delays_going_back(state, obs):
-            return state, hooks.announce_going_back(state, obs)
-        state = begin_drain(state, obs.now)
-        if not (is_drained(state, obs) or is_drain_over(state, obs)):
-            return state, None
+    # A trial has passed the gate before it began.
+    if state.trial is None and (wait := wait_at_gate(state, obs, "return")):
+        return wait.state, wait.effect
     state = count_restart(update_live(hooks.end_delay(state), drain_since=None), obs.now)
     state = transition(state, "restart", intent=Intent(wanted, unit.invocation, obs.now))
     return state, _restart(state, obs, wanted)
@@ -126,3 +118,15 @@ def _is_overdue(intent: Intent, obs: Observation) -> bool:
 def _restart(state: State, obs: Observation, tuning: Tuning) -> Restart:
     share = None if obs.deployment.fixed_kv_cache else tuning.share or state.default_share
     return Restart(share, revive=obs.unit.state == "dead")
+
+
+def needs_restart(
+    state: UnitState, stamp: Stamp | None, kept_token: str | None, had_trial: bool
+) -> bool:
+    """Tell `jetspec recover`, which has no state, if a restart must follow the trial's removal."""
+    if state in ("missing", "stopped", "stopping"):
+        return False
+    if stamp and stamp.kind == "trial":
+        # A process that passed is proven, though the agent died before it could say so.
+        return state == "dead" or stamp.token != kept_token
+    return state == "dead" and had_trial

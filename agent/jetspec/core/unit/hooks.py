@@ -10,7 +10,7 @@ Nothing about them is in the saved state.
 from jetspec.core.state.effects import Announce, Conclude
 from jetspec.core.state.model import NEVER, State, update_live
 from jetspec.core.state.observation import Observation
-from jetspec.core.unit.activity import find_kept, find_running, is_serving
+from jetspec.core.unit.activity import find_kept, find_running, find_wanted, is_serving
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
@@ -100,7 +100,7 @@ def _is_outage_over(state: State, obs: Observation) -> bool:
         unheard = health.probed_at == NEVER or (health.ready_at is None and young)
         starting = unit.state in ("stopping", "launching") or (unit.state == "up" and unheard)
         return answers or not starting
-    wanted = state.trial.candidate.tuning if state.trial else find_kept(state, obs)
+    wanted = find_wanted(state, obs)
     issued = intent is not None and intent.invocation is None
     return answers and not issued and find_running(state, unit) == wanted
 

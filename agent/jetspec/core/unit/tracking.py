@@ -24,10 +24,8 @@ from jetspec.core.unit.activity import (
     update_trial,
 )
 from jetspec.core.unit.blame import note_failure, settle_blame
-from jetspec.core.unit.condition import add_probe
-from jetspec.core.unit.kept import set_kept
+from jetspec.core.unit.health import add_probe, find_probe_timeout
 from jetspec.core.unit.metering import save_tally, track_traffic
-from jetspec.core.unit.probing import find_probe_timeout
 from jetspec.tuning import Tuning, digest
 
 CRASH_MEMORY_SECONDS = 3600.0
@@ -97,7 +95,9 @@ def _track_unit(state: State, obs: Observation) -> State:
     """A unit that is new to us, or a lost state, starts from what the kept drop-in says."""
     if state.unit == obs.unit.name:
         return state
-    state = State(
+    file = obs.unit.kept
+    return State(
+        kept=replace(file.kept, written=True) if file else None,
         unit=obs.unit.name,
         boot=obs.boot,
         generation=state.generation,
@@ -108,8 +108,6 @@ def _track_unit(state: State, obs: Observation) -> State:
         restarts_total=state.restarts_total,
         outage_seconds_total=state.outage_seconds_total,
     )
-    file = obs.unit.kept
-    return set_kept(state, obs, replace(file.kept, written=True), restart=False) if file else state
 
 
 def _track_inputs(state: State, obs: Observation) -> State:

@@ -13,7 +13,7 @@ from jetspec.core.unit.activity import (
     transition,
 )
 from jetspec.core.unit.converger import has_given_up, was_undone
-from jetspec.core.unit.probing import MOST_MISSES
+from jetspec.core.unit.health import MOST_MISSES
 from jetspec.reasons import RETRY_HINT, Finding, Reason
 
 CRASH_LOOP = 3

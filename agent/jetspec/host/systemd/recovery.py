@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from jetspec.core.unit.recovery import needs_restart
+from jetspec.core.unit.converger import needs_restart
 from jetspec.host.locations import Locations
 from jetspec.host.systemd.dropins import (
     TRIAL,
