@@ -1,6 +1,5 @@
 """The real downloader, in a real process, with the hub's own library against a fake hub."""
 
-import subprocess
 import sys
 import threading
 from dataclasses import replace
@@ -11,6 +10,7 @@ from jetspec.command.launch import Launch
 from jetspec.core.facts import Deployment, ModelReport
 from jetspec.host.models.check import check_model
 from jetspec.host.models.fetch import fetch_model
+from jetspec.host.process import start_program, stop_afterwards
 from jetspec.reasons import Reason
 from tests.standins.hub import run_hub
 
@@ -41,9 +41,8 @@ class Fetch:
         self.processes, self.progress, cancelled = [], [], threading.Event()
 
         def spawn(argv, environment):
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            self.processes.append(subprocess.Popen(argv, env=environment, **pipes))
-            return self.processes[-1]
+            self.processes.append(start_program(argv, env=environment))
+            return stop_afterwards(self.processes[-1])
 
         def progress(done, total):
             self.progress.append((done, total))

@@ -83,7 +83,7 @@ def test_a_request_reaches_only_an_instance_that_exists(tmp_path, monkeypatch, c
         monkeypatch.setenv(f"JETSPEC_{name}", str(tmp_path / path))
     assert (main(["retry", "--instance", "vlm"]), list(tmp_path.iterdir())) == (1, [])
     (tmp_path / "vlm.toml").write_text("paused = true\n")
-    assert main(["--instance", "vlm", "retry"]) == 0
+    assert main(["retry", "--instance", "vlm"]) == 0
     assert list(tmp_path.rglob("retry")) == [tmp_path / "state/instances/vlm/retry"]
     assert "`jetspec wait --instance vlm`" in capsys.readouterr().out
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
-from jetspec.host.systemd.logfiles import LogFile, measure_logs, read_logs
+from jetspec.host.systemd.logfiles import LogFile
 from tests.harness.tiers import REPO
 from tests.standins.journal import SilentJournal
 
@@ -20,8 +20,6 @@ OLDER, OURS = read_recording("share-too-high"), read_recording("share-too-low")
 
 
 class Unit:
-    """Runs its own command, so that nothing marks where a run's part of the file begins."""
-
     def __init__(self, path, older=OLDER):
         self._path, self._lifecycle = path, Lifecycle(SilentJournal())
         path.write_text(older)
@@ -31,7 +29,7 @@ class Unit:
         with self._path.open("a") as file:
             file.write(text)
 
-    def look(self, state, invocation):
+    def look(self, state, invocation, uptime=0):
         properties = {
             "Id": "vllm.service",
             "InvocationID": invocation,
@@ -39,23 +37,9 @@ class Unit:
             "ExecMainExitTimestampMonotonic": 0,
             "NRestarts": 1,
         }
-        life, logs = Life(state, invocation, uptime=60), [LogFile(str(self._path), appended=True)]
-        ending = self._lifecycle.read_ending(properties, life, None, logs, ())
+        life, logs = Life(state, invocation, uptime), [LogFile(str(self._path), appended=True)]
+        ending = self._lifecycle.find_ending(properties, life, logs, ())
         return ending and ending.failure
-
-
-def test_only_the_part_between_two_starts_is_read(tmp_path):
-    path = tmp_path / "vllm.log"
-    logs, marks = [LogFile(str(path), appended=True)], []
-    for text in ("before\n", "ours\n", "after\n"):
-        marks.append(measure_logs(logs))
-        with path.open("a") as file:
-            file.write(text)
-    assert read_logs(logs, marks[1], marks[2]) == "ours\n"
-    assert read_logs(logs, marks[1]) == "ours\nafter\n"
-
-    path.write_text("new\n")  # Rotated, so both marks lie past its end.
-    assert read_logs(logs, marks[1], marks[2]) == "new\n"
 
 
 def test_a_unit_that_is_dead_at_first_sight(tmp_path):
@@ -88,9 +72,20 @@ def test_a_run_that_never_logs_its_version_is_not_given_an_older_failure(tmp_pat
     assert unit.look(*then).finding.reason == "ConfigRejected"
 
 
-def test_a_log_with_no_versions_in_it_is_read_from_first_sight(tmp_path):
+def test_with_no_banner_an_earlier_runs_failure_is_not_read_again(tmp_path):
     unit = Unit(tmp_path / "vllm.log", "torch.OutOfMemoryError: CUDA out of memory.\n")
-    unit.log("Starting.\n")
-    unit.look("up", "a")
+    assert unit.look("dead", "a").finding.reason == "OutOfMemory"
+    unit.look("up", "b")
     unit.log("RuntimeError: no kernel image\n")
-    assert unit.look("up", "b").line == "RuntimeError: no kernel image"
+    assert unit.look("dead", "b").line == "RuntimeError: no kernel image"
+
+    (tmp_path / "vllm.log").write_text("RuntimeError: rotated\n")
+    unit.look("up", "c")
+    assert unit.look("dead", "c").line == "RuntimeError: rotated"
+
+
+def test_the_next_runs_banner_does_not_hide_a_failure(tmp_path):
+    unit = Unit(tmp_path / "vllm.log")
+    unit.look("up", "a")
+    unit.log(OURS + OLDER)
+    assert unit.look("up", "b", uptime=60).remedy == "raise"

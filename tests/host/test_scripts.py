@@ -20,13 +20,12 @@ def test_each_is_one_line_with_no_comment(script):
     assert script.isprintable() and " #" not in f" {script}"
 
 
-def test_the_stamp_names_the_latest_start_and_where_its_logs_begin(tmp_path):
-    folder, log = tmp_path / "new folder", tmp_path / "a log"
-    log.write_text("12345")
-    for invocation, logs, sizes in (("one", [], ""), ("two", [log, tmp_path / "absent"], " 5 0")):
-        done = run_script(scripts.STAMP, folder, "s", "trial abc", *logs, INVOCATION_ID=invocation)
+def test_the_stamp_names_the_latest_start(tmp_path):
+    folder = tmp_path / "new folder"
+    for invocation in ("one", "two"):
+        done = run_script(scripts.STAMP, folder, "s", "trial abc", INVOCATION_ID=invocation)
         assert (done.returncode, done.stderr) == (0, "")
-        assert str((folder / "s").readlink()) == f"{invocation} trial abc{sizes}"
+        assert str((folder / "s").readlink()) == f"{invocation} trial abc"
     assert folder.stat().st_mode & 0o777 == 0o755
 
 

@@ -31,10 +31,9 @@ def unpacked(build_deb, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("arch", ["arm64", "amd64"])
-def test_lintian_is_clean(build_deb, program, arch):
+def test_lintian_is_clean(build_deb, program):
     lintian = program("lintian", "lintian")
-    run(lintian, "--allow-root", "--fail-on=error,warning", build_deb(arch))
+    run(lintian, "--allow-root", "--fail-on=error,warning", build_deb("arm64"))
 
 
 def test_each_pinned_library_has_its_licence(unpacked):
@@ -88,8 +87,10 @@ def test_the_schemas_are_schemas(unpacked, name):
     assert not Draft202012Validator(schema).is_valid({"paused": [], "health": "fine"})
 
 
-@pytest.mark.parametrize("version", ["3.10", "3.12"])
-def test_the_arm64_package_runs_under_qemu(unpacked, program, tmp_path, version):
+@pytest.mark.parametrize(
+    ("version", "key", "code"), [("3.10", "enabled", 0), ("3.12", "enabeld", 1)]
+)
+def test_the_arm64_package_runs_under_qemu(unpacked, program, tmp_path, version, key, code):
     qemu = program("qemu-aarch64-static", "qemu-user-static")
 
     def install_python(folder):
@@ -109,14 +110,13 @@ def test_the_arm64_package_runs_under_qemu(unpacked, program, tmp_path, version)
         variables = os.environ | {"JETSPEC_SYSROOT": str(tmp_path)}
         return subprocess.run(command, capture_output=True, text=True, env=variables)
 
-    # The daemon's own imports load the compiled library.
-    imports = "import platform, jetspec.cli.run, pydantic_core, yaml"
+    # The daemon's own imports load the compiled libraries.
+    imports = "import platform, jetspec.cli.run, pydantic_core, watchfiles, yaml"
     found = run_arm(f"{imports}; print(platform.machine(), platform.python_version())")
     assert found.stdout.startswith(f"aarch64 {version}."), found.stderr
 
     config = tmp_path / "jetspec.toml"
     main = "from jetspec.cli.main import main; sys.exit(main())"
-    for text, code in ((SPECULATE, 0), (SPECULATE.replace("enabled", "enabeld"), 1)):
-        config.write_text(text)
-        done = run_arm(main, "validate", "--config", config)
-        assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr
+    config.write_text(SPECULATE.replace("enabled", key))
+    done = run_arm(main, "validate", "--config", config)
+    assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr

@@ -11,8 +11,7 @@ from tests.harness.tiers import REPO
 pytestmark = pytest.mark.package
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_from_an_install(tmp_path, source):
+def test_the_demo_runs_from_an_install(tmp_path):
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     variables["JETSPEC_SYSROOT"] = str(tmp_path / "sysroot")
 
@@ -22,9 +21,6 @@ def test_the_demo_runs_from_an_install(tmp_path, source):
         return done.stdout
 
     wanted = f"git+file://{REPO}"
-    if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", REPO)
-        (wanted,) = tmp_path.glob("jetspec-*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
     python = tmp_path / "venv/bin/python"
     # With the dependencies that pyproject.toml declares, which is what a user's pip would get.

@@ -10,10 +10,10 @@ CHECK = (
 )
 
 
-@pytest.mark.parametrize(("private", "state"), [("no", "local"), ("yes", "unknown")])
-def test_a_private_tmp_does_not_make_a_draft_look_missing(box, private, state):
+def test_a_private_tmp_does_not_make_a_draft_look_missing(box):
     for folder in ("/tmp/head", "/srv/head"):
         box.sh(f"mkdir {folder}; cd {folder}; echo '{{}}' >config.json; echo >model.safetensors")
-    sandbox = ("-p", f"PrivateTmp={private}", "-E", "PYTHONPATH=/usr/lib/jetspec")
-    done = box.run("systemd-run", "-qP", "--wait", *sandbox, "python3", "-c", CHECK)
-    assert done.stdout.split() == [state, "local", "absent"]
+    for private, state in (("no", "local"), ("yes", "unknown")):
+        sandbox = ("-p", f"PrivateTmp={private}", "-E", "PYTHONPATH=/usr/lib/jetspec")
+        done = box.run("systemd-run", "-qP", "--wait", *sandbox, "python3", "-c", CHECK)
+        assert done.stdout.split() == [state, "local", "absent"]

@@ -13,7 +13,7 @@ _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "exception": 3, 
 
 
 def configure_logs(level: str, journal_stream: str = "", with_status: bool = True) -> None:
-    """`with_status=False` is for a caller that shows each status in its own way."""
+    """Set up logging. `with_status=False` is for a caller that shows each status itself."""
     processors: list[Processor]
     if _is_journal(journal_stream):
         processors = [structlog.processors.format_exc_info, _render_for_journal]
@@ -39,7 +39,7 @@ def _drop_status(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
 
 
 def _is_journal(stream: str) -> bool:
-    """The variable is inherited by programs whose output goes elsewhere, so compare."""
+    """Return whether stderr is the journal. Programs that write elsewhere inherit its variable."""
     status = os.fstat(sys.stderr.fileno())
     return stream == f"{status.st_dev}:{status.st_ino}"
 

@@ -16,7 +16,7 @@ class Neighbours:
         self._unit: Lease | None = None
 
     def keep_leases(self, decision: Decision, obs: Observation) -> Observation | None:
-        """If another instance has got in since the observation, returns one that says so."""
+        """Take and drop leases. If another instance got there first, return `obs` saying so."""
         unit = Lease(self._locations, obs.unit.name)
         if self._unit and self._unit.path != unit.path:
             self._unit.drop()
@@ -29,7 +29,7 @@ class Neighbours:
         return replace(obs, other_trial=other) if other else None
 
     def drop_leases(self, disturbed: bool) -> None:
-        """`disturbed`: vLLM is restarting, so the turn is left to lapse."""
+        """Drop the leases. If vLLM is restarting (`disturbed`), the turn is left to lapse."""
         if self._unit:
             self._unit.drop()
         if not disturbed:

@@ -1,4 +1,4 @@
-"""Gathering one observation. `jetspec plan` looks through the same eyes."""
+"""Gather one observation, for the daemon and for `jetspec plan`."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""Telling the world: status.json, the Prometheus file, and one log line for each change."""
+"""Write status.json, the Prometheus file, and one log line for each change."""
 
 from collections.abc import Sequence
 from contextlib import suppress

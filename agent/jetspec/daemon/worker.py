@@ -26,7 +26,7 @@ from jetspec.daemon.logs import log
 from jetspec.host.jobs import Job, follow_program
 from jetspec.host.models.check import check_models
 from jetspec.host.models.fetch import Spawn, fetch_model
-from jetspec.host.process import start_program
+from jetspec.host.process import Running, start_program, stop_afterwards
 from jetspec.reasons import Finding, Reason
 from jetspec.report.status import Step
 from jetspec.server.client import Endpoint
@@ -179,7 +179,7 @@ def _adapt(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def _start_benchmark(job: MeasureJob) -> subprocess.Popen[bytes]:
+def _start_benchmark(job: MeasureJob) -> Running:
     """Start the benchmark as a process, so that it can be killed and its memory goes with it."""
     data = _adapt(MeasureJob).dump_json(job)
     process = start_program(
@@ -193,7 +193,7 @@ def _start_benchmark(job: MeasureJob) -> subprocess.Popen[bytes]:
     assert process.stdin is not None
     with suppress(BrokenPipeError), process.stdin:
         process.stdin.write(data)
-    return process
+    return stop_afterwards(process)
 
 
 def _fail(work: Work) -> Done:

@@ -21,10 +21,12 @@ from jetspec.core.state.effects import Effect, Restamp, Restart, SetKept, SetOve
 from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import Ending, HookView, KeptFile, Stamp, UnitView
 from jetspec.host.files import read_text
+from jetspec.host.process import Running, start_program, stop_afterwards
 from jetspec.host.service import HookSettings, UnitReading, study_command
 from jetspec.host.systemd.journal import Exit
 from jetspec.host.systemd.lifecycle import explain_exit
-from jetspec.host.systemd.logfiles import LogFile, read_logs
+from jetspec.host.systemd.logfiles import read_from
+from jetspec.host.tail import keep_tail
 from jetspec.reasons import Reason, Refusal
 from jetspec.tuning import Tuning
 
@@ -56,7 +58,7 @@ class ChildService:
         return self._logs / f"vllm-{self._starts}.log"
 
     def start_first(self, config: Config) -> None:
-        """Refuses a command that could never be followed, so that nobody waits for it."""
+        """Start the server, or refuse a command that the agent could never follow."""
         self._study(config.service.inject)
         if problem := self._unmanageable:
             raise Refusal(problem.reason, problem.message, problem.hint)
@@ -66,7 +68,7 @@ class ChildService:
         self._start()
 
     def read_log(self) -> str:
-        """The latest process's, without its key."""
+        """Return the latest process's log, with secrets masked."""
         return redact(self._read_raw_log(), self._launch.secrets)
 
     def observe(self, unit: str, inject: Inject, frequent: bool = False) -> UnitReading:
@@ -99,27 +101,25 @@ class ChildService:
                 self._start()
 
     def observe_hooks(self) -> HookView:
-        """The hooks are about the device's real server, so the demo runs none."""
+        """Report no hooks: they are about the device's real server."""
         return HookView()
 
     def save_notes(self, hooks: HookSettings) -> None:
-        """No later agent finds this server."""
+        """Save nothing: no later agent finds this server."""
 
     def check_room(self) -> None:
-        """Memory does not fill as a disk does."""
+        """Never fail: the drop-ins are in memory."""
 
     def recover(self) -> None:
-        """The server is the demo's own, so it ends with it."""
+        """Stop the server, which is the demo's own."""
         if process := self._process:
             for number in (signal.SIGTERM, signal.SIGKILL):
                 with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                     os.killpg(process.pid, number)
                     process.wait(STOP_SECONDS)
 
-    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            argv, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
+    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> Running:
+        return stop_afterwards(start_program(argv, env=environment))
 
     def list_paths(self) -> list[Path]:
         return []
@@ -137,13 +137,11 @@ class ChildService:
             command = retune_command(command, self._inject, read_text, dropin[1])
         self._starts, self._started_at = self._starts + 1, time.monotonic()
         with self.log.open("wb") as log:
-            self._process = subprocess.Popen(
+            self._process = start_program(
                 expand_line(command.lines[0], command.environment),
                 env=command.environment,
                 cwd=command.working_directory,
-                stdin=subprocess.DEVNULL,
                 stdout=log,
-                stderr=log,
                 start_new_session=True,
             )
 
@@ -155,7 +153,7 @@ class ChildService:
         return explain_exit(str(self._starts), exit, self._read_raw_log(), self._launch.secrets)
 
     def _read_raw_log(self) -> str:
-        return read_logs([LogFile(str(self.log), appended=False)], ())
+        return keep_tail([read_from(str(self.log))])
 
 
 def _is_listening(url: str) -> bool:

@@ -37,7 +37,7 @@ class Edit:
 
 
 def set_stage(folder: Path) -> tuple[list[str], dict[str, str]]:
-    """Returns the server's command and its environment. Paths in them are relative to `folder`."""
+    """Write the device's files, and return the command and environment to run in `folder`."""
     for name, text in _BOARD.items():
         write_file(folder / "board" / name, text.encode(), durable=False)
     for name, config in _MODELS.items():

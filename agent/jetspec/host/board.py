@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from jetspec.core.facts import Board, Device
+from jetspec.host.files import read_text
 
 # The small modules come first: an AGX Orin that emulates one names both.
 _BY_COMPATIBLE: tuple[tuple[str, Board], ...] = (
@@ -78,8 +79,4 @@ def _find_gib(meminfo: str, name: str) -> float | None:
 
 def _read(path: Path) -> str:
     """Return a file's text, or nothing: sensors fail with EAGAIN or ENODATA while powered down."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            return (file.read(1 << 17) or b"").decode(errors="replace")
-    except OSError:
-        return ""
+    return read_text(path) or ""

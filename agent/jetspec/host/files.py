@@ -1,19 +1,24 @@
-"""Files that are whole after a power cut, and readers that never see half of one."""
+"""Read small files, lock them, and write them so that a reader or a power cut never sees half."""
 
+import fcntl
 import os
 import stat
 import tempfile
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-MOST_TEXT_BYTES = 1 << 20
+from jetspec.config.opening import SMALL_BYTES, read_small
+from jetspec.reasons import Refusal
+
 _ROOM_BYTES = 512 << 10
 
 
 def write_file(
     path: Path, data: bytes, mode: int = 0o600, durable: bool = True, shared: bool = False
 ) -> None:
-    """`shared`: several processes may write it at once."""
+    """Replace a file in one step. `shared`: several processes may write it at once."""
     make_folder(path.parent, durable)
     # systemd reads *.conf only, so it never loads the unfinished file.
     unfinished = path.with_name(f"{path.name}.{os.getpid()}.tmp" if shared else f"{path.name}.tmp")
@@ -37,7 +42,7 @@ def write_file(
 
 
 def remove_file(path: Path) -> bool:
-    """Whether there was one to remove."""
+    """Remove a file durably, and return whether there was one."""
     if not os.path.lexists(path):
         return False
     path.unlink(missing_ok=True)
@@ -56,7 +61,7 @@ def make_folder(folder: Path, durable: bool = False) -> None:
 
 
 def check_room(folder: Path) -> None:
-    """Raises OSError unless a state file's worth of bytes could be written there now."""
+    """Raise OSError unless a state file's worth of bytes could be written there now."""
     make_folder(folder)
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -67,21 +72,33 @@ def check_room(folder: Path) -> None:
         raise
 
 
-def read_text(path: str | Path) -> str | None:
-    """A small regular file's text; None for anything else, a pipe that would block included."""
+def read_text(path: str | Path, limit: int = SMALL_BYTES) -> str | None:
+    """Return a small regular file's text, or None for anything else. It never blocks."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except (OSError, ValueError):
+        return read_small(path, limit).decode(errors="surrogateescape")
+    except (Refusal, ValueError):  # ValueError: a path with a NUL in it.
         return None
+
+
+@contextmanager
+def lock_file(path: Path, patience: float = 0.0) -> Iterator[bool]:
+    """Try for `patience` seconds to lock a file, and give whether the lock is held."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode) or status.st_size > MOST_TEXT_BYTES:
-            return None
-        return os.read(descriptor, status.st_size or 4096).decode(errors="surrogateescape")
-    except OSError:
-        return None
+        deadline = time.monotonic() + patience
+        while not (held := _try_lock(descriptor)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        yield held
     finally:
         os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def describe_error(error: OSError) -> str:
@@ -92,7 +109,7 @@ def describe_error(error: OSError) -> str:
 
 
 def is_public(path: Path) -> bool:
-    """Whether every user can read it, through its folders too."""
+    """Return whether every user can read a file, through its folders too."""
     real = path.resolve()
     try:
         reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in real.parents)

@@ -17,7 +17,7 @@ def save_record(folder: Path, run: int, record: bytes) -> None:
 
 
 def read_records(folder: Path) -> list[dict[str, Any]]:
-    """Oldest first. A damaged record is passed over, since the others still tell their story."""
+    """Return the records, oldest first, without any that is damaged."""
     records = []
     for path in _list_files(folder):
         try:

@@ -3,15 +3,14 @@
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
-from jetspec.host.process import read_output
+from jetspec.host.process import Running, read_output
 
 T = TypeVar("T")
 
 _LONGEST_LINE = 16 << 20
-_STOP_SECONDS = 2.0
 # Downloads share one unit's name, and a benchmark must not overlap a cancelled one.
 _ONE_PROGRAM = threading.Lock()
 
@@ -45,7 +44,7 @@ class Job(Generic[T]):
 
 @contextmanager
 def follow_program(
-    start: Callable[[], subprocess.Popen[bytes]], cancelled: threading.Event
+    start: Callable[[], Running], cancelled: threading.Event
 ) -> Iterator[Iterator[str]]:
     """Start a job's program, give the lines that it prints, and stop it afterwards.
 
@@ -56,11 +55,8 @@ def follow_program(
         if cancelled.is_set():
             yield iter(())
             return
-        process = start()
-        try:
+        with start() as process:
             yield _read_lines(process, cancelled)
-        finally:
-            _stop(process)
 
 
 def _read_lines(process: subprocess.Popen[bytes], cancelled: threading.Event) -> Iterator[str]:
@@ -70,13 +66,3 @@ def _read_lines(process: subprocess.Popen[bytes], cancelled: threading.Event) ->
             return
         *lines, rest = (rest[-_LONGEST_LINE:] + block).split(b"\n")
         yield from (line.decode(errors="replace").strip() for line in lines or [b""])
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    assert process.stdout is not None
-    process.stdout.close()
-    for stop in (process.terminate, process.kill):
-        with suppress(subprocess.TimeoutExpired, OSError):
-            stop()
-            process.wait(_STOP_SECONDS)
-            return

@@ -4,12 +4,11 @@ A lease is a file under /run that names its holder. Unlike a lock it outlasts a 
 whose unit is then still being put right. It lapses when it is no longer renewed.
 """
 
-import fcntl
-import os
+import math
 import time
 from contextlib import suppress
 
-from jetspec.host.files import make_folder, read_text, write_file
+from jetspec.host.files import lock_file, make_folder, read_text, write_file
 from jetspec.host.locations import Locations
 
 TURN = "turn"
@@ -26,26 +25,22 @@ class Lease:
         self.path, self._me = locations.lease_dir / name, locations.agent
 
     def find_other(self) -> str | None:
-        """The unit of the other agent that holds it, if one does."""
+        """Return the unit of the other agent that holds it, if one does."""
         holder, _ = self._read()
         return holder if holder != self._me else None
 
     def take(self) -> str | None:
-        """Or renew. Returns the other holder, if there is one. A full /run stops trials anyway."""
+        """Take or renew the lease. If another agent holds it, return that agent's unit."""
         holder, age = self._read()
         if holder and (holder != self._me or age < RENEW_SECONDS):
             return None if holder == self._me else holder
-        with suppress(OSError):
+        with suppress(OSError):  # A full /run stops trials anyway.
             make_folder(self.path.parent)
-            descriptor = os.open(self.path.with_name("lock"), os.O_RDWR | os.O_CREAT, 0o600)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with lock_file(self.path.with_name("lock"), math.inf):
                 if other := self.find_other():
                     return other
                 text = f"{self._me} {time.monotonic()}\n"
                 write_file(self.path, text.encode(), 0o644, durable=False)
-            finally:
-                os.close(descriptor)
         return None
 
     def drop(self) -> None:

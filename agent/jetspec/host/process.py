@@ -4,9 +4,14 @@ import os
 import select
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
+Running = AbstractContextManager[subprocess.Popen[bytes]]
+"""A program that runs until the `with` block is left."""
+
 _POLL_SECONDS = 0.1
+_STOP_SECONDS = 2.0
 
 
 def start_program(
@@ -40,6 +45,20 @@ def run_program(
         finally:
             process.kill()
     return subprocess.CompletedProcess(argv, process.returncode, out, err)
+
+
+@contextmanager
+def stop_afterwards(process: subprocess.Popen[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    """End a program when the block is left: with SIGTERM, and then with SIGKILL."""
+    assert process.stdout is not None
+    try:
+        yield process
+    finally:
+        process.stdout.close()
+        for stop in (process.terminate, process.kill):
+            with suppress(subprocess.TimeoutExpired):
+                stop()
+                process.wait(_STOP_SECONDS)
 
 
 def read_output(process: subprocess.Popen[bytes]) -> Iterator[bytes]:

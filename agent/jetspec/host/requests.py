@@ -3,14 +3,11 @@
 They are levels, not events, so a request made while the daemon is down is not lost.
 """
 
-import fcntl
 import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from jetspec.host.files import make_folder, read_text, remove_file, write_file
+from jetspec.host.files import lock_file, make_folder, read_text, remove_file, write_file
 from jetspec.host.locations import Locations
 
 
@@ -39,7 +36,7 @@ class Requests:
         return self._reinstalled.exists()
 
     def mark_reinstalled(self, pending: bool) -> None:
-        """The package's preinst makes the same file."""
+        """Make or remove the file that the package's preinst makes at a reinstall."""
         with suppress(OSError):
             self._reinstalled.touch() if pending else remove_file(self._reinstalled)
 
@@ -52,7 +49,7 @@ class Requests:
         write_file(self._abort, _make_nonce(), durable=False, shared=True)
 
     def ask_release(self, restart: bool) -> OSError | None:
-        """Returns why the release holds only until the next boot, if it does."""
+        """Ask for a release. If it can hold only until the next boot, return why."""
         content, trouble = _make_nonce() if restart else b"", None
         try:
             write_file(self._released, content, shared=True)
@@ -68,33 +65,17 @@ class Requests:
         remove_file(self._released_for_now)
 
     def wake_daemon(self) -> None:
-        """Only a shortcut: without the right to do it, the next cycle comes anyway."""
+        """Hasten the next cycle, which comes anyway if this user has no right to."""
         with suppress(OSError):
             (self.folder / "wake").write_bytes(_make_nonce())
 
     def list_paths(self) -> list[Path]:
         return [self._abort, self.folder / "wake"]
 
-    @contextmanager
-    def take_lock(self, patience: float = 0.0) -> Iterator[bool]:
-        """Whether this process is now the only one that may change the unit."""
+    def take_lock(self, patience: float = 0.0) -> AbstractContextManager[bool]:
+        """Try to become the only process that may change the unit."""
         make_folder(self.folder)
-        descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            deadline = time.monotonic() + patience
-            while not (held := _try_lock(descriptor)) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            yield held
-        finally:
-            os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        return lock_file(self._lock, patience)
 
 
 def _make_nonce() -> bytes:

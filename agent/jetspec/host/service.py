@@ -1,6 +1,5 @@
 """What the daemon needs of a service manager. systemd is one; the demo has another."""
 
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device
 from jetspec.core.state.effects import Effect
 from jetspec.core.state.observation import HookView, UnitView
+from jetspec.host.process import Running
 from jetspec.reasons import Finding, Refusal
 from jetspec.tuning import digest
 
@@ -50,10 +50,10 @@ class HookSettings:
 
 class Service(Protocol):
     def observe(self, unit: str, inject: Inject, frequent: bool = False) -> UnitReading:
-        """It changes nothing. `frequent`: what is costly to ask may be a second old."""
+        """Read the unit. With `frequent`, what is costly to ask may be a second old."""
 
     def observe_hooks(self) -> HookView:
-        """It changes nothing either, and is cheap while no hook runs."""
+        """Read how far the hooks have come. It is cheap while none runs."""
 
     def save_notes(self, hooks: HookSettings) -> None:
         """Store what the last observation learnt, and a later agent could not."""
@@ -67,17 +67,17 @@ class Service(Protocol):
     def recover(self) -> None:
         """Leave no unproven command in force."""
 
-    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> Running:
         """Run a program as the service's user, with its output on a pipe."""
 
     def list_paths(self) -> list[Path]:
-        """Files whose change is worth a look at the unit."""
+        """List the files whose change is worth a look at the unit."""
 
 
 def study_command(
     command: UnitCommand, inject: Inject, read: ReadFile
 ) -> tuple[Launch, Finding | None]:
-    """A command that cannot be managed can still be watched."""
+    """Read a command. For one that cannot be managed, return why, and enough to watch it."""
     try:
         return inspect_command(command, inject, read), None
     except Refusal as refusal:

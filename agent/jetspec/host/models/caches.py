@@ -1,16 +1,17 @@
 """Where a service keeps its models and its hub settings, and what is there."""
 
+import errno
 import json
 import os
 import re
-import stat
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jetspec.command.launch import Launch
+from jetspec.command.launch import Launch, find_hub_home, read_path_variable
 from jetspec.core.drafts.checkpoints import INDEX, choose_weights
+from jetspec.host.files import read_text
 from jetspec.host.models.hub import DEFAULT_ENDPOINT, Hub
 
 _MAX_FILE = 8 << 20
@@ -24,17 +25,11 @@ class Contents:
 
 
 def find_visible(launch: Launch, path: str) -> Path | None:
-    """A path of the service's as this process can see it; None if it cannot."""
+    """Return where this process sees a path of the service's, or None if it cannot."""
     found = launch.host_path(path)
     if found is None or (found.startswith(("/tmp/", "/var/tmp/")) and _has_private_tmp()):
         return None
     return Path(found)
-
-
-def find_hub_cache(launch: Launch) -> str:
-    """As the service sees it. With --download-dir, only configs are kept here."""
-    named = _get_path(launch, "HF_HUB_CACHE") or _get_path(launch, "HUGGINGFACE_HUB_CACHE")
-    return named or f"{_find_hub_home(launch)}/hub"
 
 
 def find_repo_folder(launch: Launch, cache: str, repo: str) -> Path | None:
@@ -66,7 +61,7 @@ def is_set(launch: Launch, *names: str) -> bool:
 
 
 def find_hub(launch: Launch, seconds: float) -> Hub:
-    """The hub as the service's own settings reach it. The agent's token is never used."""
+    """Return the hub as the service's own settings reach it. The agent's token is never used."""
     variables = launch.environment
     # Sorted so that the lower-case spelling wins, as it does in other clients.
     proxies = {
@@ -86,15 +81,9 @@ def find_hub(launch: Launch, seconds: float) -> Hub:
 
 
 def may_hide_token(launch: Launch) -> bool:
-    """The token file lies in a volume, where it may exist unseen."""
+    """Return whether the token file could lie in a volume that this process cannot see."""
     path = _find_token_file(launch)
-    return find_visible(launch, path) is None and (
-        launch.engine is None or is_mounted(launch, path)
-    )
-
-
-def is_mounted(launch: Launch, path: str) -> bool:
-    return any(Path(path).is_relative_to(target) for _, target in launch.mounts)
+    return find_visible(launch, path) is None and (launch.engine is None or launch.is_mounted(path))
 
 
 def _find_token(launch: Launch) -> str | None:
@@ -107,23 +96,11 @@ def _find_token(launch: Launch) -> str | None:
 
 
 def _find_token_file(launch: Launch) -> str:
-    return _get_path(launch, "HF_TOKEN_PATH") or f"{_find_hub_home(launch)}/token"
-
-
-def _find_hub_home(launch: Launch) -> str:
-    cache = _get_path(launch, "XDG_CACHE_HOME") or f"{launch.home}/.cache"
-    return _get_path(launch, "HF_HOME") or f"{cache}/huggingface"
-
-
-def _get_path(launch: Launch, name: str) -> str:
-    """The hub's library expands ~ and $NAME itself, which systemd leaves alone."""
-    variables = {"HOME": launch.home, **launch.environment}
-    value = re.sub(r"^~(?=/|$)", "$HOME", variables.get(name, ""))
-    return re.sub(r"\$\{(\w+)\}|\$(\w+)", lambda m: variables.get(m[1] or m[2], m[0]), value)
+    return read_path_variable(launch, "HF_TOKEN_PATH") or f"{find_hub_home(launch)}/token"
 
 
 def _has_private_tmp() -> bool:
-    return bool(re.search(r"/systemd-private-\S+ /tmp ", _read_text(Path("/proc/self/mountinfo"))))
+    return bool(re.search(r"/systemd-private-\S+ /tmp ", read_text("/proc/self/mountinfo") or ""))
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:
@@ -135,11 +112,8 @@ def _read_json(path: Path) -> dict[str, Any] | None:
 
 
 def _read_text(path: Path) -> str:
-    """Empty if there is no such file. Other errors are raised: they do not show absence."""
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            return ""
-        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return (file.read(_MAX_FILE) or b"").decode(errors="replace")
-    except (FileNotFoundError, NotADirectoryError):
-        return ""
+    """Return a file's text, or "" if there is none. One that may not be read raises OSError."""
+    text = read_text(path, _MAX_FILE)
+    if text is None and path.is_file() and not os.access(path, os.R_OK):
+        raise PermissionError(errno.EACCES, "Permission denied", str(path))
+    return text or ""

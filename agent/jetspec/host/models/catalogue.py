@@ -18,7 +18,7 @@ _Marks = tuple[tuple[Path, tuple[int, ...] | None], ...]
 
 
 def read_catalogue(folder: Path | None = None) -> Catalogue:
-    """It never raises, and reads a file again only when that has changed."""
+    """Return the catalogue. It never raises, and reads a file again only after a change."""
     try:
         paths = sorted(folder.iterdir()) if folder else []
     except FileNotFoundError:

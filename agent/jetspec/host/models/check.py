@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from jetspec.command.launch import Launch
+from jetspec.command.launch import Launch, find_hub_cache
 from jetspec.core.drafts.checkpoints import CARD, parse_card, parse_model_config
 from jetspec.core.facts import ModelCard, ModelReport
+from jetspec.host.files import read_text
 from jetspec.host.jobs import Job
 from jetspec.host.models import caches
 from jetspec.host.models.hub import HubError
@@ -46,12 +47,12 @@ def check_model(model: str, launch: Launch, seconds: float = 10.0) -> ModelRepor
 
 
 def _find_card(model: str, launch: Launch, seconds: float) -> ModelCard | None:
-    """vLLM does not download a card, so one that is served from the cache usually has none."""
+    """Look for a model's card. vLLM downloads none, so it is seldom in the cache."""
     with suppress(OSError, HubError):
         folder = caches.find_visible(launch, model)
         if folder and folder.is_dir():
             return _read_card(folder)
-        cached = caches.find_repo_folder(launch, caches.find_hub_cache(launch), model)
+        cached = caches.find_repo_folder(launch, find_hub_cache(launch), model)
         for snapshot in cached.glob("snapshots/*") if cached else ():
             if card := _read_card(snapshot):
                 return card
@@ -61,10 +62,8 @@ def _find_card(model: str, launch: Launch, seconds: float) -> ModelCard | None:
 
 
 def _read_card(folder: Path) -> ModelCard | None:
-    if not (folder / CARD).is_file():
-        return None
-    with (folder / CARD).open(encoding="utf-8", errors="replace") as file:
-        return parse_card(file.read(1 << 16))
+    text = read_text(folder / CARD)
+    return parse_card(text[: 1 << 16].encode(errors="replace").decode()) if text else None
 
 
 def _check_safely(model: str, launch: Launch, seconds: float) -> ModelReport:
@@ -81,7 +80,7 @@ def _check_safely(model: str, launch: Launch, seconds: float) -> ModelReport:
 
 
 def _check_path(model: str, launch: Launch) -> ModelReport | None:
-    """None: it is no path, so it may be a repository."""
+    """Report on a model that is a path. Return None if it may be a repository."""
     path = caches.find_visible(launch, model)
     if path is not None and path.is_file():
         return ModelReport(model, "local", size_bytes=path.stat().st_size)
@@ -94,7 +93,7 @@ def _check_path(model: str, launch: Launch) -> ModelReport | None:
     if path is not None and not (launch.engine and path.is_symlink()):
         what = "does not exist" if model[0] in "/." else "is neither a folder nor a repository id"
         return ModelReport(model, "absent", detail=f"{path if model[0] in '/.' else 'it'} {what}")
-    unmounted = launch.engine and model[0] == "/" and not caches.is_mounted(launch, model)
+    unmounted = launch.engine and model[0] == "/" and not launch.is_mounted(model)
     if unmounted and (Path(model) / "config.json").exists():
         return ModelReport(model, "absent", detail="it is on the host, but not in the container")
     return ModelReport(model, "unknown", detail="its path cannot be seen from outside the service")
@@ -114,7 +113,7 @@ def _check_folder(model: str, folder: Path, launch: Launch) -> ModelReport:
 def _check_repo(repo: str, launch: Launch, seconds: float) -> ModelReport:
     if caches.is_set(launch, "VLLM_USE_MODELSCOPE"):
         return ModelReport(repo, "unknown", detail="the service downloads from ModelScope")
-    configs = caches.find_repo_folder(launch, caches.find_hub_cache(launch), repo)
+    configs = caches.find_repo_folder(launch, find_hub_cache(launch), repo)
     weights = configs
     if launch.download_dir:
         weights = caches.find_repo_folder(launch, launch.download_dir, repo)

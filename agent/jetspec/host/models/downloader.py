@@ -19,7 +19,7 @@ _folders: "list[Path]" = []
 
 
 def remove_partial_files() -> None:
-    """The hub's library names each anew, so it would never finish those of an earlier try."""
+    """Delete unfinished files. The hub's library never resumes those of an earlier try."""
     for path in (path for folder in _folders for path in folder.glob("blobs/*.incomplete")):
         with contextlib.suppress(OSError):
             path.unlink()

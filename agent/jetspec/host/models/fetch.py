@@ -3,21 +3,21 @@
 import json
 import re
 import shutil
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from jetspec.command.launch import Launch
+from jetspec.command.launch import Launch, find_model_cache
 from jetspec.command.redact import redact
 from jetspec.core.facts import ModelReport
 from jetspec.host.jobs import follow_program
 from jetspec.host.models import caches, downloader
 from jetspec.host.models.hub import HubError
+from jetspec.host.process import Running
 from jetspec.reasons import Finding, Reason
 
-Spawn = Callable[[Sequence[str], Mapping[str, str]], subprocess.Popen[bytes]]
+Spawn = Callable[[Sequence[str], Mapping[str, str]], Running]
 Progress = Callable[[int, int | None], None]
 
 _SPARE_BYTES = 512 << 20
@@ -67,8 +67,7 @@ def fetch_model(
 
 
 def _check_disk(report: ModelReport, launch: Launch) -> Finding | None:
-    cache = launch.download_dir or caches.find_hub_cache(launch)
-    folder = caches.find_repo_folder(launch, cache, report.model)
+    folder = caches.find_repo_folder(launch, find_model_cache(launch), report.model)
     if folder is None:
         return None
     try:

@@ -5,7 +5,7 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -15,13 +15,12 @@ from jetspec.core.drafts.checkpoints import CARD, INDEX, choose_weights
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
 _MAX_ANSWER = 8 << 20
-_MAX_REDIRECTS = 5
 _Shape = TypeVar("_Shape")
 _NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class HubError(Exception):
-    """Its text is safe to show: it holds no token and no proxy's address."""
+    """The hub gave no usable answer. The text is safe to show: it holds no token or proxy."""
 
     def __init__(self, state: Literal["absent", "gated", "unknown"], detail: str) -> None:
         super().__init__(detail)
@@ -52,7 +51,7 @@ class Hub:
         return self._fetch(f"{repo}/resolve/main/{CARD}").decode(errors="replace")
 
     def list_files(self, repo: str) -> tuple[list[str], int | None]:
-        """The weights that vLLM would load, with their index, and their size if the hub says."""
+        """List the weights that vLLM would load with their index, and their size if known."""
         rows = self._get(f"api/models/{repo}/tree/main", list)
         sizes = {str(row.get("path")): row.get("size") for row in rows if isinstance(row, dict)}
         if not sizes:
@@ -74,7 +73,7 @@ class Hub:
 
     def _fetch(self, path: str) -> bytes:
         try:
-            return self._follow(httpx.URL(f"{self.endpoint.rstrip('/')}/{path}"))
+            return self._download(f"{self.endpoint.rstrip('/')}/{path}")
         except httpx.TimeoutException:
             raise HubError("unknown", "the hub did not answer in time") from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError) as error:
@@ -82,42 +81,21 @@ class Hub:
             detail = f"the hub could not be reached ({cause or type(error).__name__})"
             raise HubError("unknown", detail) from None
 
-    def _follow(self, first: httpx.URL) -> bytes:
-        url = first
-        for _ in range(_MAX_REDIRECTS + 1):
-            if time.monotonic() > self.deadline:
-                raise HubError("unknown", "the hub did not answer in time")
-            same_origin = (url.scheme, url.host, url.port) == (first.scheme, first.host, first.port)
-            headers = (
-                {"Authorization": f"Bearer {self.token}"} if self.token and same_origin else {}
-            )
-            with self._connect(url) as client, client.stream("GET", url, headers=headers) as reply:
-                if reply.has_redirect_location:
-                    url = url.join(reply.headers["location"])
-                    continue
-                if reply.status_code != httpx.codes.OK:
-                    raise self._explain(reply)
-                body = bytearray()
-                for chunk in reply.iter_bytes():
-                    body += chunk
-                    if len(body) > _MAX_ANSWER or time.monotonic() > self.deadline:
-                        raise HubError("unknown", "the hub's answer was too long or too slow")
-                return bytes(body)
-        raise HubError("unknown", "the hub redirected too often")
-
-    def _connect(self, url: httpx.URL) -> httpx.Client:
-        proxy = self.proxies.get(url.scheme) or self.proxies.get("all")
-        bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-        if proxy and bypass(url.netloc.decode(), self.proxies):
-            proxy = None
-        # Loading the trusted certificates is slow and takes memory; plain HTTP needs none.
-        secure = url.scheme == "https"
-        return httpx.Client(
-            proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}",
-            verify=ssl.create_default_context(cafile=self.authorities) if secure else _NO_TRUST,
-            timeout=max(0.1, self.deadline - time.monotonic()),
-            trust_env=False,
-        )
+    def _download(self, url: str) -> bytes:
+        # httpx drops this header when a redirect leads to another origin.
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        with (
+            httpx.Client(transport=_ServiceTransport(self), trust_env=False) as client,
+            client.stream("GET", url, headers=headers, follow_redirects=True) as reply,
+        ):
+            if reply.status_code != httpx.codes.OK:
+                raise self._explain(reply)
+            body = bytearray()
+            for chunk in reply.iter_bytes():
+                body += chunk
+                if len(body) > _MAX_ANSWER or time.monotonic() > self.deadline:
+                    raise HubError("unknown", "the hub's answer was too long or too slow")
+            return bytes(body)
 
     def _explain(self, reply: httpx.Response) -> HubError:
         status, code = reply.status_code, reply.headers.get("x-error-code")
@@ -132,3 +110,36 @@ class Hub:
         if code in ("RepoNotFound", "RevisionNotFound") or status in (401, 404):
             return HubError("absent", "the hub has no such repository, or it is private")
         return HubError("unknown", f"the hub answered HTTP {status}")
+
+
+class _ServiceTransport(httpx.BaseTransport):
+    """Connects with the service's proxies and certificates. httpx reads only this process's."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._connections = hub, ExitStack()
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        hub, url = self._hub, request.url
+        if (left := hub.deadline - time.monotonic()) <= 0:
+            raise httpx.ConnectTimeout("The time is up.")
+        request.extensions["timeout"] = httpx.Timeout(left).as_dict()
+        proxy = hub.proxies.get(url.scheme) or hub.proxies.get("all")
+        bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+        if proxy and bypass(url.netloc.decode(), hub.proxies):
+            proxy = None
+        # Loading the trusted certificates is slow and takes memory; plain HTTP needs none.
+        secure = url.scheme == "https"
+        transport = httpx.HTTPTransport(
+            proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}",
+            verify=ssl.create_default_context(cafile=hub.authorities) if secure else _NO_TRUST,
+        )
+        reply = self._connections.enter_context(transport).handle_request(request)
+        if reply.has_redirect_location:
+            # httpx would read a redirect's body, however long.
+            return httpx.Response(
+                reply.status_code, headers={"location": reply.headers["location"]}
+            )
+        return reply
+
+    def close(self) -> None:
+        self._connections.close()

@@ -74,7 +74,7 @@ class Containers:
         launch: Launch,
         frequent: bool,
     ) -> tuple[Life, Ending | None]:
-        """systemd's `life` and latest `ending`, corrected by what the engine knows."""
+        """Return systemd's `life` and latest `ending`, corrected by what the engine knows."""
         spec, began = launch.container, properties["InactiveExitTimestamp"] / 1e6
         followed = self._followed
         if followed is None or followed.unit != life.invocation:
@@ -100,7 +100,7 @@ class Containers:
         return _combine(life, followed, properties) if by_engine and seen else life, self._ending
 
     def complete(self, launch: Launch, life: Life) -> tuple[Launch, list[Finding]]:
-        """The launch with what only the engine knows of it, and the warnings that follow."""
+        """Add what only the engine knows to a launch, and return the warnings that follow."""
         spec = launch.container
         if spec is None:
             return launch, []
@@ -115,7 +115,7 @@ class Containers:
         return launch, check_caches(launch)
 
     def _read_image(self, launch: Launch, image: str, life: Life) -> Mapping[str, str] | None:
-        """Again at each start, since a pull can change it; until then the last answer stands."""
+        """Return the image's variables. They are read at each start, as a pull can change them."""
         asked, now = (image, life.invocation), time.monotonic()
         due = self._image[0] != asked and now - self._image_asked_at >= _RETRY_SECONDS
         if due and (life.state == "up" or self._image[0] is None):
@@ -217,7 +217,7 @@ def _find_container(engine: Engine, launch: Launch, began: float) -> Inspected |
 
 
 def _infer_end(container: Inspected | None) -> End:
-    """For an end that the engine's events no longer hold."""
+    """Work out an end that the engine's events no longer hold."""
     if container is None:
         return End(False, None, 0.0, time.time())
     # These policies would have started it again after any end that nobody asked for.

@@ -44,7 +44,7 @@ _WITH_LINK_TARGET = 'target=$(readlink "$0") && exec "$@" "$target"'
 
 
 @dataclass(frozen=True)
-class Record:
+class DropinRecord:
     """What a drop-in says of itself: enough to rebuild a lost state, and to undo the drop-in."""
 
     kind: Literal["trial", "kept"]
@@ -71,7 +71,6 @@ class Record:
 class Started:
     invocation: str
     stamp: Stamp
-    log_sizes: tuple[int, ...] = ()
 
 
 class Dropins:
@@ -85,7 +84,7 @@ class Dropins:
         self.stamp = locations.runtime_dir / f"{_STAMP_PREFIX}{unit}"
 
     def find_other_owner(self) -> str | None:
-        """The other agent that has this unit: by its drop-ins, which last, or else by its lease."""
+        """Return the other agent that has this unit, going by its drop-ins or else its lease."""
         texts = (read_text(path) or "" for path in (self.kept, self.trial, self.prepare, self.boot))
         writer = next(filter(None, map(_WRITER.match, texts)), None)
         if writer is None:
@@ -95,9 +94,8 @@ class Dropins:
 
     def read_started(self) -> Started | None:
         try:
-            invocation, kind, token, *sizes = str(self.stamp.readlink()).split()
-            stamp = Stamp("kept" if kind == "kept" else "trial", token)
-            return Started(invocation, stamp, tuple(map(int, sizes)))
+            invocation, kind, token = str(self.stamp.readlink()).split()[:3]
+            return Started(invocation, Stamp("kept" if kind == "kept" else "trial", token))
         except (OSError, ValueError):
             return None
 
@@ -111,18 +109,16 @@ class Dropins:
         _point(self.stamp, str(self.stamp.readlink()).replace(old, new))
 
     def note_container(self, container_id: str) -> None:
-        """For a container with no name, this is how the preparation knows which to remove."""
+        """Save the container's id, by which the next start removes one that has no name."""
         link = self.container_id
         if not link.is_symlink() or str(link.readlink()) != container_id:
             _point(link, container_id)
 
-    def render(
-        self, record: Record, watched: list[str], directives: list[str], logs: list[str]
-    ) -> str:
+    def render(self, record: DropinRecord, watched: list[str], directives: list[str]) -> str:
         where = (str(self.stamp.parent), self.stamp.name)
-        words = (*where, f"{record.kind} {record.stamp.token}", *logs)
-        # A trial that cannot be told from the kept command must not start.
+        words = (*where, f"{record.kind} {record.stamp.token}")
         body = asdict(record) | {"kept": _dump_kept(record.kept), "version": FORMAT_VERSION}
+        # A trial that cannot be told from the kept command must not start.
         stamping = _format_script(scripts.STAMP, words, optional=record.kind == "kept")
         lines = [
             _write_notice(self._locations),
@@ -148,7 +144,7 @@ def render_prepare(
 
 
 def list_container_directives(container: Container, id_file: Path, lasts: bool) -> list[str]:
-    """For the preparation. `lasts`: the unit stays active for as long as its container runs."""
+    """List the lines that remove the old container. `lasts`: the unit is active while it runs."""
     removal = _format_removal(container, id_file)
     # A container outlives its client, and keeps its name, port and memory.
     lines = [f"ExecStartPre={removal}", *([f"ExecStopPost={removal}"] if lasts else [])]
@@ -160,19 +156,21 @@ def list_container_directives(container: Container, id_file: Path, lasts: bool) 
 
 
 def render_boot(locations: Locations, container: Container, id_file: Path) -> str:
-    """The engine would start a trial's container again after a power cut. While this drop-in is
-    there, the generator has the boot start the unit, which replaces that container."""
+    """Render the drop-in that has the next boot start the unit, which replaces its container.
+
+    The engine would otherwise start a trial's container again after a power cut.
+    """
     removal = _format_removal(container, id_file)
     return f"{_write_notice(locations)}\n[Service]\nExecStartPre={removal}\n"
 
 
-def parse_record(text: str) -> Record | None:
+def parse_record(text: str) -> DropinRecord | None:
     try:
         body = _read_body(text)
         body = migrate_record(body, body["version"])
         kept = body["kept"]
         fallbacks = tuple(Tuning(**each) for each in kept["fallbacks"])
-        return Record(
+        return DropinRecord(
             body["kind"],
             Kept(Tuning(**kept["tuning"]), fallbacks, dict(kept["conditions"])),
             body["files"],
@@ -186,13 +184,13 @@ def parse_record(text: str) -> Record | None:
 
 
 def is_newer(text: str) -> bool:
-    """A later release wrote it, and writing over it would lose what this one cannot read."""
+    """Return whether a later release wrote a drop-in, which must then not be overwritten."""
     with suppress(ValueError, KeyError, TypeError):
         return bool(_read_body(text)["version"] > FORMAT_VERSION)
     return False
 
 
-def read_record(path: Path) -> Record | None:
+def read_record(path: Path) -> DropinRecord | None:
     return parse_record(read_text(path) or "")
 
 
@@ -205,7 +203,7 @@ def remove_dropin(path: Path) -> bool:
 
 
 def list_touched_units(locations: Locations) -> list[str]:
-    """Every unit with a trace of this instance, found without the state or the TOML file."""
+    """List every unit with a trace of this instance, without the state or the TOML file."""
     units = {
         path.parent.name.removesuffix(".d")
         for folder in (locations.unit_dir, locations.runtime_unit_dir)
@@ -218,7 +216,7 @@ def list_touched_units(locations: Locations) -> list[str]:
 
 
 def _write_notice(locations: Locations) -> str:
-    """It also tells the instances whose drop-in this is."""
+    """Return a drop-in's first line, which also tells the instances whose it is."""
     writer, name = locations.agent.removesuffix(".service"), locations.instance or "jetspec"
     notice = f"# Written by {writer}. Change {name}.toml instead, or run `jetspec release`."
     return aim_commands(notice, locations.instance)

@@ -23,8 +23,9 @@ class Edits:
     def is_pending(
         self, life: Life, hashes: dict[str, str], paths: dict[str, list[str]], unloaded: bool
     ) -> bool:
-        """`hashes` and `paths` have an entry for the unit's files, and one for each that it reads.
+        """Return whether a file differs from what the running process was started from.
 
+        `hashes` and `paths` have an entry for the unit's files, and one for each that it reads.
         `unloaded`: systemd has not read the unit's files as they are now.
         """
         if life.state not in ("up", "stopping"):
@@ -50,7 +51,7 @@ class Edits:
 
 
 def changed_within(paths: list[str], seconds: float) -> bool:
-    """A time in the future says only that the clock is not set yet."""
+    """Return whether a file was modified that recently. A future time means an unset clock."""
     now = time.time()
     for path in paths:
         with suppress(OSError):

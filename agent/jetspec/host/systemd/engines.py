@@ -1,4 +1,4 @@
-"""Reaching a container engine from inside the agent's sandbox."""
+"""Reach a container engine from inside the agent's sandbox."""
 
 import os
 import posixpath
@@ -23,7 +23,7 @@ def open_engine(launch: Launch, user: bool) -> Engine:
     }
     is_docker = posixpath.basename(spec.client[0]) != "podman"
     if is_docker:
-        _check_awake()
+        _check_docker_runs()
     if (is_docker and launch.user in ("", "root", "0")) or not (user or os.geteuid() == 0):
         return Engine(spec.client, variables)
     # Podman has no daemon to do its work outside the agent's sandbox, and another user's
@@ -37,9 +37,9 @@ def open_engine(launch: Launch, user: bool) -> Engine:
 
 
 def suggest_adoption(user: bool) -> str | None:
-    """For a device with no unit: the command that makes one from a running container."""
+    """Return a hint on making a unit from a container that already runs vLLM, if one does."""
     with suppress(EngineError):
-        _check_awake()
+        _check_docker_runs()
         for container, _ in Engine().list_servers():
             init = "jetspec init --user" if user else "sudo jetspec init"
             return (
@@ -49,8 +49,8 @@ def suggest_adoption(user: bool) -> str | None:
     return None
 
 
-def _check_awake() -> None:
-    """A question on its socket would start a Docker that someone has stopped."""
+def _check_docker_runs() -> None:
+    """Raise EngineError if Docker is stopped: a request on its socket would start it."""
     if os.path.lexists(_DOCKER_RUNS) or not os.path.lexists(_DOCKER_SOCKET):
         return
     with suppress(SystemdError):

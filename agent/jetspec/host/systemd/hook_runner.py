@@ -1,26 +1,31 @@
-"""Runs the hooks of one outage, as a unit of its own: outside the sandbox, and whatever becomes
-of the agent. Its one argument is the folder through which the two talk:
+"""Run the hooks of one outage, in a unit of their own that outlives the agent and has no sandbox.
+
+The agent and this process talk through a folder:
 
     job.json    what to run; the agent writes it
     stage.json  how far this has come
-    result      how the outage ended; the agent writes it, or this does while there is no agent
+    result      how the outage ended; the agent writes it
 
-It imports nothing of jetspec's, since the package may be upgraded or removed while it waits.
+Everything is imported at the start, since the package may be upgraded or removed while it waits.
 """
 
-import fcntl
 import json
 import os
 import signal
 import subprocess
-import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+
+from jetspec.command.redact import find_secrets, redact
+from jetspec.host.files import lock_file, write_file
+from jetspec.host.process import read_output, run_program, start_program
+from jetspec.host.tail import keep_tail
 
 POLL_SECONDS = 0.25
 GRACE_SECONDS = 2.0
@@ -31,47 +36,46 @@ _MOST_QUOTED = 200
 
 
 class Outage:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._job: dict[str, Any] = json.loads((folder / "job.json").read_text())
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._job: dict[str, Any] = json.loads((self._folder / "job.json").read_text())
         self._stopped = False
 
     def run(self) -> None:
         job = self._job
         signal.signal(signal.SIGTERM, self._stop)
-        refusal = self._run_hook("before_restart", job["patience"], {})
-        if refusal and job["variables"]["JETSPEC_WHY"] == "trial":
-            self._report("idle", refusal)
-            return
-        self._report("open")
-        self._run_hook("after_restart", job["timeout"], {"JETSPEC_RESULT": self._await_result()})
-        self._report("idle")
+        problem, timed_out = self._run_hook("before_restart", job["patience"], {})
+        refusal = problem if job["variables"]["JETSPEC_WHY"] == "trial" else None
+        # A hook that was cut off may have done half of its work, which after_restart undoes.
+        if timed_out or not refusal:
+            self._report("closing" if refusal else "open", refusal)
+            result = "cancelled" if refusal else self._await_result()
+            self._run_hook("after_restart", job["timeout"], {"JETSPEC_RESULT": result})
+        self._report("idle", refusal)
 
     def _stop(self, *_: object) -> None:
         self._stopped = True
 
-    def _run_hook(self, name: str, seconds: float, more: dict[str, str]) -> str | None:
-        """How it failed, if it did."""
-        if not self._job[name]:
-            return None
-        # A file, since a child that it leaves behind would keep a pipe open.
-        with os.fdopen(os.memfd_create(name), "w+b") as output:
-            problem = _call(
-                self._job[name], seconds, self._job["variables"] | more, output.fileno()
-            )
-            output.seek(max(0, os.fstat(output.fileno()).st_size - _MOST_OUTPUT))
-            lines = [*filter(None, output.read().decode(errors="replace").strip().splitlines())]
+    def _run_hook(self, name: str, seconds: float, more: dict[str, str]) -> tuple[str | None, bool]:
+        """Run a hook and log its output. Return how it failed, and whether by running too long."""
+        if not (argv := self._job[name]):
+            return None, False
+        problem, timed_out, output = _call(argv, seconds, self._job["variables"] | more)
+        secrets = [*self._job["secrets"], *find_secrets(os.environ, [" ".join(argv)])]
+        lines = [*filter(None, redact(output, secrets).strip().splitlines())]
         print(*lines, f"{name} {problem or 'succeeded'}.", sep="\n", flush=True)
-        return f"{problem}: {lines[-1].strip()[:_MOST_QUOTED]}" if problem and lines else problem
+        quoted = f": {lines[-1].strip()[:_MOST_QUOTED]}" if lines else ""
+        return problem and problem + quoted, timed_out
 
     def _await_result(self) -> str:
+        """Wait for the agent to say how the outage ended, or find out while there is no agent."""
         late = time.monotonic() + self._job["start_timeout"]
         while not self._stopped:
             with suppress(OSError):
                 return (self._folder / "result").read_text()
             with self._try_lock() as unattended:
                 pass
-            if unattended and (result := self._look(time.monotonic() > late)):
+            if unattended and (result := self._observe_result(time.monotonic() > late)):
                 # Under the lock, so that nobody restarts vLLM in the belief that this still waits.
                 with self._try_lock() as unattended:
                     if unattended:
@@ -82,27 +86,19 @@ class Outage:
 
     @contextmanager
     def _try_lock(self) -> Iterator[bool]:
-        """The lock that the agent, `recover` and `release` hold while they run."""
-        try:
-            descriptor = os.open(self._job["lock"], os.O_RDWR)
-        except FileNotFoundError:
-            yield True
-            return
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            free = True
-        except BlockingIOError:
-            free = False
-        try:
+        """Try the lock that the agent, `recover` and `release` hold while they run."""
+        with ExitStack() as stack:
+            try:
+                free = stack.enter_context(lock_file(Path(self._job["lock"])))
+            except FileNotFoundError:  # The package was removed, with its folder.
+                free = True
             yield free
-        finally:
-            os.close(descriptor)
 
-    def _look(self, is_late: bool) -> str | None:
-        """The result, as far as it can be told with no agent; None while vLLM is starting."""
+    def _observe_result(self, is_late: bool) -> str | None:
+        """Return the result as systemd and vLLM tell it, or None while vLLM is starting."""
         job = self._job
         argv = ["systemctl", job["scope"], "show", "--property=ActiveState,Job,InvocationID"]
-        shown = subprocess.run([*argv, "--", job["unit"]], capture_output=True, text=True).stdout
+        shown = run_program([*argv, "--", job["unit"]], timeout=None).stdout
         unit = dict(line.partition("=")[::2] for line in shown.splitlines())
         if not unit.get("Job"):
             if _is_healthy(job["url"]):
@@ -114,35 +110,44 @@ class Outage:
     def _report(self, stage: str, refusal: str | None = None) -> None:
         # With /run full or gone, the hooks must run all the same.
         with suppress(OSError):
-            unfinished = self._folder / "stage.tmp"
-            stage_now = {"stage": stage, "since": time.monotonic(), "refusal": refusal}
-            unfinished.write_text(json.dumps(stage_now))
-            unfinished.replace(self._folder / "stage.json")
+            now = {"stage": stage, "since": time.monotonic(), "refusal": refusal}
+            if self._folder.is_dir():
+                write_file(self._folder / "stage.json", json.dumps(now).encode(), durable=False)
 
 
-def _call(argv: list[str], seconds: float, variables: dict[str, str], output: int) -> str | None:
+def _call(
+    argv: list[str], seconds: float, variables: dict[str, str]
+) -> tuple[str | None, bool, str]:
+    """Run a program. Return how it failed, whether it timed out, and the end of its output."""
     try:
-        process = subprocess.Popen(
-            argv,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=os.environ | variables,
-            start_new_session=True,
-        )
+        process = start_program(argv, variables, start_new_session=True)
     except OSError as error:
-        return f"could not be run: {argv[0]}: {error.strerror}"
+        return f"could not be run: {argv[0]}: {error.strerror}", False, ""
+    tail = bytearray()
+    # A thread, since a child that the hook leaves behind keeps the pipe open and may write to it.
+    reader = threading.Thread(target=_keep_end, args=(process, tail), daemon=True)
+    reader.start()
     try:
-        code = process.wait(seconds)
+        code, timed_out = process.wait(seconds), False
+        problem = (
+            f"was killed by signal {-code}" if code < 0 else f"exited {code}" if code else None
+        )
     except subprocess.TimeoutExpired:
         for number in (signal.SIGTERM, signal.SIGKILL):
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, number)
                 process.wait(GRACE_SECONDS)
-        return f"did not end within {seconds:.0f} s"
-    if code < 0:
-        return f"was killed by signal {-code}"
-    return f"exited {code}" if code else None
+        problem, timed_out = f"did not end within {seconds:.0f} s", True
+    reader.join(POLL_SECONDS)
+    output = bytes(tail)
+    # The first line may have been cut within a secret, which could then not be masked.
+    whole = output if len(output) < _MOST_OUTPUT else output.partition(b"\n")[2]
+    return problem, timed_out, keep_tail([whole])
+
+
+def _keep_end(process: subprocess.Popen[bytes], tail: bytearray) -> None:
+    for block in read_output(process):
+        tail[:] = (tail + block)[-_MOST_OUTPUT:]
 
 
 def _is_healthy(url: str) -> bool:
@@ -152,7 +157,3 @@ def _is_healthy(url: str) -> bool:
     except (OSError, ValueError, HTTPException):
         return False
     return True
-
-
-if __name__ == "__main__":
-    Outage(Path(sys.argv[1])).run()

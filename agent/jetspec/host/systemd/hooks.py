@@ -14,13 +14,15 @@ from jetspec.core.state.observation import HookView
 from jetspec.host.files import describe_error, read_text, write_file
 from jetspec.host.locations import Locations
 from jetspec.host.service import HookSettings
-from jetspec.host.systemd.manager import Systemd, SystemdError, run_program
+from jetspec.host.systemd.manager import Systemd, SystemdError, run_tool
 from jetspec.host.systemd.transient import name_transient, stop_transient
 
 RECOVERY_SECONDS = 60.0
 """The longest that `recover` waits for a hook: the agent's unit has two minutes to stop."""
 
-_RUNNER = Path(__file__).with_name("hook_runner.py")
+_RUNNER = """\
+import sys; sys.path[:0] = sys.argv[2:]; \
+from jetspec.host.systemd.hook_runner import Outage; Outage(sys.argv[1]).run()"""
 
 
 class Hooks:
@@ -32,11 +34,11 @@ class Hooks:
         self._stage = folder / "stage.json"
         self._note = folder / "settings.json"
         self._settings: HookSettings | None = None
-        self._over: HookView | None = None
+        self._ended_view: HookView | None = None
         """How the last outage ended, where its runner could not say."""
 
     def note_settings(self, settings: HookSettings) -> None:
-        """On disk too, for `recover`, which reads neither the TOML file nor the state."""
+        """Save the settings for `recover`, which reads neither the TOML file nor the state."""
         if settings == self._settings:
             return
         self._settings = settings
@@ -47,29 +49,34 @@ class Hooks:
                 self._note.unlink()
 
     def observe(self) -> HookView:
-        view = self._over or self._read_view()
+        view = self._ended_view or self._read_view()
         if view.stage == "idle" or self._is_running():
             return view
         view = self._read_view()  # It may have ended since.
         if view.stage != "idle":
             refusal = "was cut short" if view.stage == "asking" else None
-            view = self._over = replace(view, stage="idle", since=time.monotonic(), refusal=refusal)
+            view = self._ended_view = replace(
+                view, stage="idle", since=time.monotonic(), refusal=refusal
+            )
         return view
 
     def list_paths(self) -> list[Path]:
         return [self._stage] if self._folder.is_dir() else []
 
     def announce(self, effect: Announce, invocation: str) -> None:
-        """A hook that cannot be started has failed like any other."""
+        """Start the runner. If that fails, it counts as a refusal by before_restart."""
         try:
             self._start_runner(effect, invocation)
-            self._over = None
+            self._ended_view = None
         except (OSError, SystemdError) as error:
             cause = describe_error(error) if isinstance(error, OSError) else error
             refusal = f"could not be run: {cause}"
-            self._over = HookView(True, "idle", effect.why, invocation, time.monotonic(), refusal)
+            self._ended_view = HookView(
+                True, "idle", effect.why, invocation, time.monotonic(), refusal
+            )
 
     def conclude(self, effect: Conclude) -> None:
+        """Tell the runner how the outage ended, so that it runs after_restart."""
         try:
             write_file(self._result, effect.result.encode(), durable=False)
         except OSError:
@@ -141,8 +148,13 @@ class Hooks:
         # At a shutdown only the runner is signalled, and has the time to run after_restart.
         properties = ["KillMode=mixed", f"TimeoutStopSec={settings.timeout + 5:.0f}"]
         command += [f"--property={each}" for each in (*properties, "SyslogIdentifier=jetspec-hook")]
-        argv = (sys.executable, "-I", "-S", "-X", "utf8", str(_RUNNER), str(self._folder))
-        run_program([*command, "--", *map(escape_literal, argv)])
+        argv = build_runner_command(self._folder)
+        run_tool([*command, "--", *map(escape_literal, argv)])
+
+
+def build_runner_command(folder: Path) -> list[str]:
+    # Not PYTHONPATH, which the hooks would inherit.
+    return [sys.executable, "-IS", "-Xutf8", "-c", _RUNNER, str(folder), *filter(None, sys.path)]
 
 
 def _read_json(path: Path) -> dict[str, Any]:

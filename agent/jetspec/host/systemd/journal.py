@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from signal import Signals
 from typing import Any
 
-from jetspec.host.systemd.manager import run_program
+from jetspec.host.systemd.manager import run_tool
 from jetspec.host.tail import MOST_LINES, read_tail
 
 _PROCESS_EXITED = "98e322203f7a4ed290d09fe03c09fe15"
@@ -36,11 +36,11 @@ class Journal:
         self._command = ["journalctl", "--quiet", "--no-pager"]
 
     def read_events(self, unit: str) -> list[Event]:
-        """The manager's latest messages about the unit, oldest first."""
+        """Return the manager's latest messages about the unit, oldest first."""
         # Without this, the last lines of a process that has just died may not be there yet.
-        run_program(["journalctl", "--sync"], check=False)
+        run_tool(["journalctl", "--sync"], check=False)
         arguments = ["--boot", "--output=json", "--lines=60", f"{self._prefix}UNIT={unit}"]
-        text = run_program([*self._command, *arguments], check=False)
+        text = run_tool([*self._command, *arguments], check=False)
         events = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
         return [{**e, "invocation": e.get(f"{self._prefix}INVOCATION_ID")} for e in events]
 
@@ -53,7 +53,7 @@ class Journal:
 
 
 def was_stopped(events: list[Event]) -> bool | None:
-    """Whether a unit that is down was last told to stop; None if the journal does not say.
+    """Return whether a unit that is down was last told to stop, or None if that is not logged.
 
     Its state cannot tell: a vLLM whose engine dies may exit 0, and one that is stopped may not.
     """
@@ -62,7 +62,7 @@ def was_stopped(events: list[Event]) -> bool | None:
 
 
 def has_jobs(events: list[Event], invocation: str) -> bool:
-    """Starts and stops are logged at level info, which a unit's LogLevelMax= can leave out."""
+    """Return whether a run's start or stop was logged. A unit's LogLevelMax= can hide them."""
     return any("JOB_TYPE" in event and event["invocation"] == invocation for event in events)
 
 
@@ -92,7 +92,7 @@ def find_exit(events: list[Event], invocation: str) -> Exit | None:
 
 
 def _was_stopped_while_starting(own: list[Event]) -> bool:
-    """systemd does not announce such a stop, so the end comes first and reads like a death."""
+    """Detect a stop during the start. systemd logs the end first, so it reads like a death."""
     starting = False
     for event in own:
         if event.get("JOB_TYPE") in ("stop", "restart"):

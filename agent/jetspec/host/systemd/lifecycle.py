@@ -1,5 +1,6 @@
 """A unit's life, from its properties and its journal: is it up, and why did it end?"""
 
+import math
 import os
 import signal
 import time
@@ -9,7 +10,6 @@ from dataclasses import dataclass, replace
 from jetspec.command.redact import redact
 from jetspec.core.facts import Failure
 from jetspec.core.state.observation import Ending, UnitState
-from jetspec.host.systemd.dropins import Started
 from jetspec.host.systemd.journal import (
     Event,
     Exit,
@@ -19,13 +19,7 @@ from jetspec.host.systemd.journal import (
     has_jobs,
     was_stopped,
 )
-from jetspec.host.systemd.logfiles import (
-    LogFile,
-    find_last_start,
-    measure_logs,
-    read_logs,
-    skip_unchanged,
-)
+from jetspec.host.systemd.logfiles import LogFile, LogReader
 from jetspec.host.systemd.manager import Properties
 from jetspec.reasons import Finding, Reason
 from jetspec.server.failures import read_failure
@@ -60,10 +54,7 @@ class Lifecycle:
         self._events: tuple[object, list[Event]] = (None, [])
         self._alive = ""
         self._ending: Ending | None = None
-        self._log_starts: tuple[int, ...] = ()
-        self._log_earliest: tuple[int, ...] = ()
-        self._log_sizes: tuple[int, ...] | None = None
-        self._stamped = ""
+        self._log_reader = LogReader()
 
     def read_life(self, properties: Properties) -> Life:
         if properties["LoadState"] != "loaded":
@@ -85,49 +76,27 @@ class Lifecycle:
         state: UnitState = "stopping" if queued and active == "active" else "up"
         return Life(state, invocation, _since(properties["ExecMainStartTimestampMonotonic"]))
 
-    def read_ending(
-        self,
-        properties: Properties,
-        life: Life,
-        started: Started | None,
-        logs: Sequence[LogFile],
-        secrets: Sequence[str],
+    def find_ending(
+        self, properties: Properties, life: Life, logs: Sequence[LogFile], secrets: Sequence[str]
     ) -> Ending | None:
-        """The latest end of a process: the one seen last time if it is gone, else a dead one."""
+        """Return the latest end: of the process last seen if it is gone, else of a dead one."""
         replaced = self._alive not in ("", life.invocation)
         ended = self._alive if replaced else life.invocation if life.state == "dead" else ""
-        sizes, last_sizes = measure_logs(logs), self._log_sizes or ()
-        self._note_stamp(started, ended or life.invocation)
-        news = bool(ended) and not (self._ending and self._ending.invocation == ended)
-        if news:
-            following = replaced and started and started.invocation == life.invocation
-            ends = started.log_sizes if started and following else ()
-            starts = self._log_starts
-            if self._stamped != ended:
-                # What came after our last look at it may be the next run's.
-                own = last_sizes if replaced else sizes
-                starts = find_last_start(logs, self._log_earliest, own, otherwise=starts)
-            text = read_logs(logs, starts, ends)
+        self._alive, self._log_reader.logs = life.invocation, logs
+        if ended and not (self._ending and self._ending.invocation == ended):
+            text = self._log_reader.read_last_run(
+                time.time() - life.uptime if replaced else math.inf
+            )
             self._ending = self._explain(properties, life, ended, text, secrets)
-        if life.invocation != self._alive:
-            # With no stamp, its part of a log file begins after our last look, and after the
-            # end that we have just read. Seen late, it may have logged its failure already.
-            late = life.state != "dead" and (news or self._log_sizes is None)
-            began = time.time() - life.uptime
-            self._log_starts = sizes if late else last_sizes
-            self._log_earliest = skip_unchanged(logs, last_sizes, began) if late else last_sizes
-            self._note_stamp(started, life.invocation)
-        self._alive, self._log_sizes = life.invocation, sizes
+            if not replaced:
+                self._log_reader.skip_written()
         return self._ending
 
     def expect_end(self, invocation: str) -> None:
-        """We have asked for this one to end, so its log need not be read."""
+        """Note that we have asked this process to end, so that its log is not read."""
+        self._log_reader.skip_written()
         if not (self._ending and self._ending.invocation == invocation):
             self._ending = explain_stop(invocation)
-
-    def _note_stamp(self, started: Started | None, invocation: str) -> None:
-        if started and started.invocation == invocation:
-            self._log_starts, self._stamped = started.log_sizes, invocation
 
     def _read_down(self, properties: Properties) -> Life:
         events = self._read_events(properties)
@@ -174,7 +143,7 @@ class Lifecycle:
 
 
 def _died_first(properties: Properties) -> bool:
-    """A unit that is told to stop is no longer active by the time that its process ends."""
+    """Return whether the process ended while the unit was active, as it does not in a stop."""
     began, ended, left = (
         properties[f"{moment}TimestampMonotonic"]
         for moment in ("ExecMainStart", "ExecMainExit", "ActiveExit")

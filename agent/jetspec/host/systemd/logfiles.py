@@ -1,4 +1,4 @@
-"""The files that a unit logs to instead of the journal."""
+"""Find and read the files that a unit logs to instead of the journal."""
 
 import os
 import re
@@ -15,7 +15,9 @@ from jetspec.host.tail import keep_tail
 
 _MOST_BYTES = 1 << 20
 _DIRECTIVE = re.compile(r"^\s*Standard(?:Output|Error)\s*=\s*(append|file|truncate):(.+)$", re.M)
-_BANNER = re.compile(rb" INFO .{0,300}\bversion:? \d+\.\d+\.\d+")
+_BANNER = re.compile(rb" INFO .{0,300}\bversion:? \d+\.\d+\.\d+|vllm[ \w]*: error: ")
+"""What each run logs early: its version, or else that its command line is refused."""
+
 _REDIRECTION = re.compile(r"""(>>|>|\btee +(?:-a|--append)|\btee) *("[^"]+"|'[^']+'|[^\s;|&]+)""")
 
 
@@ -28,7 +30,7 @@ class LogFile:
 def find_logs(
     unit: str, texts: Iterable[str], command: UnitCommand, launch: Launch
 ) -> list[LogFile]:
-    """systemd does not tell the path of `StandardOutput=append:`, so the files' text is read."""
+    """Find the log files in the unit's text and command: systemd does not tell their paths."""
     stem = unit.removesuffix(".service")
     prefix, _, instance = stem.partition("@")
     specifiers = {"n": unit, "N": stem, "p": prefix, "i": instance, "h": command.home}
@@ -47,56 +49,44 @@ def find_logs(
     return list(dict.fromkeys(log for log in logs if not log.path.startswith("/dev/")))
 
 
-def measure_logs(logs: Sequence[LogFile]) -> tuple[int, ...]:
-    return tuple(stat.st_size if (stat := _stat(log)) else 0 for log in logs)
+class LogReader:
+    """Reads what the run that has just ended wrote to a unit's log files."""
+
+    def __init__(self) -> None:
+        self.logs: Sequence[LogFile] = ()
+        self._skipped: dict[str, int] = {}
+
+    def read_last_run(self, next_began: float) -> str:
+        """Return each file from vLLM's last banner on.
+
+        If a later run began at the Unix time `next_began` and has written since, the last banner
+        is taken to be that run's.
+        """
+        parts = []
+        for log in self.logs:
+            data = read_from(log.path, self._skipped.get(log.path, 0) if log.appended else 0)
+            starts = [data.rfind(b"\n", 0, each.start()) + 1 for each in _BANNER.finditer(data)]
+            if len(starts) > 1 and (stat := _stat(log.path)) and stat.st_mtime > next_began:
+                data = data[: starts.pop()]
+            parts.append(keep_tail([data[starts[-1] if starts else 0 :]]))
+        return "\n".join(filter(None, parts))
+
+    def skip_written(self) -> None:
+        """Never read again what is there now, in case the next run ends before its banner."""
+        self._skipped = {log.path: stat.st_size for log in self.logs if (stat := _stat(log.path))}
 
 
-def skip_unchanged(logs: Sequence[LogFile], starts: Sequence[int], since: float) -> tuple[int, ...]:
-    """`starts`, but its end for a file that has not been written since that time."""
-    return tuple(
-        stat.st_size if (stat := _stat(log)) and stat.st_mtime < since else _pick(starts, n)
-        for n, log in enumerate(logs)
-    )
+def read_from(path: str, start: int = 0) -> bytes:
+    """Return at most the last MiB after `start`. A file that is now shorter was rotated."""
+    if stat := _stat(path):
+        with suppress(OSError), Path(path).open("rb") as file:
+            file.seek(max(start if start <= stat.st_size else 0, stat.st_size - _MOST_BYTES))
+            return file.read(_MOST_BYTES)
+    return b""
 
 
-def read_logs(logs: Sequence[LogFile], starts: Sequence[int], ends: Sequence[int] = ()) -> str:
-    """What was written between the files having those sizes; with no `ends`, until now."""
-    parts = (_read_part(log, n, starts, ends)[1] for n, log in enumerate(logs))
-    return "\n".join(keep_tail([part]) for part in parts if part)
-
-
-def find_last_start(
-    logs: Sequence[LogFile], starts: Sequence[int], ends: Sequence[int], otherwise: Sequence[int]
-) -> tuple[int, ...]:
-    """Where vLLM last logged its version, as each run does early on, between those sizes."""
-    found = []
-    for n, log in enumerate(logs):
-        offset, part = _read_part(log, n, starts, ends)
-        banners = [offset + match.start() for match in _BANNER.finditer(part)]
-        found.append(banners[-1] if banners else _pick(otherwise, n))
-    return tuple(found)
-
-
-def _read_part(
-    log: LogFile, n: int, starts: Sequence[int], ends: Sequence[int]
-) -> tuple[int, bytes]:
-    (size,) = measure_logs([log])
-    start = _pick(starts, n) if log.appended and _pick(starts, n) <= size else 0
-    end = ends[n] if log.appended and n < len(ends) and start <= ends[n] <= size else size
-    start = max(start, end - _MOST_BYTES)
-    if size:
-        with suppress(OSError), Path(log.path).open("rb") as file:
-            file.seek(start)
-            return start, file.read(end - start)
-    return start, b""
-
-
-def _pick(sizes: Sequence[int], n: int) -> int:
-    return sizes[n] if n < len(sizes) else 0
-
-
-def _stat(log: LogFile) -> os.stat_result | None:
+def _stat(path: str) -> os.stat_result | None:
     with suppress(OSError, ValueError):  # ValueError: a path with a NUL in it.
-        if S_ISREG((stat := Path(log.path).stat()).st_mode):
+        if S_ISREG((stat := Path(path).stat()).st_mode):
             return stat
     return None

@@ -1,6 +1,5 @@
 """The vLLM unit under systemd: effects become drop-ins, reloads and restarts."""
 
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +24,7 @@ from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import HookView
 from jetspec.host.files import check_room, read_text, write_file
 from jetspec.host.locations import Locations
+from jetspec.host.process import Running
 from jetspec.host.service import HookSettings, UnitReading
 from jetspec.host.systemd.dropins import (
     Dropins,
@@ -61,7 +61,7 @@ class ManagedUnit:
         reading = self._survey.look(inject, frequent)
         view, self._invocation = reading.view, reading.view.invocation
         if not view.edited and view.state != "missing":
-            self._dirty |= self._is_loaded_wrong(reading, first)
+            self._dirty |= self._needs_reload(first)
         locked = view.kept_locked or time.monotonic() < self._locked_until
         view = replace(view, reload_needed=self._dirty, kept_locked=locked)
         others = [each for each in list_touched_units(self._locations) if each != unit]
@@ -117,7 +117,7 @@ class ManagedUnit:
     def recover(self) -> None:
         recover_units(self._locations)
 
-    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    def spawn(self, argv: Sequence[str], environment: Mapping[str, str]) -> Running:
         assert self._survey.source is not None
         return spawn_transient(self._locations, self._survey.source.launch, argv, environment)
 
@@ -145,8 +145,8 @@ class ManagedUnit:
             text = render_boot(self._locations, container, survey.dropins.container_id)
             self._set_dropin(survey.dropins.boot, text)
 
-    def _is_loaded_wrong(self, reading: UnitReading, first: bool) -> bool:
-        """An earlier agent, or someone's rm, may have left systemd behind the disk."""
+    def _needs_reload(self, first: bool) -> bool:
+        """Return whether systemd has other drop-ins of ours loaded than are on disk."""
         survey = self._survey
         dropins = survey.dropins
         ours = (dropins.kept, dropins.trial, dropins.prepare, dropins.boot)

@@ -5,12 +5,12 @@ import json
 import os
 import pwd
 import shutil
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jetspec.command.unit import ExecLine, UnitCommand
+from jetspec.host.process import run_program
 
 Properties = dict[str, Any]
 
@@ -32,7 +32,7 @@ class Systemd:
         self.scope = "--user" if user else "--system"
 
     def read_unit(self, unit: str) -> Properties:
-        """Through the bus, because `systemctl show` loses the quoting of a command."""
+        """Read a unit's properties from the bus: `systemctl show` loses a command's quoting."""
         label = "".join(
             chr(byte) if chr(byte).isalnum() and byte < 128 and (n or byte > 57) else f"_{byte:02x}"
             for n, byte in enumerate(unit.encode())
@@ -65,7 +65,7 @@ class Systemd:
         return self._ask_bus("get-property", _ROOT, f"{_BUS}.Manager", name)
 
     def list_processes(self, unit: str) -> list[str]:
-        """By number and program only, since arguments may hold a key."""
+        """List a unit's processes by number and program only, since arguments may hold a key."""
         rows = self._ask_bus("call", _ROOT, f"{_BUS}.Manager", "GetUnitProcesses", "s", unit)[0]
         return [f"PID {pid} ({line.partition(' ')[0].rpartition('/')[2]})" for _, pid, line in rows]
 
@@ -76,7 +76,7 @@ class Systemd:
         return sorted(name for name in names if not name.endswith("@.service"))
 
     def list_dependents(self, unit: str) -> list[str]:
-        """The running units that systemd restarts with this one, at any remove."""
+        """List the running units that systemd restarts with this one, directly or not."""
         found, queue = {unit}, [self.read_unit(unit)]
         for properties in queue:
             for name in {name for link in _PASSES_RESTART for name in properties[link]} - found:
@@ -89,17 +89,17 @@ class Systemd:
         self.control("daemon-reload")
 
     def restart(self, unit: str, revive: bool) -> None:
-        """One job, so that dependent units survive; and one that yields to an operator's stop."""
+        """Queue one restart job, which dependent units survive and an operator's stop beats."""
         # Our restarts count toward the start limit. This fails on a unit that was unloaded.
-        run_program(["systemctl", self.scope, "reset-failed", "--", unit], check=False)
+        run_tool(["systemctl", self.scope, "reset-failed", "--", unit], check=False)
         verb = "restart" if revive else "try-restart"
         self.control(verb, "--no-block", "--job-mode=fail", "--", unit)
 
     def control(self, *arguments: str) -> str:
-        return run_program(["systemctl", self.scope, "--no-ask-password", *arguments])
+        return run_tool(["systemctl", self.scope, "--no-ask-password", *arguments])
 
     def _ask_bus(self, verb: str, *arguments: str) -> Any:
-        text = run_program(["busctl", self.scope, "--json=short", verb, _BUS, *arguments])
+        text = run_tool(["busctl", self.scope, "--json=short", verb, _BUS, *arguments])
         return json.loads(text)["data"]
 
 
@@ -110,18 +110,15 @@ def check_reload_room(folder: Path) -> None:
         raise OSError(errno.ENOSPC, problem, str(folder))
 
 
-def run_program(argv: Sequence[str], check: bool = True) -> str:
-    # These programs would otherwise report their own exit to systemd as ours.
-    environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+def run_tool(argv: Sequence[str], check: bool = True) -> str:
+    """Run one of systemd's programs, and return its output or raise SystemdError."""
     try:
-        done = subprocess.run(
-            argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT, env=environment
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
+        done = run_program(argv, _TIMEOUT)
+    except OSError as error:
         raise SystemdError(f"{argv[0]} could not be run: {error}") from error
     if check and done.returncode:
-        raise SystemdError(f"{argv[0]} failed: {done.stderr.decode(errors='replace').strip()}")
-    return done.stdout.decode(errors="replace")
+        raise SystemdError(f"{argv[0]} failed: {done.stderr.strip()}")
+    return done.stdout
 
 
 def _find_home(user: str) -> str:

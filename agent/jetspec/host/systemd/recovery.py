@@ -1,7 +1,6 @@
-"""Going back, and letting go, with no daemon. Both can be cut short and run again."""
+"""End trials and release units, with no daemon. Both can be cut short and run again."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from jetspec.core.unit.converger import needs_restart
 from jetspec.host.locations import Locations
@@ -16,16 +15,12 @@ from jetspec.host.systemd.hooks import Hooks
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.manager import Systemd, SystemdError
-from jetspec.host.systemd.transient import name_transient, stop_transient
+from jetspec.host.systemd.transient import stop_download
 
 
 def recover_units(locations: Locations) -> list[str]:
     """Remove every trial, and return the units whose restart is queued."""
-    if (locations.runtime_dir / "fetch.env").exists():
-        # A download that will not stop must not keep an unproven command in force.
-        with suppress(OSError, SystemdError):
-            stop_transient(Systemd(locations.user), name_transient(locations, "fetch"))
-            (locations.runtime_dir / "fetch.env").unlink()
+    stop_download(locations)
     return _visit_all(list_touched_units(locations), lambda unit: _recover_unit(locations, unit))
 
 
@@ -36,7 +31,7 @@ def release_units(locations: Locations, restart: bool, units: list[str] | None =
 
 
 def _visit_all(units: Iterable[str], visit: Callable[[str], bool]) -> list[str]:
-    """Trouble with one unit is raised only once the others have had their turn."""
+    """Return the units for which `visit` is true. An error is raised only after all are visited."""
     restarted, errors = [], []
     for unit in units:
         try:
@@ -72,7 +67,7 @@ def _recover_unit(
     reload: bool = False,
     evict: bool = False,
 ) -> bool:
-    """`evict`: restart a proven command of ours too."""
+    """End a unit's trial, and return whether it is restarted. `evict` ends a kept command too."""
     systemd, dropins = Systemd(locations.user), Dropins(locations, unit)
     record = read_record(dropins.trial)
     stands_in = record is not None and record.kind == "kept" and not evict

@@ -10,7 +10,7 @@ from jetspec.command.rewrite import retune_command
 from jetspec.command.unit import VARIABLES, Inject, UnitCommand
 from jetspec.host.files import is_public, read_text
 from jetspec.host.service import study_command
-from jetspec.host.systemd.dropins import Record
+from jetspec.host.systemd.dropins import DropinRecord
 from jetspec.host.systemd.logfiles import LogFile, find_logs
 from jetspec.host.systemd.manager import Properties
 from jetspec.host.systemd.unitfiles import find_later_override
@@ -43,7 +43,7 @@ class UnitSource:
         deployment = self.launch.deployment
         return digest(deployment.own.token, deployment.model)
 
-    def is_masked_by(self, record: Record) -> bool:
+    def is_masked_by(self, record: DropinRecord) -> bool:
         """Whether the model, share or speculation has changed since this drop-in was written."""
         comparable = self.unmanageable is None and self.inject == record.inject
         return comparable and record.basis not in ("", self.basis)
@@ -62,7 +62,7 @@ class UnitSource:
         return 0o644 if all(is_public(Path(path)) for path in paths) else 0o600
 
 
-def restore_command(loaded: UnitCommand, record: Record | None) -> UnitCommand:
+def restore_command(loaded: UnitCommand, record: DropinRecord | None) -> UnitCommand:
     """Return the operator's command from the record in the drop-in that overrides it."""
     if record is None:
         return loaded
@@ -75,7 +75,7 @@ def read_source(
     command: UnitCommand,
     files: dict[str, str],
     asked: Inject,
-    record: Record | None,
+    record: DropinRecord | None,
 ) -> UnitSource:
     texts: dict[str, str | None] = {}
 

@@ -13,7 +13,7 @@ from jetspec.host.files import is_public, read_text
 from jetspec.host.locations import Locations
 from jetspec.host.service import UnitReading
 from jetspec.host.systemd.containers import Containers
-from jetspec.host.systemd.dropins import KEPT, TRIAL, Dropins, Record, is_newer, parse_record
+from jetspec.host.systemd.dropins import KEPT, TRIAL, DropinRecord, Dropins, is_newer, parse_record
 from jetspec.host.systemd.edits import UNIT_FILES, Edits, changed_within
 from jetspec.host.systemd.engines import suggest_adoption
 from jetspec.host.systemd.journal import Journal
@@ -80,9 +80,7 @@ class Survey:
             return UnitReading(replace(view, orphaned=True))
         source, edited = self._read_source(life, files, files_hash, inject, trial or kept)
         started = self.dropins.read_started()
-        ending = self.lifecycle.read_ending(
-            properties, life, started, source.logs, source.launch.secrets
-        )
+        ending = self.lifecycle.find_ending(properties, life, source.logs, source.launch.secrets)
         stamp = started.stamp if started and started.invocation == life.invocation else None
         view = replace(view, stamp=stamp, edited=edited)
         view = self._mark_stale_after_env_edit(view, source, kept)
@@ -111,9 +109,11 @@ class Survey:
         command = source.command
         variables = {n: command.environment[n] for n in VARIABLES if n in command.environment}
         files = hash_files(source.files)
-        record = Record(kind, kept, files, source.inject, command.lines, variables, source.basis)
+        record = DropinRecord(
+            kind, kept, files, source.inject, command.lines, variables, source.basis
+        )
         directives = source.build_directives(kept.tuning)
-        return self.dropins.render(record, self._watched, directives, [x.path for x in source.logs])
+        return self.dropins.render(record, self._watched, directives)
 
     def list_names(self) -> list[str]:
         return list(dict.fromkeys((self.unit, *self.properties["Names"])))
@@ -153,7 +153,7 @@ class Survey:
         return bool(self.list_loaded() & {KEPT, TRIAL})
 
     def _mark_stale_after_env_edit(
-        self, view: UnitView, source: UnitSource, kept: Record | None
+        self, view: UnitView, source: UnitSource, kept: DropinRecord | None
     ) -> UnitView:
         """Mark the kept drop-in stale if an environment file or --config file changed under it.
 
@@ -176,7 +176,7 @@ class Survey:
         files: dict[str, str],
         files_hash: str,
         inject: Inject,
-        record: Record | None,
+        record: DropinRecord | None,
     ) -> tuple[UnitSource, bool]:
         loaded = self.systemd.build_command(self.properties)
         overridden, last = self._is_overridden(), self.source

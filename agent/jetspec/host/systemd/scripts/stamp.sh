@@ -1,16 +1,10 @@
 # shellcheck shell=sh
 # Records which of jetspec's commands this start of the unit runs.
 #
-# Usage: stamp.sh FOLDER NAME "KIND TOKEN" [LOG...]
-# FOLDER/NAME then points to "INVOCATION_ID KIND TOKEN [SIZE...]".
+# Usage: stamp.sh FOLDER NAME "KIND TOKEN"
+# FOLDER/NAME then points to "INVOCATION_ID KIND TOKEN".
 
 folder=$1 name=$2 stamp="$INVOCATION_ID $3"
-shift 3
-
-# A log file's size now is where the output of this start will begin.
-for log; do
-    stamp="$stamp $(stat -Lc %s "$log" 2>/dev/null || echo 0)"
-done
 
 # At boot, vLLM may start before the agent has its folder. The mode is for that folder alone.
 # shellcheck disable=SC2174
