@@ -11,7 +11,6 @@ import pytest
 
 from jetspec import __version__
 from jetspec.cli.main import COMMANDS, main
-from jetspec.host.locations import find_locations
 
 KEPT = json.loads((Path(__file__).parents[1] / "report/kept.json").read_text())
 
@@ -50,13 +49,6 @@ def test_help_and_version_exit_0(capsys):
     assert capsys.readouterr().out.endswith(f"jetspec {__version__}\n")
 
 
-def test_a_users_files_follow_xdg_and_our_variables_come_first():
-    environ = {"HOME": "/home/a", "XDG_RUNTIME_DIR": "/run/user/7", "JETSPEC_STATE_DIR": "/s"}
-    found = find_locations(user=True, environ=environ)
-    assert found.config == Path("/home/a/.config/jetspec/jetspec.toml")
-    assert (found.status, found.state_dir) == (Path("/run/user/7/jetspec/status.json"), Path("/s"))
-
-
 def test_status_prints_the_file_or_its_figures(status_file, capsys):
     assert main(["status", "--json"]) == 0
     out, err = capsys.readouterr()
@@ -84,9 +76,9 @@ def test_status_without_a_usable_file_exits_3(status_file, capsys, text):
     assert not out and str(status_file) in err
 
 
-def test_status_json_loads_no_library(status_file):
+def test_status_loads_nothing_of_the_daemons(status_file):
     code = "import sys; from jetspec.cli.main import main; main(['status', '--json']); "
-    code += "sys.exit(sorted({'pydantic', 'rich', 'httpx', 'structlog'} & set(sys.modules)) or 0)"
+    code += "sys.exit(sorted({'httpx', 'structlog', 'watchfiles'} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
 
 

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     except (Corrupt, TooNew) as error:
         raise Refusal(Reason.STORAGE_FAILED, f"{error}.", "See `jetspec status`.") from None
     reading = Survey(locations, config.service.unit).look(config.service.inject)
-    obs, _ = Observer(locations).observe(reading, load_config(config), read_key(config))
+    obs, _ = Observer(locations).observe(reading, load_config(config, locations), read_key(config))
     outcome = find_success(state, obs)
     # As they were written, so that "30m" and a relative path stay so.
     tables = parse_toml(decode_text(data), locations.config)

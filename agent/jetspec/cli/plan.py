@@ -115,7 +115,9 @@ def _look(locations: Locations, path: Path) -> tuple[Observation, UnitReading]:
             else describe_missing(unit, reading.view.hint)
         )
         raise Refusal(missing.reason, missing.message, missing.hint)
-    obs, endpoint = Observer(locations).observe(reading, load_config(config), read_key(config))
+    obs, endpoint = Observer(locations).observe(
+        reading, load_config(config, locations), read_key(config)
+    )
     probe = probe_server(endpoint, generate=False, timeout=PROBE_SECONDS)
     # Asking for a generation would disturb a benchmark, so an answer has to do for "serving".
     probe = replace(probe, state="serving") if probe.state == "healthy" else probe
