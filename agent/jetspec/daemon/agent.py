@@ -33,7 +33,7 @@ from jetspec.daemon.worker import WorkContext, Worker
 from jetspec.host.locations import Locations
 from jetspec.host.migrations import name_conditions
 from jetspec.host.requests import Requests
-from jetspec.host.service import HookSettings, Service
+from jetspec.host.service import HookSettings, ServiceManager
 from jetspec.host.systemd.manager import SystemdError
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.report.document import Status
@@ -44,7 +44,9 @@ _STOPPED = Finding(Reason.AGENT_STOPPED, "The agent is stopped.", "Run `systemct
 
 
 class Agent:
-    def __init__(self, locations: Locations, service: Service, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, locations: Locations, service: ServiceManager, wake: Callable[[], None]
+    ) -> None:
         self._locations, self._service = locations, service
         self._state_file, self._config_reader = StateFile(locations), ConfigReader(locations)
         self._observer, self._publisher = Observer(locations), Publisher(locations)

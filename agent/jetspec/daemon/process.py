@@ -21,7 +21,7 @@ from jetspec.daemon.agent import Agent
 from jetspec.daemon.logs import log
 from jetspec.host.locations import Locations
 from jetspec.host.requests import Requests
-from jetspec.host.service import Service
+from jetspec.host.service import ServiceManager
 from jetspec.host.systemd.manager import SystemdError
 from jetspec.reasons import Reason, Refusal
 from jetspec.report.document import Status
@@ -37,7 +37,9 @@ WATCH_RETRY_SECONDS = 1.0
 
 
 class Daemon:
-    def __init__(self, locations: Locations, service: Service, watchdog_seconds: float = 0) -> None:
+    def __init__(
+        self, locations: Locations, service: ServiceManager, watchdog_seconds: float = 0
+    ) -> None:
         self._locations, self._service = locations, service
         self._longest_sleep = watchdog_seconds / 4 or float("inf")
         # A pipe, not an Event, whose lock a signal handler must not take.

@@ -48,7 +48,7 @@ class HookSettings:
     """What to mask in the hooks' output."""
 
 
-class Service(Protocol):
+class ServiceManager(Protocol):
     def observe(self, unit: str, inject: Inject, frequent: bool = False) -> UnitReading:
         """Read the unit. With `frequent`, what is costly to ask may be a second old."""
 

@@ -25,7 +25,7 @@ import sys; sys.path[:0] = sys.argv[2:]; \
 from jetspec.host.systemd.hook_runner import Outage; Outage(sys.argv[1]).run()"""
 
 
-class Hooks:
+class HookControl:
     def __init__(self, locations: Locations) -> None:
         self._locations, self._systemd = locations, Systemd(locations.user)
         self._unit = name_transient(locations, "hook")

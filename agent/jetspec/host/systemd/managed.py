@@ -34,7 +34,7 @@ from jetspec.host.systemd.dropins import (
     render_boot,
     render_prepare,
 )
-from jetspec.host.systemd.hooks import Hooks
+from jetspec.host.systemd.hooks import HookControl
 from jetspec.host.systemd.manager import SystemdError, check_reload_room
 from jetspec.host.systemd.recovery import recover_units
 from jetspec.host.systemd.survey import Survey
@@ -49,7 +49,7 @@ class ManagedUnit:
     def __init__(self, locations: Locations) -> None:
         self._locations = locations
         self._survey = Survey(locations, "")
-        self._hooks = Hooks(locations)
+        self._hooks = HookControl(locations)
         self._invocation = ""
         self._dirty = False
         self._locked_until = 0.0

@@ -11,7 +11,7 @@ from jetspec.host.systemd.dropins import (
     read_record,
     remove_dropin,
 )
-from jetspec.host.systemd.hooks import Hooks
+from jetspec.host.systemd.hooks import HookControl
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.manager import Systemd, SystemdError
@@ -87,7 +87,7 @@ def _recover_unit(
     if unproven or (evict and stamp and life.state == "up"):
         kept = read_record(dropins.kept)
         command = kept.kept.tuning.describe() if kept else "the unit's own command"
-        Hooks(locations).warn_of_recovery(unit, life.invocation, command)
+        HookControl(locations).warn_of_recovery(unit, life.invocation, command)
         # Someone may have stopped it while the hook ran.
         dead = life.state == "dead" and _read_life(systemd, unit).state == "dead"
         systemd.restart(unit, revive=dead)
