@@ -96,9 +96,21 @@ async def generate(
     content = json.dumps(body, default=str).encode()
     headers = {"Content-Type": "application/json"}
     most = MOST_LINE_BYTES + BYTES_A_TOKEN * body["max_tokens"]
-    reply.started = time.perf_counter()
+
+    async def start_clock(event: str, _: object) -> None:
+        # Not sooner: a wave's connections are set up in turn, which is no delay of the server's.
+        if event == "http11.send_request_headers.started":
+            reply.started = time.perf_counter()
+
     with translate_errors(), anyio.fail_after(timeout):
-        request = client.stream("POST", route, content=content, headers=headers, timeout=None)
+        request = client.stream(
+            "POST",
+            route,
+            content=content,
+            headers=headers,
+            timeout=None,
+            extensions={"trace": start_clock},
+        )
         async with request as response, aclosing(read_blocks(response, most)) as blocks:
             await check_status(response)
             await read_stream(blocks, reply)
