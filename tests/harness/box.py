@@ -41,6 +41,7 @@ MANAGER_CONF = f"""\
 DefaultEnvironment=JETSPEC_SYSROOT={SYSROOT}
 ManagerEnvironment=JETSPEC_SYSROOT={SYSROOT}
 """
+MEMORY = Path("/dev/shm")
 MEMINFO = "MemTotal: 67108864 kB\nMemFree: 33554432 kB\nMemAvailable: 33554432 kB\n"
 
 
@@ -56,9 +57,8 @@ def wait_until(probe, timeout=60, what="the condition", interval=0.1):
 
 def _find_boxes_folder():
     """In memory where there is room: a root on disk takes ten times as long to copy."""
-    memory = Path("/dev/shm")
-    usable = memory.is_dir() and not os.statvfs(memory).f_flag & os.ST_NOEXEC
-    return memory if usable and shutil.disk_usage(memory).free > 4 << 30 else find_cache()
+    usable = MEMORY.is_dir() and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
+    return MEMORY if usable and shutil.disk_usage(MEMORY).free > 4 << 30 else find_cache()
 
 
 def _remove_abandoned_boxes(parent):
@@ -84,7 +84,7 @@ class Box:
         self._options = ["--system-call-filter=add_key keyctl bpf"] if engine else []
         self._variables = {"SYSTEMD_NSPAWN_UNIFIED_HIERARCHY": "1"} if engine else {}
         try:
-            subprocess.run(["cp", "-a", "--reflink=auto", image, self.root], check=True)
+            self._copy_image(image, overlay=parent == MEMORY)
         except BaseException:
             self.close()
             raise
@@ -93,6 +93,18 @@ class Box:
         self.write("/etc/environment", f"JETSPEC_SYSROOT={SYSROOT}\n")
         self.write(f"{SYSROOT}/proc/meminfo", MEMINFO)
         self.write(f"{SYSROOT}/proc/sys/vm/drop_caches", "")
+
+    def _copy_image(self, image, overlay):
+        """With `overlay`, /usr starts empty and the keeper mounts the image's under it.
+
+        That is most of the image. The rest is copied, since Docker cannot store on an overlay.
+        """
+        self.root.mkdir(mode=0o755)
+        parts = [part for part in image.iterdir() if not (overlay and part.name == "usr")]
+        subprocess.run(["cp", "-a", "--reflink=auto", *parts, self.root], check=True)
+        if overlay:
+            self.path("/usr").mkdir(mode=0o755)
+            (self.folder / "lower").symlink_to(image / "usr")
 
     def __enter__(self):
         return self
@@ -109,7 +121,7 @@ class Box:
         log = self.folder / "boot.log"
         name = self.folder.name.replace("_", "0")
         keeper = Path(__file__).with_name("keeper.py")
-        command = ["unshare", "--mount", "--propagation=private", sys.executable, "-I", keeper]
+        command = ["unshare", "--mount", "--propagation=private", sys.executable, "-IS", keeper]
         with log.open("w") as errors:
             self._keeper = subprocess.Popen(
                 [*command, name, self.root, *self._options],

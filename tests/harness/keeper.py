@@ -30,6 +30,15 @@ def list_own_cgroups():
             yield mount / path.lstrip("/")
 
 
+def mount_usr(root):
+    """Puts the image's /usr under the box's own files, if the box has a link to it."""
+    lower, work, usr = root.parent / "lower", root.parent / "work", root / "usr"
+    if lower.exists():
+        work.mkdir(exist_ok=True)
+        options = f"lowerdir={lower},upperdir={usr},workdir={work}"
+        subprocess.run(["mount", "-t", "overlay", "-o", options, "overlay", usr], check=True)
+
+
 def start_nspawn(name, root, options, cgroups):
     def enter_cgroups():
         for cgroup in cgroups:
@@ -91,6 +100,7 @@ def main(name, root, *options):
     root = Path(root)
     cgroups = [parent / name for parent in list_own_cgroups()]
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run"], check=True)  # for nspawn's own state
+    mount_usr(root)
     try:
         for cgroup in cgroups:
             cgroup.mkdir()
@@ -99,6 +109,7 @@ def main(name, root, *options):
         for cgroup in cgroups:
             remove_cgroup(cgroup)
     if orphaned:
+        subprocess.run(["umount", "--quiet", "--lazy", root / "usr"])
         shutil.rmtree(root.parent, ignore_errors=True)
 
 
