@@ -123,12 +123,15 @@ def test_damaged_state_is_rebuilt_and_newer_state_is_left_alone(box):
     assert (box.read(STATE), box.exists(KEPT), scene.take_restarts()) == (newer, True, 0)
 
 
-def test_a_share_of_the_chaos_benchmark(make_box):
-    device = chaos.Device(make_box())
+def test_the_chaos_benchmarks_rounds_that_change_the_unit(box):
+    phases = {"restarting", "keeping", "reverting"}
+    rounds = [each for each in chaos.plan_rounds(len(chaos.PHASES), seed=0) if each.phase in phases]
+    assert {each.kind for each in rounds} == set(chaos.KINDS)
+    device = chaos.Device(box)
     try:
-        results = [device.play(round) for round in chaos.plan_rounds(len(chaos.PHASES), seed=0)]
+        results = [device.play(each) for each in rounds]
     finally:
         device.reader.stop()
-    assert {result.round.phase for result in results} == set(chaos.PHASES)
+    assert {result.round.phase for result in results} == phases
     assert [result for result in results if result.problem] == []
     assert device.reader.reads

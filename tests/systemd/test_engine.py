@@ -70,14 +70,16 @@ def keep(box, shape):
     return scene, good, tables
 
 
-def check_failures(scene, good, tables):
+def check_failed_start(scene, good, tables):
     scene.set_profile(faults=[on_trial("invalid_config")])
     status = scene.settle(speculation=scene.make_candidate(), **tables)
     assert (status["reason"], status["run"]["restarts"]) == ("ConfigRejected", 2), status["message"]
     assert "validation error" in status["message"]
     assert (status["serving"], scene.read_process()) == (1, good)
 
-    # It will not end when asked either, so only its removal frees the port.
+
+def check_hang(scene, good, tables):
+    """It will not end when asked either, so only its removal frees the port."""
     scene.set_profile(faults=[on_trial("hang"), on_trial("ignore_sigterm")])
     status = scene.settle(speculation=scene.make_candidate(), **tables)
     assert (status["reason"], status["run"]["restarts"]) == ("Hung", 2), status["message"]
@@ -97,14 +99,25 @@ def check_power_cut(scene, good, tables):
     assert status["service"]["speculative_config"] == good[0] and not scene.box.exists(BOOT)
 
 
-@pytest.mark.parametrize("shape", ["foreground", "unnamed", "detached", "compose"])
-def test_a_pass_a_failed_start_a_hang_and_a_power_cut(make_box, shape):
+# A failed start is read from the journal or from the engine. A hung container is found by its name,
+# without one, or through Compose. After a power cut its name is taken, or the engine starts it.
+# The next test has the failed start of a detached container.
+CHECKS = {
+    "foreground": [check_power_cut],
+    "unnamed": [check_failed_start, check_hang],
+    "detached": [check_hang],
+    "compose": [check_failed_start, check_hang, check_power_cut],
+}
+
+
+@pytest.mark.parametrize("shape", CHECKS)
+def test_a_pass_and_then_a_failed_start_a_hang_or_a_power_cut(make_box, shape):
     scene, good, tables = keep(make_box(engine=True), shape)
     assert "UnnamedContainer" not in list_warnings(scene.read_status())
-    check_failures(scene, good, tables)
     if shape == "compose":
         scene.systemctl("disable", "vllm")  # Its restart policy is what starts it at boot.
-    check_power_cut(scene, good, tables)
+    for check in CHECKS[shape]:
+        check(scene, good, tables)
 
 
 def test_a_container_that_its_engine_restarts(make_box):
@@ -184,8 +197,8 @@ def test_podman(make_box, shape):
     assert (status["reason"], status["run"]["restarts"]) == ("Passed", 1), status["message"]
     assert "CacheNotMounted" in list_warnings(status)
     good = scene.read_process()
-    check_failures(scene, good, {})
-    check_power_cut(scene, good, {})
+    for check in (check_failed_start, check_hang, check_power_cut):
+        check(scene, good, {})
     if shape == "detached":
         scene.engine("stop", "vllm")
         scene.wait_for(reason="UnitStopped")

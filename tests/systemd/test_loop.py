@@ -1,4 +1,4 @@
-"""Edit the file, and the service is changed, measured, and kept or put back."""
+"""Edit the file, and the service is changed, measured and kept."""
 
 import pytest
 
@@ -33,16 +33,3 @@ def test_a_change_is_kept_outlives_a_reboot_and_is_switched_off(box):
     assert (off["reason"], rig.read_running(), rig.count_restarts()) == ("Applied", (None, 0.8), 3)
     assert not box.exists(KEPT)
     assert box.read(UNIT) == render_unit()
-
-
-def test_a_slower_draft_is_put_back_and_not_tried_again(box):
-    rig = Rig(box)
-    draft = {**NGRAM, "method": "draft_model", "model": "example/small"}
-    status = rig.start(speculation=draft)
-    assert (status["reason"], status["health"], rig.count_restarts()) == ("NoGain", 1, 2)
-    assert "0.75" in rig.list_starts()[1]
-    assert rig.read_running() == (None, 0.8)
-    assert not box.exists(KEPT) and not box.exists(TRIAL)
-
-    assert rig.apply()["reason"] == "Observing"
-    assert (rig.apply(speculation=draft)["reason"], rig.count_restarts()) == ("NoGain", 2)

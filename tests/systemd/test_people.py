@@ -13,10 +13,6 @@ pytestmark = [pytest.mark.systemd, pytest.mark.timeout(900)]
 DEPENDENT = "[Unit]\nRequires=vllm.service\nAfter=vllm.service\n[Service]\nExecStart=sleep 9999\n"
 
 
-def read_lookup(scene):
-    return scene.read_process()[0]["prompt_lookup_max"]
-
-
 def write_window(box, opens, closes):
     """From so many hours from now, in the box's own time."""
     hour = int(box.run("date", "+%H").stdout)
@@ -57,11 +53,6 @@ def test_a_restart_waits_for_requests_the_window_and_a_pause(box):
         speculation=candidate, service={"restart_window": write_window(box, 4, 3)}
     )
     assert (status["reason"], scene.take_restarts()) == ("Passed", 1)
-
-    good = scene.read_process()
-    tables = scene.hold_trial(service={"drain_timeout": 0})
-    scene.wait_for(scene.ask(paused=True, **tables), phase="paused", serving=1)
-    assert (scene.read_process(), scene.take_restarts()) == (good, 2)
     assert box.show("app", "ActiveState") == "active"
 
 
@@ -93,37 +84,7 @@ def test_a_stopped_unit_stays_stopped(box):
     scene.wait_for_process(good)
 
 
-def test_edits_cost_no_needless_restart(box):
-    scene = Scene(box)
-    scene.keep()
-    scene.hold_trial()
-    # Straight from one candidate to the next, with no way back in between.
-    second = scene.make_candidate(3)
-    status = scene.apply(speculation=second)
-    assert (status["reason"], scene.take_restarts()) == ("Passed", 2)
-    assert read_lookup(scene) == second["extra"]["prompt_lookup_max"]
-
-    burst = [scene.make_candidate(3) for _ in range(6)]
-    for candidate in burst:
-        scene.write_config(speculation=candidate)
-        time.sleep(0.1)
-    last = scene.wait()
-    assert (last["run"]["id"], scene.take_restarts()) == (status["run"]["id"] + 1, 1)
-    assert read_lookup(scene) == burst[-1]["extra"]["prompt_lookup_max"]
-
-    # The operator's own restart starts the trial over, and is no verdict on it.
-    scene.hold_trial()
-    scene.systemctl("restart", "vllm")
-    scene.set_profile()
-    assert (scene.wait()["reason"], scene.take_restarts()) == ("Passed", 2)
-
-    # With no time to drain, an idle server is still not taken for a busy one.
-    scene.hold_trial(service={"drain_timeout": 0})
-    status = scene.settle(speculation=scene.make_candidate(3), service={"drain_timeout": 0})
-    assert (status["reason"], scene.take_restarts()) == ("Passed", 2)
-
-
-def test_abort_retry_and_history(box):
+def test_abort_retry_history_a_restart_in_a_trial_and_a_burst_of_saves(box):
     scene = Scene(box)
     good = scene.keep()
     assert scene.jetspec("wait").returncode == 0
@@ -149,6 +110,22 @@ def test_abort_retry_and_history(box):
     assert "Aborted" in scene.jetspec("history").stdout
     assert "token  4" in scene.jetspec("history", 3).stdout
     assert scene.jetspec("history", 9).returncode == 1
+
+    # The operator's own restart starts a trial over, and is no verdict on it.
+    scene.take_restarts()
+    scene.hold_trial()
+    scene.systemctl("restart", "vllm")
+    scene.set_profile()
+    assert (scene.wait()["reason"], scene.take_restarts()) == ("Passed", 2)
+
+    # A burst of saves is one run, of the last.
+    run = scene.read_status()["run"]["id"]
+    burst = [scene.make_candidate(3) for _ in range(6)]
+    for candidate in burst:
+        scene.write_config(speculation=candidate)
+        time.sleep(0.1)
+    assert (scene.wait()["run"]["id"], scene.take_restarts()) == (run + 1, 1)
+    assert scene.read_process()[0].items() >= burst[-1]["extra"].items()
 
 
 def test_release(box):

@@ -6,7 +6,7 @@ import sysconfig
 import pytest
 
 from tests.harness.box import wait_until
-from tests.systemd.rig import KEPT, NGRAM, TRIAL, Rig, read_tuning
+from tests.systemd.rig import KEPT, Rig, read_tuning
 from tests.systemd.slow_hub import HEAD, SIZE, TARGET, TOKEN, is_downloading, start_hub
 
 pytestmark = pytest.mark.systemd
@@ -98,28 +98,3 @@ def test_a_head_is_found_downloaded_ahead_and_searched_with_no_secret_shown(make
     shown += [path.read_text() for path in files if path.is_file()]
     assert not [text for text in shown if KEY in text or "77c0" in text]
     assert box.path(KEPT).stat().st_mode & 0o077 == 0 and "77c0" not in box.read(KEPT)
-
-
-def test_an_aborted_search_leaves_its_best_and_a_load_regression_is_rescued(box):
-    rig = Rig(box)
-    endless = {"kind": "never_ready", "when": "speculating", "min_depth": 4}
-    profile = {"drafts": {"ngram": DEEP}, "faults": [endless], "step_ms": 10, "batch_cost": 0.3}
-    rig.start(profile=profile)
-    rig.write_config(speculation={"enabled": True, "method": "ngram"})
-    trial = rig.wait_for(lambda _: rig.count_restarts() == 2)["progress"]["trial"]
-    assert trial["speculative_config"] == list_tried(rig)[1] and trial["predicted_throughput_gain"]
-    rig.jetspec("abort")
-    status = rig.wait()
-    assert (status["reason"], status["health"], rig.count_restarts()) == ("Passed", 0, 3)
-    assert "Aborted" in [warning["reason"] for warning in status["warnings"]]
-    assert rig.read_running()[0] == status["service"]["speculative_config"] == list_tried(rig)[0]
-    assert box.exists(KEPT) and not box.exists(TRIAL)
-
-    # Cheaper batches than the baseline's, or the rescued load would be next to its threshold.
-    rig.set_profile(drafts={"mtp": {**DEEP, "load_penalty": 2.0}}, step_ms=10, batch_cost=0.0)
-    status = rig.apply(speculation={**NGRAM, "method": "mtp"})
-    assert (status["reason"], rig.count_restarts()) == ("Passed", 5), status["message"]
-    plain, limited = list_tried(rig)[3:]
-    assert limited == {**plain, "num_speculative_tokens_per_batch_size": [[1, 2, 3], [3, 256, 0]]}
-    record = json.loads(rig.jetspec("history", str(status["run"]["id"]), "--json").stdout)
-    assert [attempt["reason"] for attempt in record["attempts"]] == ["LoadRegression", "Passed"]

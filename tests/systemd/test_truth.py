@@ -1,5 +1,7 @@
 """What only a real systemd shows of a stop, a full /run, a damaged drop-in and a mask."""
 
+import re
+
 import pytest
 
 from tests.harness.box import wait_until
@@ -22,15 +24,25 @@ def test_a_stop_that_the_journal_lacks_a_damaged_drop_in_and_another_unit(box):
     assert (scene.wait()["reason"], box.show("vllm", "ActiveState")) == ("UnitStopped", "failed")
     assert box.exists(KEPT)
 
-    # Cut after the line that empties ExecStart=, so that systemd cannot load the unit.
     whole = box.read(KEPT)
+    scene.systemctl("stop", "jetspec")
+    damaged = whole.replace("# record: {", "# record: ")
+    box.write(KEPT, damaged)
+    assert (scene.jetspec("plan").returncode, box.read(KEPT)) == (1, damaged)
+    scene.take_restarts()
+    scene.systemctl("start", "jetspec")
+    assert (scene.wait()["reason"], scene.take_restarts()) == ("UnitStopped", 0)
+    assert box.read(KEPT) == whole
+
+    # Cut after the line that empties ExecStart=, so that systemd cannot load the unit.
     scene.systemctl("stop", "jetspec")
     box.write(KEPT, whole[: whole.index("ExecStart=\n")] + "ExecStart=\n")
     box.reboot()
     scene.wait_for(phase="settled", reason="Passed")
     assert (box.read(KEPT), scene.read_process()) == (whole, good)
 
-    newer = whole.replace('"version": 2', '"version": 99')
+    newer = re.sub(r'"version": \d+', '"version": 99', whole)
+    assert newer != whole
     box.write(KEPT, newer)
     assert (scene.wait()["reason"], box.read(KEPT)) == ("Passed", newer)
     box.write(KEPT, whole)

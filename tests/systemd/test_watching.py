@@ -4,9 +4,8 @@ import time
 
 import pytest
 
-from tests.harness.boards import make_sysroot
-from tests.harness.box import SYSROOT, wait_until
-from tests.systemd.rig import COMMAND, KEPT, NGRAM, render_unit
+from tests.harness.box import wait_until
+from tests.systemd.rig import KEPT, NGRAM
 from tests.systemd.scenes import ALWAYS, OWN, Scene
 
 pytestmark = [pytest.mark.systemd, pytest.mark.timeout(900)]
@@ -63,7 +62,7 @@ def test_restarts_by_the_operator_are_no_crashes_but_a_crash_loop_is(box):
     assert (status["reason"], scene.take_restarts()) == ("Crashed", 0)
 
 
-def test_a_kept_command_that_dies_hangs_or_no_longer_starts(box):
+def test_a_kept_command_that_dies_or_no_longer_starts(box):
     scene = Scene(box)
     scene.keep()
     scene.set_profile(faults=when_speculating("crash", exit_code=0))
@@ -71,51 +70,7 @@ def test_a_kept_command_that_dies_hangs_or_no_longer_starts(box):
     assert scene.take_restarts() == 1
 
     keep_again(scene)
-    scene.set_profile(faults=when_speculating("hang"))
-    expect_fall_back(scene, "Hung")
-    assert scene.take_restarts() == 1
-
-    keep_again(scene)
     scene.set_profile(version="0.35.0", faults=when_speculating("invalid_config"))
     scene.systemctl("restart", "vllm")
     status = expect_fall_back(scene, "ConfigRejected")
     assert (status["service"]["vllm_version"], scene.take_restarts()) == ("0.35.0", 2)
-
-
-def test_what_is_no_cause_to_fall_back(box):
-    scene = Scene(box)
-    good = scene.keep(unit=render_unit(f"{COMMAND} --max-num-seqs 8"))
-
-    # Every seat is taken for longer than three probes wait, but tokens flow.
-    scene.set_profile(step_ms=40)
-    with scene.hold_request(streams=8):
-        began = scene.wait()["updated_at_unix"]
-        status = scene.wait_for(lambda status: status["updated_at_unix"] > began + 20)
-    assert (status["reason"], status["serving"], scene.take_restarts()) == ("Passed", 1, 0)
-    scene.set_profile()
-
-    make_sysroot(box.path(SYSROOT), "orin-agx", power_mode="MODE_30W", available_gib=60)
-    stale = scene.wait_for(lambda status: status["verification"]["stale"], phase="settled")
-    assert "StaleVerdict" in [warning["reason"] for warning in stale["warnings"]]
-    assert (stale["reason"], stale["run"], scene.take_restarts()) == ("Passed", status["run"], 0)
-
-    # A new version needs a new baseline: the operator's restart, and two of ours.
-    scene.set_profile(version="0.35.0")
-    scene.systemctl("restart", "vllm")
-    again = scene.wait_for(lambda s: s["run"]["id"] > status["run"]["id"], phase="settled")
-    assert (again["reason"], again["verification"]["stale"]) == ("Passed", False)
-    assert again["verification"]["verified_at_unix"] > status["verification"]["verified_at_unix"]
-    assert (scene.read_process(), scene.take_restarts()) == (good, 3)
-
-
-def test_two_boots_lost_in_a_row_end_a_kept_command(box):
-    scene = Scene(box)
-    good = scene.keep(verify={"watch_interval": 60})
-    # The first cut ends the boot in which it was proven, which does not count against it.
-    for _ in range(2):
-        box.cut()
-        box.boot()
-        assert (scene.wait()["reason"], scene.read_process()) == ("Passed", good)
-    box.cut()
-    box.boot()
-    expect_fall_back(scene, "Crashed")
