@@ -1,4 +1,4 @@
-"""A device that the first release set up is upgraded, and loses no verdict and no uptime."""
+"""A device that an earlier release set up is upgraded, and loses no verdict and no uptime."""
 
 import json
 import os
@@ -31,9 +31,17 @@ from tests.package.device import (
 
 pytestmark = pytest.mark.package
 
-RELEASE = "f1706c03edb3ab43a75e13a44341ca87a947373f"
+RELEASES = {
+    "0.1.0": "f1706c03edb3ab43a75e13a44341ca87a947373f",
+    "0.2.0": "e7179c82bf10403b5aea6bf84d9d96b811f1b236",
+}
+# Each release reads a different part of such a record: 0.1.0 leaves out its context.
+PROMPTS = "".join(
+    json.dumps({"instruction": f"Sum up report {n}.", "context": f"Dock {n} is shut."}) + "\n"
+    for n in range(8)
+)
 
-FASTER = SPECULATE.replace("output_tokens = 32", "output_tokens = 16")
+FASTER = SPECULATE.replace("output_tokens = 32", 'output_tokens = 16\nprompts = "prompts.jsonl"')
 SLOWER = FASTER.replace('"ngram"', '"mtp"')
 DEEPER = FASTER.replace("num_speculative_tokens = 3", "num_speculative_tokens = 7")
 IRRELEVANT = "\n[service]\nmax_restarts = 5\n"
@@ -47,14 +55,16 @@ PROFILE = {
 }
 
 
-@pytest.fixture(scope="module")
-def released_deb():
+@pytest.fixture
+def released_deb(release):
+    commit = RELEASES[release]
+
     def build(folder):
         git = [require_program("git", "git"), "-C", REPO]
         require_program("dpkg-deb", "dpkg")
-        archive = subprocess.run([*git, "archive", RELEASE], capture_output=True)
+        archive = subprocess.run([*git, "archive", commit], capture_output=True)
         if archive.returncode:
-            raise TierUnavailable(f"git does not have commit {RELEASE}; fetch the whole history")
+            raise TierUnavailable(f"git does not have commit {commit}; fetch the whole history")
         with tempfile.TemporaryDirectory() as tree:
             subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
             # Its Makefile builds a venv with the release's own pins, which its builder imports.
@@ -64,7 +74,7 @@ def released_deb():
             shutil.copytree(Path(tree, "dist"), folder, dirs_exist_ok=True)
 
     with skip_if_unavailable():
-        (package,) = build_once("released-deb", f"{RELEASE} {HOST_ARCH}", build).glob("*.deb")
+        (package,) = build_once("released-deb", f"{commit} {HOST_ARCH}", build).glob("*.deb")
     # apt and the Ansible role would take the same version for one that is installed already.
     subprocess.run(
         ["dpkg", "--compare-versions", __version__, "gt", package.name.split("_")[1]], check=True
@@ -77,6 +87,7 @@ def box(make_device, released_deb):
     device = make_device(PROFILE)
     # With less than its share free, each start would wait for memory.
     device.write(f"{SYSROOT}/proc/meminfo", "MemTotal: 67108864 kB\nMemAvailable: 62914560 kB\n")
+    device.write("/etc/jetspec/prompts.jsonl", PROMPTS)
     install_package(device, released_deb)
     return device
 
@@ -146,16 +157,18 @@ def pick_verdict(status):
 def check_upgrade_costs_nothing(box, upgrade, before):
     """Neither the upgrade, nor an edit after it that bears on no verdict."""
     starts, history, dropins = list_starts(box), read_history(box), list_dropins(box)
+    config = box.read(CONFIG)
     check_same(pick_verdict(upgrade()), pick_verdict(before))
     check_same(read_history(box), history)
-    assert (list_starts(box), list_dropins(box)) == (starts, dropins)
+    assert (list_starts(box), list_dropins(box), box.read(CONFIG)) == (starts, dropins, config)
 
-    edited = apply_config(box, box.read(CONFIG) + IRRELEVANT)
+    edited = apply_config(box, config + IRRELEVANT)
     assert edited["reason"] == before["reason"]
     check_same(edited["verification"], before["verification"])
     assert list_starts(box) == starts
 
 
+@pytest.mark.parametrize("release", RELEASES)
 def test_a_kept_change_stays_and_an_earlier_rejection_is_remembered(box, upgrade):
     rejected = apply_to_release(box, SLOWER)
     kept = apply_to_release(box, FASTER)
@@ -167,13 +180,16 @@ def test_a_kept_change_stays_and_an_earlier_rejection_is_remembered(box, upgrade
     assert (recalled["reason"], list_starts(box)) == ("NoGain", starts)
     check_same(recalled["verification"], rejected["verification"])
 
+    # The drop-in that the release wrote still starts the kept command.
+    apply_config(box, FASTER)
+    box.run("systemctl", "restart", "vllm")
+    wait_until(lambda: list_starts(box) == [*starts, ("ngram", 3)], what="the kept command")
+    assert apply_config(box, FASTER + IRRELEVANT)["reason"] == "Passed"
+    assert list_starts(box) == [*starts, ("ngram", 3)]
 
-def test_a_rejected_change_is_not_tried_again(box, upgrade):
-    rejected = apply_to_release(box, SLOWER)
-    assert (rejected["reason"], list_starts(box)) == ("NoGain", [None, ("mtp", 3), None])
-    check_upgrade_costs_nothing(box, upgrade, rejected)
 
-
+# tests/formats has the states that the earlier releases leave in a trial, or after a rejection.
+@pytest.mark.parametrize("release", list(RELEASES)[-1:])
 def test_a_trial_goes_back_to_the_kept_change_and_is_done_again(box, upgrade):
     assert apply_to_release(box, FASTER)["reason"] == "Passed"
     history = read_history(box)
