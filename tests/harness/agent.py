@@ -4,6 +4,7 @@ import compileall
 import functools
 import hashlib
 import json
+import os
 import subprocess
 import sys
 
@@ -51,11 +52,14 @@ def ensure_libraries():
     def install(folder):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--require-hashes"]
         target = [f"--target={folder}", f"--python-version={BOX_PYTHON}"]
-        subprocess.run([*pip, *target, "--requirement", pins], check=True)
+        # With this set, bytecode is checked by its source's hash, so it suits any copy of a file.
+        variables = os.environ | {"SOURCE_DATE_EPOCH": "315532800"}
+        subprocess.run([*pip, *target, "--requirement", pins], env=variables, check=True)
         (folder / "jetspec").mkdir()
 
     # pip compiles bytecode for the Python that runs it, so that is part of the recipe.
-    return build_once("libraries", f"{sys.version_info[:2]}{BOX_PYTHON}{pins.read_text()}", install)
+    recipe = repr((sys.version_info[:2], BOX_PYTHON, pins.read_text()))
+    return build_once("libraries", recipe, install)
 
 
 @functools.cache

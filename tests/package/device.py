@@ -27,9 +27,22 @@ output_tokens = 32
 # So much faster that a loaded machine cannot change the verdict.
 FAST = {"step_ms": 8, "drafts": {"ngram": {"acceptance": 0.95, "cost": 0.01}}}
 SLOW = {"drafts": {"ngram": {"acceptance": 0.05, "cost": 0.5}}}
+# Compiling the bundled libraries is most of an install. The simulator's mount has their bytecode.
+PY3COMPILE = "/usr/local/bin/py3compile"
+_COPY_BYTECODE = r"""#!/bin/sh -e
+dpkg --listfiles jetspec | grep -v '^/usr/lib/jetspec/jetspec/' |
+    sed -nE 's|^/usr/lib/jetspec/(.*/)?([^/]+)[.]py$|\1__pycache__/\2.cpython-311.pyc|p' |
+    tar -c -C /opt/simulator --ignore-failed-read -T - 2>/dev/null | tar -x -C /usr/lib/jetspec
+exec /usr/bin/py3compile /usr/lib/jetspec/jetspec
+"""
+
+
+def shorten_installs(box):
+    box.write(PY3COMPILE, _COPY_BYTECODE, mode=0o755)
 
 
 def prepare_device(box, profile):
+    shorten_installs(box)
     set_profile(box, profile)
     box.write("/etc/systemd/system/vllm.service", UNIT)
     box.run("systemctl", "enable", "--now", "vllm")

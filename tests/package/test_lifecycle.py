@@ -8,17 +8,20 @@ from jetspec import __version__
 from tests.harness.agent import CONFIG, apply_config, wait_for_status
 from tests.harness.box import wait_until
 from tests.package.device import (
+    PY3COMPILE,
     SPECULATE,
     UNIT,
     install_package,
     list_dropins,
     list_starts,
     set_profile,
+    shorten_installs,
     wait_for_vllm,
 )
 
 pytestmark = pytest.mark.package
 
+LIBRARY = "/usr/lib/jetspec"
 NEXT_VERSION = f"{__version__}+next"
 
 
@@ -34,16 +37,32 @@ def wait_until_settled(box):
     return wait_for_status(box, phase="settled")
 
 
+def check_hardened(box):
+    report = box.run("systemd-analyze", "security", "jetspec").stdout
+    assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) <= 2.5
+    assert box.run("systemd-analyze", "verify", "--man=no", "jetspec.service").stderr == ""
+    assert box.show("jetspec", "MemoryMax") == str(256 * 2**20)
+
+
 def test_install_keep_upgrade_reboot_remove_purge(make_device, build_deb):
     box = make_device()
+    box.enforce_memory_limits()
+    box.path(PY3COMPILE).unlink()
     install_package(box, build_deb())
+    sources, compiled = (list(box.path(LIBRARY).rglob(f"*.{end}")) for end in ("py", "pyc"))
+    assert len(sources) == len(compiled) > 0
+    shorten_installs(box)
     assert wait_until_settled(box)["reason"] == "Observing"
     assert (list_starts(box), list_dropins(box)) == ([False], [])
     assert box.run("dpkg", "--verify", "jetspec").stdout == ""
+    check_hardened(box)
 
     kept = apply_config(box, SPECULATE)
     assert (kept["reason"], list_starts(box)) == ("Passed", [False, True])
     dropins = list_dropins(box)
+    box.run("systemctl", "reload", "jetspec")
+    assert wait_until_settled(box)["reason"] == "Passed"
+    assert box.show("jetspec", "NRestarts") == "0"
 
     old_agent = box.show("jetspec", "InvocationID")
     install_package(box, build_deb(version=NEXT_VERSION))
@@ -105,25 +124,26 @@ def test_instances_are_upgraded_removed_and_purged_too(make_device, build_deb):
     assert set(list_leftovers(box)) <= yours and box.exists("/etc/jetspec/llm.toml")
 
 
-@pytest.mark.parametrize("change", ["upgrade", "remove"])
-def test_the_last_good_command_comes_back_mid_trial(make_device, build_deb, change):
-    box = make_device()
+def test_an_upgrade_or_a_removal_ends_a_trial(make_device, build_deb):
+    box = make_device({"faults": [{"kind": "never_ready", "when": "speculating"}]})
+    newer = build_deb(version=NEXT_VERSION)
     install_package(box, build_deb())
-    set_profile(box, {"faults": [{"kind": "never_ready", "when": "speculating"}]})
-    newer = build_deb(version=NEXT_VERSION) if change == "upgrade" else None
-    box.write(CONFIG, SPECULATE)
-    wait_until(lambda: list_starts(box) == [False, True], 120, "the trial")
 
-    if newer:
-        # Disabled, so that the new agent does not begin the trial again before we have looked.
-        box.run("systemctl", "disable", "jetspec")
-        install_package(box, newer)
-        assert box.show("jetspec", "UnitFileState") == "disabled"
-    else:
-        box.run("dpkg", "--remove", "jetspec")
-    wait_for_vllm(box)
-    assert list_starts(box) == [False, True, False]
-    assert "--speculative-config" not in box.show("vllm", "ExecStart")
+    def check_trial_ends(change, *argv):
+        before = list_starts(box)
+        box.write(CONFIG, SPECULATE)
+        box.run("systemctl", "start", "jetspec")
+        wait_until(lambda: list_starts(box) == [*before, True], 120, "the trial")
+        change(*argv)
+        wait_for_vllm(box)
+        assert list_starts(box) == [*before, True, False]
+        assert "--speculative-config" not in box.show("vllm", "ExecStart")
+
+    # Disabled, so that the new agent does not begin the trial again before we have looked.
+    box.run("systemctl", "disable", "jetspec")
+    check_trial_ends(install_package, box, newer)
+    assert box.show("jetspec", "UnitFileState") == "disabled"
+    check_trial_ends(box.run, "dpkg", "--remove", "jetspec")
 
 
 def test_removal_works_when_jetspec_itself_is_broken(make_device, build_deb):
@@ -141,6 +161,7 @@ def test_removal_works_when_jetspec_itself_is_broken(make_device, build_deb):
 def test_a_users_agent_is_upgraded_and_released_too(make_box, build_deb):
     box = make_box(source=False)
     set_profile(box, {})
+    shorten_installs(box)
     install_package(box, build_deb())
     box.sh("useradd -m ops; loginctl enable-linger ops; systemctl start user@$(id -u ops)")
     files = {".config/systemd/user/vllm.service": UNIT, ".config/jetspec/jetspec.toml": SPECULATE}
@@ -160,18 +181,3 @@ def test_a_users_agent_is_upgraded_and_released_too(make_box, build_deb):
     box.run("dpkg", "--remove", "jetspec")
     assert box.run(*find_dropins).stdout == ""
     assert list_starts(box) == [False, True]
-
-
-def test_the_unit_is_hardened_and_works_within_its_memory_limit(make_device, build_deb):
-    box = make_device()
-    box.enforce_memory_limits()
-    install_package(box, build_deb())
-    report = box.run("systemd-analyze", "security", "jetspec").stdout
-    assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) <= 2.5
-    assert box.run("systemd-analyze", "verify", "--man=no", "jetspec.service").stderr == ""
-    assert box.show("jetspec", "MemoryMax") == str(256 * 2**20)
-
-    assert apply_config(box, SPECULATE)["reason"] == "Passed"
-    box.run("systemctl", "reload", "jetspec")
-    assert wait_until_settled(box)["reason"] == "Passed"
-    assert box.show("jetspec", "NRestarts") == "0"

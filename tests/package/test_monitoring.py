@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness.agent import STATUS, apply_config, validate_status, wait_for_status
 from tests.harness.box import wait_until
 from tests.harness.tiers import REPO
-from tests.package.device import SPECULATE, install_package
+from tests.package.device import SPECULATE, prepare_device
 
 pytestmark = pytest.mark.package
 
@@ -57,11 +57,11 @@ def scrape_node_exporter(box, exporter):
     return {s.name: s for s in samples if not s.labels.get("jetspec_instance")}
 
 
-def test_a_run_as_a_poller_node_exporter_and_nagios_see_it(make_device, build_deb, program):
+def test_a_run_as_a_poller_node_exporter_and_nagios_see_it(box, program):
     promtool = program("promtool", "prometheus")
     exporter = program("prometheus-node-exporter", "prometheus-node-exporter")
-    box = make_device()
-    install_package(box, build_deb())
+    prepare_device(box, {})
+    box.run("systemctl", "start", "jetspec")
     wait_for_status(box, phase="settled")
 
     stop = threading.Event()
