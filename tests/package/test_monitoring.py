@@ -32,9 +32,9 @@ def test_the_alert_rules_pass_their_unit_tests(program):
 
 
 def collect_statuses(box, stop):
-    """Each distinct content of the file, read as fast as possible. A missing file raises."""
+    """Each distinct content of the file, read every millisecond. A missing file raises."""
     seen, path = set(), box.path(STATUS)
-    while not stop.is_set():
+    while not stop.wait(0.001):
         seen.add(path.read_bytes())
     return seen
 
