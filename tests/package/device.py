@@ -25,7 +25,7 @@ num_speculative_tokens = 3
 output_tokens = 32
 """
 # So much faster that a loaded machine cannot change the verdict.
-FAST = {"step_ms": 8, "drafts": {"ngram": {"acceptance": 0.95, "cost": 0.01}}}
+FAST = {"step_ms": 8, "batch_cost": 0.3, "drafts": {"ngram": {"acceptance": 0.95, "cost": 0.01}}}
 SLOW = {"drafts": {"ngram": {"acceptance": 0.05, "cost": 0.5}}}
 # Compiling the bundled libraries is most of an install. The simulator's mount has their bytecode.
 PY3COMPILE = "/usr/local/bin/py3compile"

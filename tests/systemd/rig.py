@@ -17,6 +17,8 @@ COMMAND = "/usr/local/bin/vllm serve example/model --gpu-memory-utilization 0.8"
 NGRAM = {"enabled": True, "method": "ngram", "num_speculative_tokens": 3}
 # Far from every threshold, so that a loaded machine cannot change a verdict.
 CLEAR_GAIN = {"acceptance": 0.95, "cost": 0.02, "drafting": 1.0}
+# A batch is slow, so that its time is the simulator's sleep and not the wait for a busy CPU.
+SPEED = {"step_ms": 5, "batch_cost": 1.0}
 
 
 def render_unit(command=COMMAND, service=""):
@@ -64,7 +66,7 @@ class Rig:
 
     def set_profile(self, **profile):
         drafts = {"ngram": CLEAR_GAIN, "eagle3": CLEAR_GAIN, **profile.pop("drafts", {})}
-        profile = {"step_ms": 5, "starts_file": STARTS, "drafts": drafts, **profile}
+        profile = {**SPEED, "starts_file": STARTS, "drafts": drafts, **profile}
         self.box.write(PROFILE, json.dumps(profile))
 
     def write_config(self, **tables):
