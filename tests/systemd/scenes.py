@@ -24,11 +24,10 @@ body = {"model": "example/model", "prompt": "one two", "stream": True, "ignore_e
         "max_tokens": int(sys.argv[1])}
 request = urllib.request.Request("http://127.0.0.1:8000/v1/completions", json.dumps(body).encode(),
                                  {"Content-Type": "application/json"})
-replies = [urllib.request.urlopen(request) for _ in range(int(sys.argv[2]))]
-for reply in replies:
-    reply.readline()
+reply = urllib.request.urlopen(request)
+reply.readline()
 print("begun", flush=True)
-sys.exit(not all(b"[DONE]" in reply.read() for reply in replies))
+sys.exit(b"[DONE]" not in reply.read())
 """
 
 
@@ -133,9 +132,9 @@ class Scene(Rig):
         self.systemctl("kill", "--kill-who=main", f"--signal={signal}", unit)
 
     @contextmanager
-    def hold_request(self, tokens=8000, streams=1):
+    def hold_request(self, tokens=8000):
         """A client with an answer under way, until the block ends. It exits 0 on a whole one."""
-        command = self.box.command("python3", "-IS", "-c", _CLIENT, tokens, streams)
+        command = self.box.command("python3", "-IS", "-c", _CLIENT, tokens)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(command, **pipes) as client:
             assert client.stdout.readline() == b"begun\n"
