@@ -12,7 +12,7 @@ from benchmarks.devices import BLOCKS, Device, Trial, make_device
 from benchmarks.sweeps import read_sweeps
 from jetspec.config.model import Verify
 from jetspec.core import facts
-from jetspec.core.drafts.catalogue import Catalogue, Entry
+from jetspec.core.drafts.catalogue import Catalogue, CatalogueEntry
 from jetspec.core.drafts.options import list_options
 from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Measurement, RunSummary
@@ -82,7 +82,7 @@ def make_driver(device: Device, method: str) -> Driver:
     driver = Driver(DeviceWorld(device), speculation={"enabled": True, "method": method})
     driver.device = facts.Device(device.board, "39.2.0", "MAXN", 64.0, 20.0)
     drafts = {name: f"example/{name}" for name in device.drafters if name != "ngram"}
-    entries = tuple(Entry(name, model, (MODEL,)) for name, model in drafts.items())
+    entries = tuple(CatalogueEntry(name, model, (MODEL,)) for name, model in drafts.items())
     driver.seen = {"catalogue": Catalogue(entries)}
     driver.configs = {m: facts.ModelConfig(n, block=BLOCKS.get(n)) for n, m in drafts.items()}
     driver.oracle.errs = True

@@ -13,8 +13,8 @@ from pydantic import TypeAdapter
 
 from jetspec.bench.job import MeasureJob, MeasureResult
 from jetspec.bench.measure import measure
-from jetspec.config.fields import Prompt
 from jetspec.config.model import Verify, Workload
+from jetspec.config.records import Prompt
 from jetspec.core.verdict.judge import judge_as_measured, judge_soundness, judge_speculation
 from jetspec.core.verdict.machine import Side
 from jetspec.core.verdict.measurement import Measurement

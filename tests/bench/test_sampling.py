@@ -6,7 +6,7 @@ from benchmarks import verdicts
 from benchmarks.timings import Case, make_devices, take_measurement
 from jetspec.bench.prompts import rank_prompts
 from jetspec.bench.sampling import Taken
-from jetspec.config.fields import Prompt
+from jetspec.config.records import Prompt
 from jetspec.core.verdict.measurement import Sample
 from jetspec.reasons import Reason
 

@@ -7,7 +7,7 @@ from jetspec.bench.summary import (
     summarize,
     time_reply,
 )
-from jetspec.config.fields import Prompt
+from jetspec.config.records import Prompt
 from jetspec.demo.simulator.text import look_up, tokenize, write_answer
 from jetspec.server.metrics import Metrics
 from jetspec.server.stream import Reply

@@ -6,7 +6,7 @@ import pytest
 from jetspec.cli import init
 from jetspec.command.launch import find_model_cache, inspect_command
 from jetspec.command.restarts import add_image_variables, check_caches, check_pulls
-from jetspec.config.file import read_config
+from jetspec.config.load import read_config
 from jetspec.core.rules.runtimes import ORIN_IMAGE, UPSTREAM_IMAGE
 from jetspec.host.files import read_text
 from jetspec.host.locations import Locations

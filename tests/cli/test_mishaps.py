@@ -79,7 +79,7 @@ def test_a_token_in_a_drafts_url_is_not_printed(options, tmp_path, capsys):
 
 def test_a_drop_in_of_a_later_release_is_known_as_one():
     text = (FORMAT_2 / "kept.conf").read_text()
-    assert is_newer(text.replace('"version": 2', '"version": 3')) and not is_newer(text)
+    assert is_newer(text.replace('"version": 2', '"version": 999')) and not is_newer(text)
 
 
 def test_systemd_needs_room_to_reload(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jetspec.config.file import parse_config, read_config
+from jetspec.config.load import parse_config, read_config
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetspec.command.directives import escape_literal, format_directives
 from jetspec.command.expand import expand_line
 from jetspec.command.launch import guess_endpoint, inspect_command
 from jetspec.command.rewrite import retune_command
+from jetspec.command.unit import escape_literal, format_directives
 from jetspec.reasons import Refusal
 from jetspec.tuning import Tuning
 from tests.command.shapes import UPSTREAM

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from jetspec.command.directives import format_directives
 from jetspec.command.launch import guess_endpoint, inspect_command
 from jetspec.command.redact import describe_command
 from jetspec.command.rewrite import retune_command
+from jetspec.command.unit import format_directives
 from jetspec.reasons import Reason, Refusal
 from jetspec.tuning import Tuning
 from tests.command.shapes import KEY, MANAGED, MODEL, REFUSED, SHAPES, TOKEN

@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetspec.config.file import parse_config, read_api_key, read_config
+from jetspec.config.files import SMALL_BYTES
+from jetspec.config.load import list_keys, parse_config, read_api_key, read_config
 from jetspec.config.model import Config
-from jetspec.config.opening import SMALL_BYTES
-from jetspec.config.syntax import list_keys
 from jetspec.reasons import Reason, Refusal
 
 PATH = Path("/etc/jetspec/jetspec.toml")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jetspec.config.file import parse_config
+from jetspec.config.load import parse_config
 from jetspec.reasons import Refusal
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 import tomli
 
-from jetspec.config.file import parse_config
+from jetspec.config.load import list_keys, parse_config
 from jetspec.config.model import Config
 from jetspec.config.prompts import read_prompts
-from jetspec.config.syntax import list_keys
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = (ROOT / "etc/jetspec.toml").read_text()

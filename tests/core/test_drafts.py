@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from jetspec.config.model import Config
-from jetspec.core.drafts.catalogue import Catalogue, Entry
+from jetspec.core.drafts.catalogue import Catalogue, CatalogueEntry
 from jetspec.core.drafts.checkpoints import choose_weights, parse_model_config
 from jetspec.core.drafts.options import Option, build_speculative, list_options, models_to_check
 from jetspec.core.facts import Device, ModelConfig, ModelReport
@@ -12,7 +12,10 @@ from tests.standins import hub
 
 QWEN, QWEN_HEAD, QWEN_SMALL = "Qwen/Qwen3-8B", "an/eagle3-head", "Qwen/Qwen3-0.6B"
 CATALOGUE = Catalogue(
-    (Entry("eagle3", QWEN_HEAD, ("Qwen3-8B",)), Entry("draft_model", QWEN_SMALL, ("Qwen3-8B",)))
+    (
+        CatalogueEntry("eagle3", QWEN_HEAD, ("Qwen3-8B",)),
+        CatalogueEntry("draft_model", QWEN_SMALL, ("Qwen3-8B",)),
+    )
 )
 TARGET, HEAD = parse_model_config(hub.TARGET), parse_model_config(hub.HEAD)
 SMALL = replace(TARGET, hidden_size=1024)

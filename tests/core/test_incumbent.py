@@ -2,7 +2,7 @@
 
 import pytest
 
-from jetspec.core.drafts.catalogue import Catalogue, Entry
+from jetspec.core.drafts.catalogue import Catalogue, CatalogueEntry
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -21,7 +21,7 @@ def run_auto(fates, own=DFLASH, **tables):
     """The served model has one published draft, an EAGLE-3 head."""
     world = World(lambda tuning: fates.get(tuning.method, "plain"), own)
     driver = Driver(world, speculation=AUTO, **tables)
-    driver.seen = {"catalogue": Catalogue((Entry("eagle3", HEAD, (world.model,)),))}
+    driver.seen = {"catalogue": Catalogue((CatalogueEntry("eagle3", HEAD, (world.model,)),))}
     return driver
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import search
-from jetspec.core.drafts.catalogue import Catalogue, Entry
+from jetspec.core.drafts.catalogue import Catalogue, CatalogueEntry
 from jetspec.core.facts import ModelConfig
 from jetspec.core.run.depth import Depths
 from jetspec.core.usage import Usage
@@ -16,7 +16,8 @@ from tests.core.scenario import OWN, find_warning, let_pass, list_restarts, sett
 from tests.core.world import World
 
 MTP, EAGLE, DFLASH = (
-    Entry(method, f"example/{method}", ("model",)) for method in ("mtp", "eagle3", "dflash")
+    CatalogueEntry(method, f"example/{method}", ("model",))
+    for method in ("mtp", "eagle3", "dflash")
 )
 
 

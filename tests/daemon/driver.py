@@ -7,9 +7,8 @@ import os
 import sys
 from pathlib import Path
 
-from jetspec.daemon.logs import configure_logs
+from jetspec.daemon.logs import configure_logs, read_settings
 from jetspec.daemon.process import Daemon
-from jetspec.daemon.settings import read_settings
 from jetspec.demo.child import ChildService
 from jetspec.host.locations import find_locations
 

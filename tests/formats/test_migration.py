@@ -103,6 +103,7 @@ def test_rejections_are_remembered_for_this_file_and_for_another():
     driver.edit(speculation=EAGLE)
     assert (settle(driver), list_restarts(driver), driver.measured) == (Reason.NO_GAIN, [], [])
     assert driver.state.run.outcome.verdict.recalled
+    assert driver.state.run.outcome.verdict.gain == -0.2
 
 
 def test_a_remembered_timeout_still_yields_to_a_longer_one():

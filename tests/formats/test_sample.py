@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from jetspec.config.file import read_config
+from jetspec.config.load import read_config
 from jetspec.config.prompts import read_prompts
 from jetspec.daemon.config_reader import ConfigReader, load_config
 from jetspec.host.locations import Locations

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from jetspec.core.state.decision import Phase
+from jetspec.core.state.effects import Phase
 from jetspec.reasons import Reason
 from jetspec.report.document import Status
 

@@ -11,7 +11,7 @@ from jetspec.core.drafts.catalogue import Catalogue
 from jetspec.core.facts import Device, ServerFacts
 from jetspec.core.ledger.conditions import RUN, Change
 from jetspec.core.ledger.entries import Candidate, Verdict
-from jetspec.core.state.decision import Decision, Summary
+from jetspec.core.state.effects import Decision, Summary
 from jetspec.core.state.model import (
     Activity,
     Health,
@@ -31,7 +31,7 @@ from jetspec.core.verdict.result import IncumbentGain, Interval, SideSummary, Ve
 from jetspec.daemon.publisher import Publisher
 from jetspec.host.locations import Locations
 from jetspec.reasons import Finding, Reason
-from jetspec.report.status import Step
+from jetspec.report.status import JobProgress
 from jetspec.tuning import Tuning
 from tests.harness.agent import validate_status
 
@@ -120,7 +120,7 @@ def publish(tmp_path):
 
     def publish(state, obs=OBSERVATION, summary=SETTLED, step=None, notices=()):
         Publisher(locations).publish(
-            Decision(state, summary), obs, "ab" * 32, step and Step(*step), notices
+            Decision(state, summary), obs, "ab" * 32, step and JobProgress(*step), notices
         )
         return validate_status(json.loads(locations.status.read_text()))
 

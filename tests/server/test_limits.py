@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from jetspec.host.tail import LINE_BYTES, MOST_LINES, keep_tail, read_tail
+from jetspec.host.process import LINE_BYTES, MOST_LINES, keep_tail, read_tail
 from jetspec.server import stream
 from jetspec.server.client import Endpoint, ServerError, call_server
 from jetspec.server.failures import read_failure

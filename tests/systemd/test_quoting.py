@@ -4,9 +4,14 @@ import json
 
 import pytest
 
-from jetspec.command.directives import escape_literal, format_directives, format_exec_line
 from jetspec.command.expand import expand_line, parse_environment_file
-from jetspec.command.unit import ExecLine, UnitCommand
+from jetspec.command.unit import (
+    ExecLine,
+    UnitCommand,
+    escape_literal,
+    format_directives,
+    format_exec_line,
+)
 from tests.command.install import read_command, reload_and_run
 
 pytestmark = pytest.mark.systemd

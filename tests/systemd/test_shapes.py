@@ -7,8 +7,8 @@ import json
 from dataclasses import replace
 
 import pytest
-
 from jetspec.command.directives import format_directives
+
 from jetspec.command.launch import guess_endpoint
 from jetspec.command.rewrite import retune_command
 from jetspec.tuning import Tuning

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from jetspec.config.opening import decode_text, open_regular
+from jetspec.config.files import decode_text, open_regular
 from jetspec.core.verdict.measurement import Measurement, RunSummary
 from jetspec.core.verdict.result import Verification
 from jetspec.reasons import Finding, Reason, Refusal

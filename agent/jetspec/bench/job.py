@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jetspec.config.fields import Prompt
 from jetspec.config.model import Verify, Workload
+from jetspec.config.records import Prompt
 from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.reasons import Finding

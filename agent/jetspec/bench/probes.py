@@ -23,7 +23,7 @@ from jetspec.bench.prompts import name_prompt
 from jetspec.bench.sender import Exchange, draw_salt
 from jetspec.bench.session import GREEDY, Session
 from jetspec.bench.summary import read_answer
-from jetspec.config.fields import Prompt
+from jetspec.config.records import Prompt
 from jetspec.core.verdict.measurement import Answer, ProbeKind
 from jetspec.server.client import Rejected, ServerError
 from jetspec.server.stream import CHAT, COMPLETIONS, Reply

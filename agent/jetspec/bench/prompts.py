@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli
 
-from jetspec.config.fields import Prompt
+from jetspec.config.records import Prompt
 from jetspec.server.stream import flatten
 from jetspec.tuning import digest
 

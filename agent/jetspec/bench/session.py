@@ -14,7 +14,7 @@ from jetspec.bench.sampling import SamplePlan, Taken
 from jetspec.bench.sender import Body, Exchange, Sender
 from jetspec.bench.summary import TimedRequest, read_answer, time_reply
 from jetspec.command.redact import redact
-from jetspec.config.fields import Prompt
+from jetspec.config.records import Prompt
 from jetspec.core.verdict.measurement import Answer, Round
 from jetspec.host.board import is_throttled
 from jetspec.reasons import Finding, Reason, Refusal

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from jetspec.bench.prompts import name_prompt
-from jetspec.config.fields import Prompt
+from jetspec.config.records import Prompt
 from jetspec.core.usage import Usage, add_usage
 from jetspec.core.verdict.flaws import (
     count_unforeseen,

@@ -18,7 +18,7 @@ from jetspec.bench.job import MeasureJob, MeasureResult, Progress
 from jetspec.bench.measure import measure
 from jetspec.cli.views import make_console
 from jetspec.command.launch import Launch
-from jetspec.config.file import read_api_key, read_config
+from jetspec.config.load import read_api_key, read_config
 from jetspec.config.model import Config
 from jetspec.config.prompts import read_prompts
 from jetspec.core.facts import ServerFacts

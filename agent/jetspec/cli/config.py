@@ -9,7 +9,7 @@ import tomli_w
 from pydantic import BaseModel
 
 from jetspec.command.redact import mask_urls
-from jetspec.config.file import read_config
+from jetspec.config.load import read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from jetspec.cli.views import make_console, show_headline, show_verification
-from jetspec.config.file import read_config
+from jetspec.config.load import read_config
 from jetspec.config.model import Config
 from jetspec.daemon.config_reader import load_config
 from jetspec.daemon.logs import configure_logs

@@ -6,9 +6,8 @@ from typing import Any
 
 import tomli_w
 
-from jetspec.config.file import parse_config, read_bytes
-from jetspec.config.opening import decode_text
-from jetspec.config.syntax import parse_toml
+from jetspec.config.files import decode_text
+from jetspec.config.load import parse_config, parse_toml, read_bytes
 from jetspec.core.export import find_success, pin_kept
 from jetspec.core.state.model import Outcome, State
 from jetspec.core.state.observation import Observation

@@ -13,7 +13,7 @@ from jetspec.cli.init_unit import NewUnit, plan_unit
 from jetspec.command.launch import inspect_command
 from jetspec.command.unit import Inject, ReadFile, UnitCommand
 from jetspec.host.files import read_text, write_file
-from jetspec.host.systemd.engines import suggest_adoption
+from jetspec.host.systemd.containers import suggest_adoption
 from jetspec.host.systemd.manager import Systemd, SystemdError
 from jetspec.reasons import Reason, Refusal
 

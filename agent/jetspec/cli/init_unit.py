@@ -10,7 +10,6 @@ from itertools import count
 from pathlib import Path
 
 from jetspec.command.container import RunCommand
-from jetspec.command.directives import format_environment_file
 from jetspec.command.inspected import Inspected
 from jetspec.command.launch import Launch
 from jetspec.command.new_unit import (
@@ -24,6 +23,7 @@ from jetspec.command.new_unit import (
 from jetspec.command.options import find_value
 from jetspec.command.recreate import recreate_container
 from jetspec.command.redact import redact
+from jetspec.command.unit import format_environment_file
 from jetspec.host.board import read_device
 from jetspec.host.engine import Engine, EngineError
 from jetspec.host.files import read_text

@@ -17,8 +17,7 @@ from rich.text import Text
 from jetspec.cli.views import Document, make_console
 from jetspec.command.redact import describe_command, redact
 from jetspec.command.rewrite import retune_command
-from jetspec.config.copies import use_installed_files
-from jetspec.config.file import read_config
+from jetspec.config.load import read_config, use_installed_files
 from jetspec.core.forecast import Forecast, forecast_run
 from jetspec.core.ledger.conditions import JUDGING
 from jetspec.core.rules.guards import Check

@@ -2,9 +2,8 @@
 
 import argparse
 
-from jetspec.daemon.logs import configure_logs
+from jetspec.daemon.logs import configure_logs, read_settings
 from jetspec.daemon.process import Daemon
-from jetspec.daemon.settings import read_settings
 from jetspec.host.systemd.managed import ManagedUnit
 
 

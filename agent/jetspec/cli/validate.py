@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jetspec.config.copies import use_installed_files
-from jetspec.config.file import InvalidFile, read_api_key, read_config
+from jetspec.config.load import InvalidFile, read_api_key, read_config, use_installed_files
 from jetspec.config.model import Config
 from jetspec.config.prompts import PromptSet, read_prompts
 from jetspec.host.models.catalogue import read_catalogue

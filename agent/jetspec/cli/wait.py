@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from jetspec.cli.status import UNKNOWN, print_status
 from jetspec.cli.views import Document, describe_progress
-from jetspec.config.spellings import BadValue, parse_duration
+from jetspec.config.values import BadValue, parse_duration
 from jetspec.host.locations import Locations, aim_commands
 from jetspec.host.requests import Requests
 from jetspec.reasons import Reason, Refusal

@@ -11,7 +11,7 @@ import yaml
 
 from jetspec.command.unit import Unmanageable
 from jetspec.command.words import Word, make_word
-from jetspec.core.rules.requests import find_clashing_field
+from jetspec.core.rules.guards import find_clashing_field
 from jetspec.core.verdict.flaws import read_object
 
 SPECULATIVE = "--speculative-config"

@@ -20,7 +20,6 @@ from jetspec.command.arguments import (
 )
 from jetspec.command.container import Container, build_python, find_published
 from jetspec.command.context import Context, find_host_path, find_mount
-from jetspec.command.directives import format_directives
 from jetspec.command.expand import check_words, expand_line, interpolate, resolve_environment
 from jetspec.command.find import (
     CachingReader,
@@ -33,7 +32,14 @@ from jetspec.command.locate import ServeCall, find_python, make_context
 from jetspec.command.options import find_value, list_values
 from jetspec.command.redact import redact
 from jetspec.command.rewrite import retune_command
-from jetspec.command.unit import VARIABLES, Inject, ReadFile, UnitCommand, Unmanageable
+from jetspec.command.unit import (
+    VARIABLES,
+    Inject,
+    ReadFile,
+    UnitCommand,
+    Unmanageable,
+    format_directives,
+)
 from jetspec.command.words import UNKNOWN
 from jetspec.core.facts import Deployment
 from jetspec.tuning import Tuning, digest

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from jetspec.command.arguments import SHARE, has_flag, parse_flags
 from jetspec.command.container import ENGINES, RunCommand, spell_option, split_run
 from jetspec.command.context import Context
-from jetspec.command.directives import escape_literal, format_optional, quote_word
 from jetspec.command.inspected import Document, make_literal_unit, read_variables
 from jetspec.command.launch import Launch, inspect_command
 from jetspec.command.locate import skip_launcher
@@ -16,7 +15,7 @@ from jetspec.command.options import find_value
 from jetspec.command.redact import SECRET_FLAGS, is_secret, replace_secrets
 from jetspec.command.restarts import add_image_variables, find_lost_caches
 from jetspec.command.shell import Scope, expand_word, split_script
-from jetspec.command.unit import ReadFile, Unmanageable
+from jetspec.command.unit import ReadFile, Unmanageable, escape_literal, format_optional, quote_word
 from jetspec.command.words import UNKNOWN, Word, list_texts, make_word
 from jetspec.core.facts import Device
 from jetspec.core.rules.runtimes import (

@@ -14,8 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
-from jetspec.command.directives import escape_literal
-from jetspec.command.unit import ExecLine
+from jetspec.command.unit import ExecLine, escape_literal
 
 UNKNOWN = "\0"
 """Stands for text that only running the command would tell. No real argument can hold it."""

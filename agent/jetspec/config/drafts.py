@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from jetspec.config import spellings
+from jetspec.config import values
+from jetspec.config.files import decode_text, read_small, refuse
+from jetspec.config.load import describe_error, parse_toml
 from jetspec.config.model import KNOWN_METHODS, Text, free_table, whole_number
-from jetspec.config.opening import decode_text, read_small, refuse
-from jetspec.config.spellings import BadValue, show
-from jetspec.config.syntax import describe_error, parse_toml
+from jetspec.config.values import BadValue, show
 from jetspec.tuning import loads_weights
 
 _METHODS = [each for each in KNOWN_METHODS if each != "auto" and loads_weights(each)]
@@ -20,14 +20,14 @@ _NOT_IN_EXTRA = dict.fromkeys(
 
 
 def _parse_model(value: object) -> str:
-    models = spellings.parse_models(value)
+    models = values.parse_models(value)
     if len(models) != 1:
         raise BadValue("must be one repo id or path", "Give each draft an entry of its own.")
     return models[0]
 
 
 def _parse_targets(value: object) -> tuple[str, ...]:
-    names = tuple(map(spellings.parse_text, value if isinstance(value, list) else [value]))
+    names = tuple(map(values.parse_text, value if isinstance(value, list) else [value]))
     if not names or not all(re.fullmatch(r"[\w./:+@ -]*[^\W_][\w./:+@ -]*", n) for n in names):
         raise BadValue("must name the served models", 'List them, as in ["Qwen3-8B", "/model"].')
     return names
@@ -79,7 +79,7 @@ def parse_drafts(tables: dict[str, Any], path: Path) -> list[tuple[str, Draft]]:
 
 def _parse_method(name: str, path: Path) -> str:
     try:
-        if (method := spellings.parse_method(name)) in _METHODS:
+        if (method := values.parse_method(name)) in _METHODS:
             return method
     except BadValue:
         pass

@@ -16,8 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from jetspec.config import spellings
-from jetspec.config.spellings import BadValue, show
+from jetspec.config import values
+from jetspec.config.values import BadValue, show
 from jetspec.tuning import loads_weights
 
 KNOWN_METHODS = (
@@ -72,7 +72,7 @@ def free_table(reserved: Mapping[str, str]) -> BeforeValidator:
     def check(value: object) -> object:
         if not isinstance(value, dict):
             raise BadValue("is not a table", "Write it as a [table], with one key = value a line.")
-        if spellings.is_nested_deeper(value, 17):
+        if values.is_nested_deeper(value, 17):
             raise BadValue("is nested more than 16 deep", "Flatten it.")
         for key, item in value.items():
             if hint := reserved.get(str(key).strip().lower().replace("-", "_")):
@@ -96,12 +96,12 @@ def whole_number(low: int, high: int) -> BeforeValidator:
 
 
 def _duration(low: float) -> list[Any]:
-    parse = BeforeValidator(lambda value: spellings.parse_duration(value, low, _DAY))
+    parse = BeforeValidator(lambda value: values.parse_duration(value, low, _DAY))
     return [parse, _number_or_text("number", low, _DAY)]
 
 
 def _fraction(low: float, high: float) -> list[Any]:
-    parse = _number(float, low, high, spellings.parse_percentage)
+    parse = _number(float, low, high, values.parse_percentage)
     return [parse, _number_or_text("number", low, high)]
 
 
@@ -115,13 +115,13 @@ def _key(default: object, description: str, rules: list[Any] | None = None) -> A
     return key
 
 
-Text = Annotated[str, BeforeValidator(spellings.parse_text)]
+Text = Annotated[str, BeforeValidator(values.parse_text)]
 Share = Annotated[
-    float, _number(float, 0.01, 1, spellings.parse_percentage), _number_or_text("number", 0.01, 1)
+    float, _number(float, 0.01, 1, values.parse_percentage), _number_or_text("number", 0.01, 1)
 ]
 Models = Annotated[
     tuple[str, ...],
-    BeforeValidator(spellings.parse_models),
+    BeforeValidator(values.parse_models),
     WithJsonSchema(
         {
             "anyOf": [
@@ -133,7 +133,7 @@ Models = Annotated[
 ]
 Command = Annotated[
     tuple[str, ...],
-    BeforeValidator(spellings.parse_command),
+    BeforeValidator(values.parse_command),
     WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}),
 ]
 Depth = Annotated[
@@ -152,11 +152,11 @@ class _Table(BaseModel):
 class Service(_Table):
     """The vLLM service, and how it may be restarted."""
 
-    unit: Annotated[str, BeforeValidator(spellings.parse_unit)] = _key(
+    unit: Annotated[str, BeforeValidator(values.parse_unit)] = _key(
         "vllm.service", "The systemd unit that runs vLLM."
     )
     inject: Annotated[
-        Literal["auto", "command", "environment"], BeforeValidator(spellings.parse_word)
+        Literal["auto", "command", "environment"], BeforeValidator(values.parse_word)
     ] = _key(
         "auto",
         'How settings reach vLLM: "command" rewrites ExecStart in a drop-in; "environment" sets '
@@ -177,13 +177,13 @@ class Service(_Table):
     max_restarts: int = _key(
         6, "The most restarts of vLLM in one run; one is held back for going back.", _count(2, 50)
     )
-    url: Annotated[str, BeforeValidator(spellings.parse_url)] | None = _key(
+    url: Annotated[str, BeforeValidator(values.parse_url)] | None = _key(
         None, "Where vLLM answers. Unset: read from the unit."
     )
     api_key_file: Text | None = _key(
         None, "A file that holds vLLM's API key. Unset: the key is read from the unit."
     )
-    restart_window: Annotated[str, BeforeValidator(spellings.parse_window)] | None = _key(
+    restart_window: Annotated[str, BeforeValidator(values.parse_window)] | None = _key(
         None,
         'A span of local time, "HH:MM-HH:MM", which may cross midnight. A trial begins only if '
         "it should end inside it. Unset: any time.",
@@ -206,7 +206,7 @@ class Speculation(_Table):
         "true: try speculative decoding, and keep it if it is proven faster. false: remove it, "
         "even the unit's own. Unset: leave it as the unit has it.",
     )
-    method: Annotated[str, BeforeValidator(spellings.parse_method)] = _key(
+    method: Annotated[str, BeforeValidator(values.parse_method)] = _key(
         "auto", '"auto", "eagle3", "draft_model", "mtp", "ngram", or any other that vLLM knows.'
     )
     model: Models = _key(
@@ -255,7 +255,7 @@ class Memory(_Table):
     min_free_gib: float = _key(
         2.0,
         "GiB that must be available while the service runs without speculation.",
-        [_number(float, 0, 1024, spellings.parse_gib), _number_or_text("number", 0, 1024)],
+        [_number(float, 0, 1024, values.parse_gib), _number_or_text("number", 0, 1024)],
     )
     drop_caches: Annotated[bool | Literal["auto"], _or_auto(TypeAdapter(bool).validate_python)] = (
         _key("auto", 'Drop the kernel\'s caches between stop and start. "auto": on a Jetson.')
@@ -294,11 +294,11 @@ class Verify(_Table):
     load_concurrency: int = _key(
         8, "The concurrency at which throughput must not fall.", _count(2, 256)
     )
-    on_marginal: Annotated[Literal["revert", "keep"], BeforeValidator(spellings.parse_word)] = _key(
+    on_marginal: Annotated[Literal["revert", "keep"], BeforeValidator(values.parse_word)] = _key(
         "revert", 'What to do with a change that neither passes nor fails: "revert" or "keep".'
     )
     source: Annotated[
-        Literal["auto", "benchmark", "traffic"], BeforeValidator(spellings.parse_word)
+        Literal["auto", "benchmark", "traffic"], BeforeValidator(values.parse_word)
     ] = _key(
         "auto",
         'What is timed: jetspec\'s own requests ("benchmark"), or your clients\' ("traffic"). '
@@ -309,8 +309,8 @@ class Verify(_Table):
         "How long live traffic must show that a kept change is slower than no speculation.",
         _duration(1),
     )
-    on_regression: Annotated[Literal["revert", "warn"], BeforeValidator(spellings.parse_word)] = (
-        _key("revert", 'What to do then: "revert", or only "warn".')
+    on_regression: Annotated[Literal["revert", "warn"], BeforeValidator(values.parse_word)] = _key(
+        "revert", 'What to do then: "revert", or only "warn".'
     )
     watch_interval: float = _key(
         60.0, "How often a kept change is checked for life.", _duration(0.1)

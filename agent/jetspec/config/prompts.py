@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from jetspec.config.fields import Leftovers, Prompt, Unsendable, list_prompts
-from jetspec.config.opening import open_regular, open_text, refuse
-from jetspec.config.records import Format, Unreadable, open_records
+from jetspec.config.files import open_regular, open_text, refuse
+from jetspec.config.formats import Format, Unreadable, open_records
+from jetspec.config.records import Leftovers, Prompt, Unsendable, list_prompts
 from jetspec.tuning import digest
 
 MAX_BYTES = 64 << 20

@@ -15,8 +15,7 @@ from jetspec.core.run.advance import advance_run
 from jetspec.core.run.kept import restore_kept, review_kept
 from jetspec.core.run.runs import obey_operator
 from jetspec.core.run.trial import advance_trial, describe_trial, request_measurement, resume_trial
-from jetspec.core.state.decision import Decision, Summary, preparing
-from jetspec.core.state.effects import Measure
+from jetspec.core.state.effects import Decision, Measure, Summary, preparing
 from jetspec.core.state.model import State
 from jetspec.core.state.observation import Observation
 from jetspec.core.unit import hooks

@@ -1,6 +1,6 @@
 """When an instance needs its unit, or the whole device, to itself."""
 
-from jetspec.core.state.decision import Decision
+from jetspec.core.state.effects import Decision
 from jetspec.core.state.model import State
 from jetspec.core.state.observation import Observation
 

@@ -7,15 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from jetspec.core.loop import decide
-from jetspec.core.state.decision import Decision, Summary
 from jetspec.core.state.effects import (
     Announce,
     Conclude,
+    Decision,
     Effect,
     Fetch,
     Restart,
     SetKept,
     SetOverride,
+    Summary,
 )
 from jetspec.core.state.model import Live
 from jetspec.core.state.observation import Observation

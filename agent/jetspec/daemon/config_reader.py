@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from jetspec.config.fields import Prompt
-from jetspec.config.file import parse_config, read_api_key, read_bytes
+from jetspec.config.load import parse_config, read_api_key, read_bytes
 from jetspec.config.model import Config
 from jetspec.config.prompts import hash_prompts_file, read_prompts
-from jetspec.core.rules.requests import find_clashing_field
+from jetspec.config.records import Prompt
+from jetspec.core.rules.guards import find_clashing_field
 from jetspec.host.locations import Locations
 from jetspec.host.migrations import migrate_config
 from jetspec.host.store import Corrupt, Store, TooNew

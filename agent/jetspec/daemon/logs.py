@@ -3,13 +3,33 @@
 import logging
 import os
 import sys
+from typing import Annotated, Literal
 
 import structlog
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
+from jetspec.reasons import Reason, Refusal
 
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
+log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "exception": 3, "critical": 2}
+
+
+class Settings(BaseSettings, env_ignore_empty=True, case_sensitive=True):
+    log_level: LogLevel = Field(default="info", validation_alias="JETSPEC_LOG_LEVEL")
+    journal_stream: str = Field(default="", validation_alias="JOURNAL_STREAM")
+    watchdog_usec: int = Field(default=0, validation_alias="WATCHDOG_USEC")
+
+
+def read_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = f"{problem['loc'][0]} cannot be {problem['input']!r}."
+        raise Refusal(Reason.INVALID_CONFIG, message, f"{problem['msg']}.") from None
 
 
 def configure_logs(level: str, journal_stream: str = "", with_status: bool = True) -> None:

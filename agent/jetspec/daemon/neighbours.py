@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jetspec.core.sharing import needs_turn, needs_unit
-from jetspec.core.state.decision import Decision
+from jetspec.core.state.effects import Decision
 from jetspec.core.state.observation import Observation, UnitView
 from jetspec.host.leases import TURN, Lease
 from jetspec.host.locations import Locations

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from jetspec.core.state.decision import Decision
+from jetspec.core.state.effects import Decision
 from jetspec.core.state.observation import Observation
 from jetspec.daemon.logs import log
 from jetspec.host.files import write_file
@@ -12,7 +12,7 @@ from jetspec.reasons import Finding
 from jetspec.report.document import Conditions, Status
 from jetspec.report.prometheus import render_metrics
 from jetspec.report.reader import StatusUnreadable, read_status
-from jetspec.report.status import Step, build_status
+from jetspec.report.status import JobProgress, build_status
 
 
 class Publisher:
@@ -28,7 +28,7 @@ class Publisher:
         decision: Decision,
         obs: Observation,
         sha256: str | None,
-        step: Step | None,
+        step: JobProgress | None,
         notices: Sequence[Finding],
     ) -> Status:
         path = str(self._locations.config.absolute())

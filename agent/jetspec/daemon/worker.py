@@ -17,8 +17,8 @@ from pydantic import TypeAdapter
 from jetspec.bench.job import MeasureJob, MeasureResult
 from jetspec.command.launch import Launch
 from jetspec.command.redact import redact
-from jetspec.config.fields import Prompt
 from jetspec.config.model import Config
+from jetspec.config.records import Prompt
 from jetspec.core.facts import ModelReport
 from jetspec.core.state.effects import CheckModels, Fetch, Measure, SendProbe, Work
 from jetspec.core.state.observation import Done, Probed
@@ -28,7 +28,7 @@ from jetspec.host.models.check import check_models
 from jetspec.host.models.fetch import Spawn, fetch_model
 from jetspec.host.process import Running, start_program, stop_afterwards
 from jetspec.reasons import Finding, Reason
-from jetspec.report.status import Step
+from jetspec.report.status import JobProgress
 from jetspec.server.client import Endpoint
 from jetspec.server.probe import probe_server
 
@@ -59,7 +59,7 @@ class WorkProgress:
     """How far the work under way has come."""
 
     def __init__(self) -> None:
-        self.step: Step | None = None
+        self.step: JobProgress | None = None
         self.busy = False
         """The benchmark is waiting for other clients' requests to end."""
 
@@ -72,7 +72,7 @@ class WorkProgress:
             self._counted_from = (now, done)
         since, first = self._counted_from
         left = (now - since) * (total - done) / (done - first) if total and done > first else None
-        self.step = Step(name, done, total, left)
+        self.step = JobProgress(name, done, total, left)
 
 
 class Worker:

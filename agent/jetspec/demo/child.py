@@ -10,23 +10,21 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from jetspec.command.directives import escape_literal
 from jetspec.command.expand import expand_line
 from jetspec.command.redact import redact
 from jetspec.command.rewrite import retune_command
-from jetspec.command.unit import ExecLine, Inject, UnitCommand
+from jetspec.command.unit import ExecLine, Inject, UnitCommand, escape_literal
 from jetspec.config.model import Config
 from jetspec.core.facts import Device
 from jetspec.core.state.effects import Effect, Restamp, Restart, SetKept, SetOverride
 from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import Ending, HookView, KeptFile, Stamp, UnitView
 from jetspec.host.files import read_text
-from jetspec.host.process import Running, start_program, stop_afterwards
+from jetspec.host.process import Running, keep_tail, start_program, stop_afterwards
 from jetspec.host.service import HookSettings, UnitReading, study_command
 from jetspec.host.systemd.journal import Exit
 from jetspec.host.systemd.lifecycle import explain_exit
 from jetspec.host.systemd.logfiles import read_from
-from jetspec.host.tail import keep_tail
 from jetspec.reasons import Reason, Refusal
 from jetspec.tuning import Tuning
 

@@ -17,8 +17,7 @@ from jetspec.command.inspected import (
 )
 from jetspec.command.launch import Launch
 from jetspec.host.files import read_text
-from jetspec.host.process import run_program
-from jetspec.host.tail import MOST_LINES, read_tail
+from jetspec.host.process import MOST_LINES, read_tail, run_program
 
 _QUESTION_SECONDS = 10.0
 _ABSENT = ("no such", "image not known")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from jetspec.config.opening import SMALL_BYTES, read_small
+from jetspec.config.files import SMALL_BYTES, read_small
 from jetspec.reasons import Refusal
 
 _ROOM_BYTES = 512 << 10

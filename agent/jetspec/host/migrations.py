@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jetspec.config.opening import open_regular, open_text
+from jetspec.config.files import open_regular, open_text
 from jetspec.config.prompts import MAX_BYTES, hash_prompts_file
 from jetspec.core.ledger.conditions import (
     CHOICE,
@@ -99,17 +99,17 @@ def _state_to_3(old: Json) -> Json:
     activity = old["activity"]
     if activity["kind"] == "trial":
         activity = {"kind": "trial", "intent": activity["intent"], "trial": activity}
-    ledger = [*map(_entry_to_3, old["ledger"])]
-    state: Json = _verdicts_to_3(_hashes_to_3({**old, "activity": activity, "ledger": ledger}))
-    return state
+    state: Json = _verdicts_to_3(_hashes_to_3({**old, "activity": activity}))
+    return {**state, "ledger": [*map(_entry_to_3, state["ledger"])]}
 
 
 def _entry_to_3(entry: Json) -> Json:
     """Drop a verdict of format 1. A pass is derived again, and a rejection becomes a failure."""
     verdict, measurement = entry.get("verdict"), entry.get("measurement")
+    entry = {key: value for key, value in entry.items() if key != "verification"}
     conditions = dict(entry["conditions"])
     if verdict and verdict["finding"]["reason"] in _REJECTED:
-        return {**entry, "problem": verdict["finding"]}
+        return {**entry, "problem": verdict["finding"], "verification": verdict["verification"]}
     if measurement and FIELDS in conditions and not measurement.get("has_fields"):
         conditions[FIELDS] = ""  # Format 1 sent the prompts without their request fields.
     return {**entry, "conditions": {k: v for k, v in conditions.items() if k not in THRESHOLDS}}

@@ -1,10 +1,13 @@
-"""Start other programs. Every child process of jetspec's starts here."""
+"""Running other programs, and keeping the end of what they print."""
 
 import os
 import select
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import takewhile
 from typing import Any
 
 Running = AbstractContextManager[subprocess.Popen[bytes]]
@@ -12,6 +15,8 @@ Running = AbstractContextManager[subprocess.Popen[bytes]]
 
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 2.0
+MOST_LINES = 3000
+LINE_BYTES = 1000
 
 
 def start_program(
@@ -71,3 +76,33 @@ def read_output(process: subprocess.Popen[bytes]) -> Iterator[bytes]:
             yield block
         else:
             return
+
+
+def keep_tail(blocks: Iterable[bytes]) -> str:
+    """Return the last lines as text, with long ones shortened."""
+    lines: deque[bytes] = deque(maxlen=MOST_LINES)
+    rest = b""
+    for block in blocks:
+        *whole, rest = (rest + block).split(b"\n")
+        lines.extend(map(_shorten, whole[-MOST_LINES:]))
+        rest = rest[: LINE_BYTES + 1]
+    return b"\n".join([*lines, _shorten(rest)]).decode(errors="replace")
+
+
+def read_tail(
+    argv: Sequence[str], seconds: float, variables: Mapping[str, str] | None = None
+) -> tuple[str, bool]:
+    """Return the end of what a program prints in that time, and whether it succeeded."""
+    deadline = time.monotonic() + seconds
+    with start_program(argv, variables) as process:
+        text = keep_tail(takewhile(lambda _: time.monotonic() < deadline, read_output(process)))
+        try:
+            return text, process.wait(max(deadline - time.monotonic(), 0)) == 0
+        except subprocess.TimeoutExpired:
+            process.kill()
+            return text, False
+
+
+def _shorten(line: bytes) -> bytes:
+    """Cut a long line at a space, since half of a secret could not be recognised and masked."""
+    return line if len(line) <= LINE_BYTES else line[:LINE_BYTES].rpartition(b" ")[0]

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from jetspec.core.facts import Board
 from jetspec.core.ledger.conditions import Value
-from jetspec.core.state.decision import Phase
+from jetspec.core.state.effects import Phase
 from jetspec.core.verdict.measurement import RunSummary
 from jetspec.core.verdict.result import Comparison, SideSummary
 

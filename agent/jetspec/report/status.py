@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jetspec.core.run.regression import find_draft_cost
-from jetspec.core.state.decision import Decision, Summary
+from jetspec.core.state.effects import Decision, Summary
 from jetspec.core.state.model import Run, State
 from jetspec.core.state.observation import Observation
 from jetspec.core.unit.activity import find_running
@@ -39,7 +39,7 @@ from jetspec.report.records import (
 MOST_WARNINGS = 8
 
 
-class Step(NamedTuple):
+class JobProgress(NamedTuple):
     """What slow work is doing, and how far it has come."""
 
     name: str
@@ -52,7 +52,7 @@ def build_status(
     decision: Decision,
     obs: Observation,
     sha256: str | None,
-    step: Step | None,
+    step: JobProgress | None,
     notices: Sequence[Finding],
     before: Conditions | None,
     path: str | None = None,
@@ -165,14 +165,14 @@ def _build_service(state: State, obs: Observation) -> ServiceStatus:
 
 
 def _build_progress(
-    state: State, summary: Summary, step: Step | None, now: float
+    state: State, summary: Summary, step: JobProgress | None, now: float
 ) -> ProgressStatus | None:
     if summary.phase in ("settled", "paused") or (state.is_resting and not step):
         return None
     intent, starting = state.activity.intent, state.down_since is not None
     usual = state.start_seconds if intent and starting else None
     rest = intent.at + usual - now if intent and usual else None
-    name, done, total, left = step or Step(summary.phase, seconds_left=rest)
+    name, done, total, left = step or JobProgress(summary.phase, seconds_left=rest)
     return ProgressStatus(
         step=shorten(name),
         done=done,

@@ -32,7 +32,7 @@ _SIZE = re.compile(r"\de?[bm](?![a-z0-9])")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueEntry:
     method: str
     model: str | None
     """None: the head is in the served model's own checkpoint."""
@@ -52,13 +52,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Match:
-    entry: Entry
+    entry: CatalogueEntry
     is_sure: bool
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[CatalogueEntry, ...] = ()
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     edition: str = ""
     """Changes when an upgrade of jetspec may have brought another draft, or lifted a refusal."""
@@ -76,7 +76,7 @@ class Catalogue:
             first.setdefault((match.entry.method, match.entry.model), match)
         return list(first.values())
 
-    def _match(self, entries: list[Entry], served: ModelReport) -> list[Match]:
+    def _match(self, entries: list[CatalogueEntry], served: ModelReport) -> list[Match]:
         targets = {target for entry in entries for target in entry.targets}
         found, is_sure = _recognise(served, targets, self.shapes)
         return [Match(entry, is_sure) for entry in entries if found.intersection(entry.targets)]

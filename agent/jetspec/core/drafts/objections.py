@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jetspec.config.model import Config
-from jetspec.core.drafts.catalogue import Entry
+from jetspec.core.drafts.catalogue import CatalogueEntry
 from jetspec.core.facts import Device, ModelConfig, ModelReport
 from jetspec.core.rules.runtimes import (
     BOARD_NAMES,
@@ -35,7 +35,7 @@ class Setting:
 
 
 def list_objections(
-    setting: Setting, method: str, draft: ModelReport | None, entry: Entry | None
+    setting: Setting, method: str, draft: ModelReport | None, entry: CatalogueEntry | None
 ) -> list[tuple[Finding, bool]]:
     """Return each reason to refuse, and whether `force` lifts it."""
     config, served = setting.config, setting.served
@@ -100,7 +100,7 @@ def _check_board(device: Device, method: str) -> Finding | None:
     )
 
 
-def _check_version(setting: Setting, method: str, entry: Entry | None) -> Finding | None:
+def _check_version(setting: Setting, method: str, entry: CatalogueEntry | None) -> Finding | None:
     version, needed = setting.version, entry.min_vllm_version if entry else None
     if lacks_method(version, method):
         message = f"vLLM {version} does not have {method}."

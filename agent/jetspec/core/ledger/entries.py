@@ -92,6 +92,9 @@ class Entry:
     """Why there is no measurement."""
 
     failure: Failure | None = None
+    verification: Verification | None = None
+    """The figures behind `problem`, if that is a rejection whose baseline the ledger lacks."""
+
     while_kept: bool = False
     """It failed outside any trial, as the kept command."""
 

@@ -99,7 +99,8 @@ class Evidence:
     def restate(self, entry: Entry) -> Verdict:
         """Return the verdict of a failure, which needs no comparison."""
         assert entry.problem is not None
-        return replace(self._describe([entry], [], entry.problem), failure=entry.failure)
+        verdict = self._describe([entry], [], entry.problem)
+        return replace(verdict, failure=entry.failure, verification=entry.verification)
 
     def _judge_entries(self, entries: list[Entry]) -> Verdict | None:
         last = entries[-1]

@@ -1,16 +1,17 @@
 """The rules that can be judged before any restart. Those about a draft are in drafts/."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device, ServerFacts
-from jetspec.core.rules.requests import find_clash, refuses_fields
 from jetspec.core.rules.runtimes import (
     BOARD_NAMES,
     SMALL_BOARDS,
     describe_runtime,
     judge_runtime,
+    parse_version,
 )
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.reasons import Finding, Reason
@@ -21,6 +22,7 @@ _REFUSE_STREAMS = 8
 _WARN_PREFILL = 0.5
 _STARTING_DEPTHS = {"mtp": 3, "dspark": 4, "dflash": 15}
 """From NVIDIA's tutorial for Jetson. The other methods start by board."""
+_LAST_TO_REFUSE = (0, 34)
 
 
 @dataclass(frozen=True)
@@ -245,3 +247,33 @@ def _refuse(config: Config, rule: str, finding: Finding) -> Check:
     if config.speculation.force:
         return _warn(rule, lift_refusal(finding))
     return Check(rule, "refuse", finding, finding.message)
+
+
+def find_clashing_field(request: Mapping[str, Any]) -> str | None:
+    if request.get("logit_bias"):
+        return "logit_bias"
+    # vLLM sets min_p aside at temperature 0.
+    return "min_p" if request.get("min_p") and request.get("temperature") != 0 else None
+
+
+def refuses_fields(version: str | None) -> bool | None:
+    parsed = parse_version(version)
+    return None if parsed is None else parsed <= _LAST_TO_REFUSE
+
+
+def find_clash(
+    request: Mapping[str, Any], of_prompts: str | None, deployment: Deployment
+) -> Finding | None:
+    if deployment.default_min_p:
+        field, where = "min_p", "the unit's --override-generation-config"
+    elif found := find_clashing_field(request):
+        field, where = found, "your clients and [workload.request]"
+    elif of_prompts:
+        field, where = of_prompts, "your clients and workload.prompts"
+    else:
+        return None
+    return Finding(
+        Reason.REQUEST_PARAMETERS,
+        f"With speculation on, vLLM before 0.35 answers a request that has {field} with HTTP 400.",
+        f"Take {field} out of {where}, upgrade vLLM, or leave speculation off.",
+    )

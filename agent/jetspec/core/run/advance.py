@@ -8,8 +8,7 @@ from jetspec.core.run.procedure import find_interruption, plan_run
 from jetspec.core.run.regression import find_regression_to_remove, record_regression
 from jetspec.core.run.runs import describe_hands_off, may_work
 from jetspec.core.run.situation import Step, describe_situation, find_options
-from jetspec.core.state.decision import Decision, Summary, preparing
-from jetspec.core.state.effects import CheckModels
+from jetspec.core.state.effects import CheckModels, Decision, Summary, preparing
 from jetspec.core.state.model import Kept, Outcome, State, Trial, update_live, update_run
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, publish_verdicts

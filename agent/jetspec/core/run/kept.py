@@ -15,7 +15,7 @@ from jetspec.core.state.model import Kept, Outcome, State, update_live
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, gather_evidence, publish_verdicts
 from jetspec.core.unit.activity import end_trial, find_kept, find_running, runs_kept, transition
-from jetspec.core.unit.blame import add_blame
+from jetspec.core.unit.tracking import add_blame
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from jetspec.core.ledger.conditions import RUN, SERVER, SHARE, Change, holds, list_changes, pick
 from jetspec.core.run.outcomes import end_early
 from jetspec.core.run.trial import fail_trial
-from jetspec.core.state.decision import Summary
+from jetspec.core.state.effects import Summary
 from jetspec.core.state.model import Outcome, Run, State, update_live
 from jetspec.core.state.observation import Observation, read_conditions
 from jetspec.core.state.recording import close_run

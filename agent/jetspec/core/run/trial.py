@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from jetspec.core.facts import Failure, ServerFacts
 from jetspec.core.rules.runtimes import describe_runtime
-from jetspec.core.state.decision import Summary, waiting
-from jetspec.core.state.effects import Measure
+from jetspec.core.state.effects import Measure, Summary, waiting
 from jetspec.core.state.model import State, Trial, update_run
 from jetspec.core.state.observation import Observation, UnitView
 from jetspec.core.state.recording import gather_evidence, record_entry

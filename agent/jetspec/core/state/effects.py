@@ -1,4 +1,4 @@
-"""What the core can ask of the shell.
+"""What one turn of the loop answers: a decision, and what it can ask of the shell.
 
 An effect is done once, at once, and is harmless to repeat. Work is slow: the shell keeps it
 going for as long as each decision names it, and ends it when one does not.
@@ -8,10 +8,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from jetspec.core.facts import ModelReport
-from jetspec.core.state.model import Kept
+from jetspec.core.state.model import Kept, State
 from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Measurement
+from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
+
+Why = Literal["trial", "revert"]
+Phase = Literal["settled", "waiting", "measuring", "restarting", "reverting", "paused", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,6 @@ class Restart:
 @dataclass(frozen=True)
 class RemovePreparation:
     """Remove the drop-in that prepares memory for our restarts."""
-
-
-Why = Literal["trial", "revert"]
 
 
 @dataclass(frozen=True)
@@ -111,3 +112,34 @@ class Measure:
 
 
 Work = CheckModels | Fetch | Measure
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The status's headline. It is decided anew each turn, and never stored."""
+
+    phase: Phase
+    health: Literal[0, 1, 2]
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Decision:
+    state: State
+    summary: Summary
+    effect: Effect | None = None
+    look: SendProbe | None = None
+    work: Work | None = None
+    hold: bool = False
+    """The next trial is moments away, so the unit does not go back in between."""
+
+    draining: bool = False
+    """The hook has allowed the next trial, which waits for live requests to end."""
+
+
+def preparing(message: str = "Preparing the next step.") -> Summary:
+    return Summary("measuring", 0, Finding(Reason.PREPARING, message))
+
+
+def waiting(finding: Finding) -> Summary:
+    return Summary("waiting", 1, finding)

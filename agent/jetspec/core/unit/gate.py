@@ -14,7 +14,7 @@ from typing import Literal
 
 from jetspec.config.model import Service
 from jetspec.core.ledger.entries import Candidate
-from jetspec.core.state.decision import Decision, Summary, preparing, waiting
+from jetspec.core.state.effects import Decision, Summary, preparing, waiting
 from jetspec.core.state.model import Run, State, update_live
 from jetspec.core.state.observation import Observation
 from jetspec.core.unit import hooks

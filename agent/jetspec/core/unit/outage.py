@@ -1,6 +1,6 @@
 """The summary for a unit that does not simply serve: it is going back, down, or not as asked."""
 
-from jetspec.core.state.decision import Phase, Summary, preparing
+from jetspec.core.state.effects import Phase, Summary, preparing
 from jetspec.core.state.model import NEVER, State
 from jetspec.core.state.observation import Observation, UnitView
 from jetspec.core.unit.activity import find_kept, is_serving, runs_kept

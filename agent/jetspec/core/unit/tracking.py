@@ -1,10 +1,17 @@
-"""Folding an observation into the state, before anything is decided."""
+"""Folding an observation into the state, before anything is decided.
+
+That includes whom to blame. A GPU that is late at one boot fails every command, and the kept one
+gives way, since nobody can know that yet. If its fallback then fails in the same way before it
+serves, the failure is taken out of the ledger, and a new run can bring the command back.
+"""
 
 from dataclasses import replace
 
 from jetspec.core.ledger.conditions import MEASUREMENT, RUN, complete
+from jetspec.core.ledger.entries import Entry
 from jetspec.core.state.effects import CheckModels, Fetch
 from jetspec.core.state.model import (
+    Blame,
     Health,
     Identity,
     Intent,
@@ -23,12 +30,13 @@ from jetspec.core.unit.activity import (
     update_activity,
     update_trial,
 )
-from jetspec.core.unit.blame import note_failure, settle_blame
 from jetspec.core.unit.health import add_probe, find_probe_timeout
 from jetspec.core.unit.metering import save_tally, track_traffic
+from jetspec.reasons import Reason
 from jetspec.tuning import Tuning, digest
 
 CRASH_MEMORY_SECONDS = 3600.0
+SHARED_FAILURE = "shared_failure"
 
 
 def track_world(state: State, obs: Observation) -> State:
@@ -240,3 +248,27 @@ def _track_models(state: State, obs: Observation) -> State:
         fetched = {**state.live.fetched, done.work.report.model: done.problem}
         return update_live(state, fetched=fetched, checked_at=obs.now)
     return state
+
+
+def add_blame(state: State, entry: Entry) -> State:
+    assert entry.problem is not None
+    earlier = state.blame
+    same = earlier.entries if earlier and earlier.reason is entry.problem.reason else ()
+    # Two commands can share a fault of their own, so only one that goes on to serve clears them.
+    return replace(state, blame=Blame(entry.problem.reason, (*same, entry.number)))
+
+
+def note_failure(state: State, reason: Reason) -> State:
+    """Of the command that is kept now."""
+    blame = state.blame
+    shared = blame is not None and blame.reason is reason
+    return replace(state, blame=replace(blame, shared=True)) if blame and shared else state
+
+
+def settle_blame(state: State) -> State:
+    """The command that is kept now serves."""
+    blame = state.blame
+    if blame is None or not blame.shared:
+        return replace(state, blame=None)
+    ledger = tuple(entry for entry in state.ledger if entry.number not in blame.entries)
+    return replace(state, ledger=ledger, blame=None, reopen_for=SHARED_FAILURE)

@@ -20,13 +20,13 @@ from jetspec.core.verdict.comparison import (
 )
 from jetspec.core.verdict.machine import Estimate, Side, drop_impossible, estimate_ratio
 from jetspec.core.verdict.measurement import Measurement
-from jetspec.core.verdict.misfit import name_misfit
 from jetspec.core.verdict.result import Grade, Interval, SideSummary, Verification
 from jetspec.core.verdict.rounds import Rounds, compare_throughput, compare_tpot, compare_waves
 from jetspec.core.verdict.slices import Slices, compare_decoding, compare_requests
 from jetspec.core.verdict.soundness import find_bad_output, measure_agreement
 from jetspec.core.verdict.statistics import Ratio
 from jetspec.reasons import Finding, Reason
+from jetspec.tuning import loads_weights
 
 CONFIDENCE = 0.95
 STOP_CONFIDENCE = 0.99
@@ -53,6 +53,11 @@ UNLIKE_TRAFFIC = Finding(
     "the requests before and after differed too much in length or concurrency to compare",
     "Run `jetspec retry` at a time when the clients' work is steady.",
 )
+
+LEAST_ACCEPTANCE = 0.15
+"""Of a draft's first token. Published drafts reach 0.5 and more on ordinary text."""
+
+_FEWEST_DRAFTS = 20
 
 
 class _LoadGain(NamedTuple):
@@ -357,3 +362,34 @@ def _warn_of_slowdown(
         return ()
     message = f"Throughput fell {' and '.join(falls)}."
     return (Finding(Reason.SLOWER, message, "Undo the edit if that is more than you expected."),)
+
+
+def is_misfit(result: Verification) -> bool:
+    rate = _find_first_rate(result)
+    return rate is not None and rate < LEAST_ACCEPTANCE
+
+
+def name_misfit(result: Verification, method: str | None) -> Verification:
+    """Reword a NoGain whose draft was made for another model.
+
+    A lookup has no weights, so there it is the prompts that decide acceptance.
+    """
+    if not (
+        result.finding.reason is Reason.NO_GAIN and loads_weights(method) and is_misfit(result)
+    ):
+        return result
+    finding = Finding(
+        Reason.NO_GAIN,
+        f"the draft does not fit the model, which accepted {_find_first_rate(result):.0%} of its "
+        f"first tokens ({result.finding.message})",
+        "Use a draft that was trained for this very model. A fine-tuned or quantized model may "
+        "not suit its parent's draft, and may have lost its own MTP head.",
+    )
+    return replace(result, finding=finding)
+
+
+def _find_first_rate(result: Verification) -> float | None:
+    counts = result.acceptance
+    if counts is None or counts.drafts < _FEWEST_DRAFTS:
+        return None
+    return next(iter(counts.accepted_per_position), counts.accepted_tokens) / counts.drafts

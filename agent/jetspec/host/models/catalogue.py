@@ -9,7 +9,7 @@ import tomli
 
 from jetspec import __version__
 from jetspec.config.drafts import Draft, parse_drafts, read_drafts
-from jetspec.core.drafts.catalogue import USUAL_RANK, Catalogue, Entry
+from jetspec.core.drafts.catalogue import USUAL_RANK, Catalogue, CatalogueEntry
 from jetspec.core.facts import Shape
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.tuning import digest
@@ -56,8 +56,8 @@ def _add_operators(marks: _Marks) -> Catalogue:
     return replace(published, entries=(*entries, *published.entries), problems=tuple(problems))
 
 
-def _make_entry(method: str, draft: Draft) -> Entry:
-    return Entry(
+def _make_entry(method: str, draft: Draft) -> CatalogueEntry:
+    return CatalogueEntry(
         method,
         draft.model,
         draft.targets,

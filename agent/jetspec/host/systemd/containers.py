@@ -10,6 +10,8 @@ A container is found by its name; under compose, by the labels of its project an
 no name, by its image, model and address among those made since the unit started.
 """
 
+import os
+import posixpath
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,15 +23,17 @@ from jetspec.command.launch import Launch
 from jetspec.command.restarts import add_image_variables, check_caches
 from jetspec.core.state.observation import Ending
 from jetspec.host.engine import Engine, EngineError
-from jetspec.host.systemd.engines import open_engine
 from jetspec.host.systemd.journal import Exit, Journal
 from jetspec.host.systemd.lifecycle import Life, explain_exit, explain_stop
-from jetspec.host.systemd.manager import Properties
+from jetspec.host.systemd.manager import Properties, Systemd, SystemdError
 from jetspec.reasons import Finding
 
 _RETRY_SECONDS = 5.0
 _FRESH_SECONDS = 1.0
 """A look starts the engine's client, which costs several times what the rest of a cycle does."""
+_CLIENT_VARIABLES = ("DOCKER_", "CONTAINER_", "CONTAINERS_", "XDG_", "HOME")
+_DOCKER_SOCKET = "/run/docker.sock"
+_DOCKER_RUNS = "/run/systemd/units/invocation:docker.service"
 
 
 @dataclass
@@ -234,3 +238,48 @@ def _combine(life: Life, followed: _Followed, properties: Properties) -> Life:
     if properties["MainPID"] and not retrying:
         return life  # The client is still there, and it ends too, or starts another.
     return Life("stopped" if end.asked else "dead", life.invocation, retrying=retrying)
+
+
+def open_engine(launch: Launch, user: bool) -> Engine:
+    spec = launch.container
+    assert spec is not None
+    variables = {
+        name: value
+        for name, value in launch.python_environment.items()
+        if name.startswith(_CLIENT_VARIABLES)
+    }
+    is_docker = posixpath.basename(spec.client[0]) != "podman"
+    if is_docker:
+        _check_docker_runs()
+    if (is_docker and launch.user in ("", "root", "0")) or not (user or os.geteuid() == 0):
+        return Engine(spec.client, variables)
+    # Podman has no daemon to do its work outside the agent's sandbox, and another user's
+    # client must not run as root.
+    words = ["systemd-run", "--user" if user else "--system", "--quiet", "--pipe", "--wait"]
+    words += ["--collect", "--property=LogLevelMax=warning"]
+    words += [f"--property={each}" for each in launch.rights]
+    words += [f"--property=User={launch.user}"] if launch.user else []
+    words += [f"--setenv={name}={value}" for name, value in variables.items()]
+    return Engine((*words, "--", *spec.client))
+
+
+def suggest_adoption(user: bool) -> str | None:
+    """Return a hint on making a unit from a container that already runs vLLM, if one does."""
+    with suppress(EngineError):
+        _check_docker_runs()
+        for container, _ in Engine().list_servers():
+            init = "jetspec init --user" if user else "sudo jetspec init"
+            return (
+                f"vLLM runs in the container {container.name}; to make a unit of it, "
+                f"run `{init} --from-container {container.name} --now`."
+            )
+    return None
+
+
+def _check_docker_runs() -> None:
+    """Raise EngineError if Docker is stopped: a request on its socket would start it."""
+    if os.path.lexists(_DOCKER_RUNS) or not os.path.lexists(_DOCKER_SOCKET):
+        return
+    with suppress(SystemdError):
+        if Systemd().read_unit("docker.socket")["SubState"] == "listening":
+            raise EngineError("Docker is not running.")

@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jetspec.command.container import Container
-from jetspec.command.directives import escape_literal, format_exec_line, format_optional
-from jetspec.command.unit import ExecLine, Inject
+from jetspec.command.unit import ExecLine, Inject, escape_literal, format_exec_line, format_optional
 from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import Stamp
 from jetspec.host.files import read_text, remove_file

@@ -24,8 +24,7 @@ from typing import Any
 
 from jetspec.command.redact import find_secrets, redact
 from jetspec.host.files import lock_file, write_file
-from jetspec.host.process import read_output, run_program, start_program
-from jetspec.host.tail import keep_tail
+from jetspec.host.process import keep_tail, read_output, run_program, start_program
 
 POLL_SECONDS = 0.25
 GRACE_SECONDS = 2.0

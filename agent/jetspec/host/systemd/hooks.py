@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from jetspec.command.directives import escape_literal
+from jetspec.command.unit import escape_literal
 from jetspec.core.state.effects import Announce, Conclude
 from jetspec.core.state.observation import HookView
 from jetspec.host.files import describe_error, read_text, write_file

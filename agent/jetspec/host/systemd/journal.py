@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from signal import Signals
 from typing import Any
 
+from jetspec.host.process import MOST_LINES, read_tail
 from jetspec.host.systemd.manager import run_tool
-from jetspec.host.tail import MOST_LINES, read_tail
 
 _PROCESS_EXITED = "98e322203f7a4ed290d09fe03c09fe15"
 _RESTART_SCHEDULED = "5eb03494b6584870a536b337290809b3"

@@ -11,7 +11,7 @@ from string import Template
 
 from jetspec.command.launch import Launch
 from jetspec.command.unit import UnitCommand
-from jetspec.host.tail import keep_tail
+from jetspec.host.process import keep_tail
 
 _MOST_BYTES = 1 << 20
 _DIRECTIVE = re.compile(r"^\s*Standard(?:Output|Error)\s*=\s*(append|file|truncate):(.+)$", re.M)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from jetspec.command.container import FETCH_CONTAINER
-from jetspec.command.directives import escape_literal, format_environment_file, format_optional
 from jetspec.command.launch import Launch
+from jetspec.command.unit import escape_literal, format_environment_file, format_optional
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
 from jetspec.host.process import start_program, stop_afterwards
