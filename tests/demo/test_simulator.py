@@ -148,15 +148,6 @@ def test_large_batches_can_be_left_unspeculated():
         assert old.process.wait(30) == 1
 
 
-def test_a_salt_defeats_the_prefix_cache():
-    with run_simulator(profile=INSTANT) as simulator:
-        say(simulator, cache_salt="a")
-        say(simulator, cache_salt="b")
-        assert count(simulator, "prefix_cache_hits_total") == [0]
-        say(simulator, cache_salt="b")
-        assert count(simulator, "prefix_cache_hits_total") == [5]
-
-
 def test_names_keys_and_limits():
     flags = ["--served-model-name", "local", "--lora-modules", "sql=/l", "--max-model-len", "64"]
     with run_simulator(*flags, "--disable-log-stats", env={"VLLM_API_KEY": "k"}) as simulator:

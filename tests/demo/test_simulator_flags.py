@@ -114,6 +114,7 @@ def test_mistakes_are_refused(words):
         '{"drafts": []}',
         '{"drafts": {"ngram": {"acceptance": []}}}',
         '{"faults": 1}',
+        '{"block_size": 0}',
         '{"version": 0.32}',
         '{"memory": {"free_share": -1}}',
         '{"faults": [{}]}',

@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
         logs.log_usage_error(str(error))
         return 2
     except InvalidSpeculation as error:
-        logs.log_invalid_speculation(str(error))
+        logs.log_invalid_speculation(str(error), error.config)
         return 1
     _handle_signals(launch, profiles)
     time.sleep(profile.start_seconds)

@@ -13,7 +13,6 @@ from typing import Any
 
 from jetspec.demo.simulator import replies
 from jetspec.demo.simulator.engine import Decoder
-from jetspec.demo.simulator.metrics import render_metrics
 from jetspec.demo.simulator.request import RequestError, plan_completion
 
 
@@ -42,6 +41,12 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         """Log nothing, so that a pipe that nobody reads does not fill up."""
 
+    def send_response(self, code: int, message: str | None = None) -> None:
+        route = getattr(self, "path", "").partition("?")[0]
+        if route.startswith("/v1"):
+            self.server.engine.count_response(route, self.command, code)
+        super().send_response(code, message)
+
     def do_GET(self) -> None:
         engine = self.server.engine
         route = self._admit()
@@ -54,9 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif route == "/metrics" and engine.find_fault("metrics_error"):
             self._send(500, "Internal Server Error", "text/plain")
         elif route == "/metrics":
-            asleep = engine.find_fault("asleep") is not None
-            metrics = render_metrics(engine.counters, engine.launch, asleep)
-            self._send(200, metrics, "text/plain; version=0.0.4; charset=utf-8")
+            self._send(200, engine.render_metrics(), "text/plain; version=0.0.4; charset=utf-8")
         elif route == "/v1/models":
             self._send_json(200, replies.list_models(engine.launch.flags))
         elif route is not None:

@@ -1,8 +1,7 @@
-"""Decoding: how long a step takes, how many tokens it yields, and the faults that strike it.
+"""Decode requests step by step: their timing, their counters and the faults that strike them.
 
-A step costs `step_ms * (1 + batch_cost * others + drafted * (cost + load_penalty * others))`,
-where `others` is the rest of the batch. Each request sleeps to absolute deadlines, so a late
-wake-up on a busy machine is made good by the next step.
+Each request sleeps to absolute deadlines, so a late wake-up on a busy machine is made good by the
+next step.
 """
 
 import itertools
@@ -13,17 +12,17 @@ import time
 import zlib
 from collections.abc import Callable, Collection, Generator, Sequence
 
-from jetspec.demo.simulator import logs, text
+from jetspec.demo.simulator import logs, releases, text, timing
+from jetspec.demo.simulator.cache import PrefixCache
 from jetspec.demo.simulator.launch import Startup
-from jetspec.demo.simulator.metrics import Counters
-from jetspec.demo.simulator.profile import DraftProfile, Fault, ProfileFile
+from jetspec.demo.simulator.metrics import Counters, render_metrics
+from jetspec.demo.simulator.profile import Fault, ProfileFile
 
 # Stepping by an irrational spreads draws evenly, so that even a short answer shows the profile's
 # rates. Two unrelated ones keep drafting and acceptance independent.
 _ACCEPTANCE_STRIDE = (5**0.5 - 1) / 2
 _DRAFTING_STRIDE = 2**0.5 - 1
 _POLL_SECONDS = 0.02
-_CACHED_PROMPTS = 4096
 
 
 class Decoder:
@@ -34,9 +33,10 @@ class Decoder:
         self.counters = Counters(accepted=[0] * depth)
         self._ready_at = time.monotonic()
         self._lock = threading.Lock()
-        self._seats = threading.Semaphore(launch.flags.max_num_seqs)
+        self._seats = threading.Semaphore(launch.max_num_seqs)
         self.admissions = threading.Semaphore(launch.flags.max_queued or 1 << 30)
-        self._cached: set[int] = set()
+        self._cache = PrefixCache(launch.block_size, launch.kv_cache_tokens // launch.block_size)
+        self._answered: set[int] = set()
         self.tool_requests = itertools.count()
 
     def find_fault(
@@ -81,12 +81,21 @@ class Decoder:
         with self._lock:
             self.counters.finished[reason] += 1
 
+    def count_response(self, route: str, method: str, status: int) -> None:
+        with self._lock:
+            self.counters.responses[route, method, f"{status // 100}xx"] += 1
+
+    def render_metrics(self) -> str:
+        asleep = self.find_fault("asleep") is not None
+        with self._lock:
+            return render_metrics(self.counters, self.launch, self.profiles.current.release, asleep)
+
     def _decode(
         self, prompt: list[str], answer: list[str], cached: int, is_gone: Callable[[], bool]
     ) -> Generator[int, None, None]:
         deadline = last = time.monotonic()
         pace = max(0.1, random.gauss(1, self.profiles.current.noise))
-        phase = zlib.crc32("".join(prompt).encode(errors="replace")) / 2**32
+        name = zlib.crc32("".join(prompt).encode(errors="replace"))
         done = step = 0
         while done < len(answer):
             while self.find_fault("hang", "asleep", "paused", tokens=len(prompt) + done):
@@ -96,11 +105,9 @@ class Decoder:
                 deadline = time.monotonic()
             if done:
                 self.crash_if_due("crash", "crash_on_decode", tokens=len(prompt) + done)
-                ms, drafted, accepted = self._plan_step(prompt, answer, done, phase, step)
+                ms, drafted, accepted = self._plan_step(prompt, answer, done, step, name)
             else:
-                profile = self.profiles.current
-                ms = profile.prefill_ms + profile.prefill_ms_per_token * (len(prompt) - cached)
-                drafted = accepted = 0
+                ms, drafted, accepted = self._time_first_token(len(prompt) - cached), 0, 0
             deadline += ms * pace / 1000
             time.sleep(max(0.0, deadline - time.monotonic()))
             fresh = min(1 + accepted, len(answer) - done)
@@ -123,27 +130,37 @@ class Decoder:
             done += fresh
             step += 1
             yield done
+        with self._lock:
+            self._answered.add(name)
+            self.counters.prompt_lengths[len(prompt)] += 1
+            self.counters.answer_tokens += done
 
     def use_cache(self, prompt: Sequence[str], salt: object) -> int:
-        key = hash((str(salt), *prompt))
-        hit = self.launch.flags.prefix_caching and key in self._cached
-        hit = hit and not self.find_fault("no_cache_hits")
-        if len(self._cached) >= _CACHED_PROMPTS:
-            self._cached.clear()
-        self._cached.add(key)
-        return len(prompt) if hit else 0
+        """Put the prompt in the prefix cache, and return how many of its tokens are a hit."""
+        if not self.launch.flags.prefix_caching or self.find_fault("no_cache_hits"):
+            return 0
+        with self._lock:
+            shared = self._cache.add(prompt, salt)
+        speculation, release = self.launch.speculation, self.profiles.current.release
+        drops = speculation is not None and releases.drops_cached_block(release, speculation.config)
+        return timing.count_cached(shared, len(prompt), self.launch.block_size, drops)
+
+    def _time_first_token(self, uncached: int) -> float:
+        profile, speculation = self.profiles.current, self.launch.speculation
+        if speculation is None:
+            return profile.time_first_token(uncached)
+        depth = speculation.depth_at(self.counters.running)
+        return profile.time_first_token(uncached, speculation.find_draft(profile), depth)
 
     def _plan_step(
-        self, prompt: list[str], answer: list[str], done: int, phase: float, step: int
+        self, prompt: list[str], answer: list[str], done: int, step: int, name: int
     ) -> tuple[float, int, int]:
         """Return a step's milliseconds, drafted tokens and accepted tokens."""
         profile, speculation = self.profiles.current, self.launch.speculation
-        others = self.counters.running - 1
-        cost = 1 + profile.batch_cost * others
+        context, batch = len(prompt) + done, self.counters.running
         if speculation is None:
-            return profile.step_ms * cost, 0, 0
-        draft = profile.find_draft(speculation.method, speculation.model)
-        depth = speculation.depth_at(others + 1)
+            return profile.time_step(context, batch), 0, 0
+        draft, depth = speculation.find_draft(profile), speculation.depth_at(batch)
         if draft.lookup:
             longest = speculation.config.get("prompt_lookup_max") or 5
             shortest = speculation.config.get("prompt_lookup_min") or longest
@@ -152,16 +169,14 @@ class Decoder:
             hits = [a == b for a, b in zip(guess, answer[done:], strict=False)]
             accepted = [*hits, False].index(False)
         else:
-            drafted = depth if (phase + step * _DRAFTING_STRIDE) % 1 < draft.drafting else 0
-            accepted = _count_accepted(draft, drafted, (phase + step * _ACCEPTANCE_STRIDE) % 1)
-        cost += drafted * (draft.cost + draft.load_penalty * others)
-        return profile.step_ms * cost, drafted, accepted
-
-
-def _count_accepted(draft: DraftProfile, drafted: int, draw: float) -> int:
-    survival = 1.0
-    for position in range(drafted):
-        survival *= draft.acceptance_at(position)
-        if draw >= survival:
-            return position
-    return drafted
+            phase = name / 2**32
+            drafting = draft.drafting * (1 if name in self._answered else draft.unseen)
+            drafted = depth if (phase + step * _DRAFTING_STRIDE) % 1 < drafting else 0
+            draw = (phase + step * _ACCEPTANCE_STRIDE) % 1
+            accepted = sum(draw < chance for chance in draft.list_survival(drafted))
+        if releases.drafts_filler(profile.release, speculation.method):
+            drafted = depth
+        ms = profile.time_step(context, batch, draft, depth, drafted)
+        if releases.drafts_past_batch_limit(profile.release, speculation.method):
+            ms += profile.step_ms * draft.cost * (speculation.depth - depth)
+        return ms, drafted, accepted

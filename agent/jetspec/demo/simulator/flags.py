@@ -42,7 +42,9 @@ class Flags:
     port: int
     share: float | None
     max_model_len: int
-    max_num_seqs: int
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+    async_scheduling: bool
     kv_cache_bytes: int | None
     speculative: dict[str, Any] | None
     api_keys: tuple[str, ...]
@@ -51,6 +53,7 @@ class Flags:
     chat_template: bool
     log_stats: bool
     prefix_caching: bool
+    token_details: bool
     spec_metrics: bool
     max_queued: int | None
     keep_alive_seconds: float | None
@@ -81,7 +84,9 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str], version: Sequen
         port=_value(given, "--port", int) or 8000,
         share=_value(given, "--gpu-memory-utilization", float),
         max_model_len=_value(given, "--max-model-len", _size) or 8192,
-        max_num_seqs=_value(given, "--max-num-seqs", int) or 256,
+        max_num_seqs=_value(given, "--max-num-seqs", int),
+        max_num_batched_tokens=_value(given, "--max-num-batched-tokens", _size),
+        async_scheduling="--async-scheduling" in given,
         kv_cache_bytes=_value(given, "--kv-cache-memory-bytes", _size),
         speculative=_speculative_config(given, model),
         api_keys=tuple(given.get("--api-key", [key] if key else [])),
@@ -90,6 +95,7 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str], version: Sequen
         chat_template="--chat-template" in given,
         log_stats="--disable-log-stats" not in given,
         prefix_caching="--no-enable-prefix-caching" not in given,
+        token_details="--enable-prompt-tokens-details" in given,
         spec_metrics=bool(_value(given, _SPEC_METRICS, _is_metrics_on)),
         max_queued=_value(given, "--max-num-queued-reqs", int),
         keep_alive_seconds=_value(given, "--sse-keep-alive-interval", float),

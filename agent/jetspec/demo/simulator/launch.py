@@ -3,21 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jetspec.demo.simulator import releases
 from jetspec.demo.simulator.flags import Flags
 from jetspec.demo.simulator.profile import START_FAULTS, Fault, Profile
+from jetspec.demo.simulator.releases import PER_BATCH, QUANTIZED_HEAD
+from jetspec.demo.simulator.timing import DraftProfile
 
-BLOCK_SIZE = 16
-PER_BATCH = "num_speculative_tokens_per_batch_size"
-_METHODS = (
-    *("ngram", "medusa", "mlp_speculator", "draft_model", "suffix", "eagle", "eagle3"),
-    *("deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "mtp", "dflash", "ngram_gpu", "dspark"),
-)
-_KEYS = {
-    *("method", "model", "num_speculative_tokens", "draft_tensor_parallel_size", "quantization"),
-    *("max_model_len", "revision", "code_revision", "prompt_lookup_max", "prompt_lookup_min"),
-    *("enforce_eager", "disable_padded_drafter_batch", "parallel_drafting", "moe_backend"),
-    *("attention_backend", "rejection_sample_method", "draft_sample_method", PER_BATCH),
-}
+_LARGE_GPU_GIB = 70
+"""From this much memory, vLLM's default batch is four times as large."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +29,19 @@ class Drafter:
                 depth = min(tokens, self.depth)
         return depth
 
+    def find_draft(self, profile: Profile) -> DraftProfile:
+        draft = profile.find_draft(self.method, self.model)
+        scale = draft.quantized_head if self.config.get(QUANTIZED_HEAD) else 1
+        return replace(draft, cost=draft.cost * scale)
+
 
 @dataclass(frozen=True)
 class Startup:
     flags: Flags
     number: int
     share: float
+    max_num_seqs: int
+    block_size: int
     asked: Drafter | None
     """What the flags ask for, which decides the faults."""
 
@@ -59,6 +59,7 @@ class Startup:
         return (
             fault.when != ("plain" if asked else "speculating")
             and fault.draft in ((None, asked.method, asked.model) if asked else (None,))
+            and fault.key in (None, *(asked.config if asked else ()))
             and fault.min_depth <= (asked.depth if asked else 0)
             and fault.min_share <= self.share
             and (fault.starts is None or self.number in fault.starts)
@@ -66,14 +67,25 @@ class Startup:
 
 
 class InvalidSpeculation(Exception):
-    """The body of pydantic's error for SpeculativeConfig."""
+    """The body of pydantic's error, and the name of the configuration that it is about."""
+
+    def __init__(self, body: str, config: str = "SpeculativeConfig") -> None:
+        super().__init__(body)
+        self.config = config
 
 
 def plan_launch(flags: Flags, profile: Profile, number: int) -> Startup:
     asked = None if flags.speculative is None else _validate(flags.speculative, profile.release)
-    launch = Startup(flags, number, flags.share or profile.default_share, asked)
-    speculation = None if launch.find_faults(profile, "ignore_speculation") else asked
     memory = profile.memory
+    scale = 4 if memory.total_gib >= _LARGE_GPU_GIB else 1
+    batched_tokens = flags.max_num_batched_tokens or 2048 * scale
+    sequences = flags.max_num_seqs or min(256 * scale, batched_tokens)
+    if asked:
+        _check_scheduling(asked, flags, profile.release, sequences, batched_tokens)
+    default_share = memory.free_share if profile.release >= (0, 34) else profile.default_share
+    share = flags.share or default_share
+    launch = Startup(flags, number, share, sequences, profile.block_size, asked)
+    speculation = None if launch.find_faults(profile, "ignore_speculation") else asked
     taken = memory.least_share
     if speculation:
         draft = profile.find_draft(speculation.method, speculation.model)
@@ -83,7 +95,7 @@ def plan_launch(flags: Flags, profile: Profile, number: int) -> Startup:
     gib = round(launch.share - taken, 9) * memory.total_gib
     if flags.kv_cache_bytes:
         gib = flags.kv_cache_bytes / 2**30
-    tokens = int(gib * memory.tokens_per_gib) // BLOCK_SIZE * BLOCK_SIZE
+    tokens = int(gib * memory.tokens_per_gib) // launch.block_size * launch.block_size
     return replace(launch, speculation=speculation, kv_cache_gib=gib, kv_cache_tokens=tokens)
 
 
@@ -94,6 +106,8 @@ def find_start_fault(launch: Startup, profile: Profile) -> Fault | None:
         return faults[0]
     if launch.share > profile.memory.free_share:
         return Fault("share_too_high")
+    if launch.kv_cache_gib > profile.memory.free_share * profile.memory.total_gib:
+        return Fault("cuda_oom")
     if launch.kv_cache_tokens <= 0:
         return Fault("no_cache_blocks")
     if launch.kv_cache_tokens < launch.flags.max_model_len:
@@ -103,17 +117,17 @@ def find_start_fault(launch: Startup, profile: Profile) -> Fault | None:
 
 def _validate(config: dict[str, Any], release: tuple[int, ...]) -> Drafter:
     for key, value in config.items():
-        known = key in _KEYS or key.startswith("suffix_decoding_")
-        if not known or (key == PER_BATCH and release < (0, 24)):
+        if not releases.has_key(release, key):
             raise InvalidSpeculation(
                 f"{key}\n  Unexpected keyword argument [type=unexpected_keyword_argument, "
                 f"input_value={value!r}, input_type={type(value).__name__}]"
             )
     model = config.get("model")
     method = config.get("method") or _infer_method(str(model))
-    if method not in _METHODS:
+    methods = releases.list_methods(release)
+    if method not in methods:
         raise InvalidSpeculation(
-            f"method\n  Input should be {', '.join(map(repr, _METHODS[:-1]))} or {_METHODS[-1]!r} "
+            f"method\n  Input should be {', '.join(map(repr, methods[:-1]))} or {methods[-1]!r} "
             f"[type=literal_error, input_value={method!r}, input_type=str]"
         )
     if method == "draft_model" and (0, 10) <= release <= (0, 14):
@@ -123,6 +137,10 @@ def _validate(config: dict[str, Any], release: tuple[int, ...]) -> Drafter:
     if model is None and not method.endswith(("ngram", "ngram_gpu", "suffix", "mtp")):
         raise InvalidSpeculation(
             "  Value error, num_speculative_tokens was provided but without speculative model."
+        )
+    if config.get(QUANTIZED_HEAD) and not method.endswith(releases.HEADS):
+        raise InvalidSpeculation(
+            f"  Value error, {QUANTIZED_HEAD} is not supported for method {method!r}."
         )
     depth = config.get("num_speculative_tokens")
     if not isinstance(depth, int) or depth < 1:
@@ -135,7 +153,27 @@ def _validate(config: dict[str, Any], release: tuple[int, ...]) -> Drafter:
         isinstance(row, list) and [type(cell) for cell in row] == [int] * 3 for row in ranges
     ):
         raise InvalidSpeculation(f"{PER_BATCH}\n  Input should be a valid list [type=list_type]")
-    return Drafter(method, model, depth, config)
+    return Drafter(method, model, depth, {**config, "method": method})
+
+
+def _check_scheduling(
+    asked: Drafter, flags: Flags, release: tuple[int, ...], sequences: int, batched_tokens: int
+) -> None:
+    if flags.async_scheduling and asked.method in ("ngram", "suffix") and release <= (0, 32):
+        raise InvalidSpeculation(
+            "  Value error, Currently, async scheduling is only supported with EAGLE/MTP/Draft "
+            "Model/NGram GPU/DSpark kind of speculative decoding",
+            "VllmConfig",
+        )
+    budget = releases.count_step_budget(release, asked.config, sequences, batched_tokens)
+    if budget <= 0:
+        raise InvalidSpeculation(
+            f"  Value error, max_num_scheduled_tokens is set to {budget} based on the speculative "
+            "decoding settings, which does not allow any tokens to be scheduled. Increase "
+            "max_num_batched_tokens to accommodate the additional draft token slots, or decrease "
+            "num_speculative_tokens or max_num_seqs.",
+            "VllmConfig",
+        )
 
 
 def _infer_method(model: str) -> str:

@@ -115,6 +115,8 @@ def log_start_fault(kind: str, launch: Startup, profile: Profile) -> None:
             f"Cannot access gated repo for url {draft}/resolve/main/config.json.\n"
             f"Access to model {draft} is restricted."
         )
+    elif kind == "engine_killed":
+        log_error(_ENGINE_FAILED)
     else:
         cause = _traceback(_describe_engine_fault(kind, launch, profile))
         log(f"EngineCore failed to start.\n{cause}", "ERROR", "EngineCore")
@@ -147,6 +149,8 @@ def _describe_engine_fault(kind: str, launch: Startup, profile: Profile) -> str:
         f"{free:.2f} GiB, current free memory {free + 1:.2f} GiB.",
         "unsupported": "NotImplementedError: Speculative decoding with this model "
         "is not supported yet.",
+        "quantized_head": "ValueError: Quantizing an lm_head copy needs an unquantized fp16/bf16 "
+        "lm_head without bias.",
         "crash_on_start": "RuntimeError: CUDA error: no kernel image is available for execution "
         "on the device",
     }[kind]

@@ -2,9 +2,12 @@
 
 import json
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
-from jetspec.demo.simulator.launch import BLOCK_SIZE, Startup
+from jetspec.demo.simulator.launch import Startup
+
+_BUCKETS = [digit * 10**power for power in range(8) for digit in (1, 2, 5)]
 
 
 @dataclass
@@ -24,9 +27,17 @@ class Counters:
     draft_tokens: int = 0
     accepted: list[int] = field(default_factory=list)
     finished: dict[str, int] = field(default_factory=lambda: {"stop": 0, "length": 0, "abort": 0})
+    prompt_lengths: Counter[int] = field(default_factory=Counter)
+    """Of finished requests, as is `answer_tokens`."""
+
+    answer_tokens: int = 0
+    responses: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    """By route, HTTP method and class of status."""
 
 
-def render_metrics(counters: Counters, launch: Startup, asleep: bool = False) -> str:
+def render_metrics(
+    counters: Counters, launch: Startup, release: tuple[int, ...], asleep: bool
+) -> str:
     lines: list[str] = []
     own = {"engine": "0", "model_name": launch.flags.names[0]}
 
@@ -41,6 +52,13 @@ def render_metrics(counters: Counters, launch: Startup, asleep: bool = False) ->
             lines.append(f"{name}{{{pairs}}} {float(value)}".replace("{} ", " "))
 
     add("process_start_time_seconds", ({}, counters.started))
+    add(
+        "http_requests_total",
+        *(
+            ({"handler": route, "method": method, "status": status}, count)
+            for (route, method, status), count in counters.responses.items()
+        ),
+    )
     if not launch.flags.log_stats:
         return "\n".join(lines) + "\n"
     if launch.speculation:
@@ -58,6 +76,21 @@ def render_metrics(counters: Counters, launch: Startup, asleep: bool = False) ->
     add("vllm:prefix_cache_hits_total", (own, counters.cached_tokens))
     add("vllm:num_preemptions_total", (own, 0))
     add("vllm:prompt_tokens_total", (own, counters.prompt_tokens))
+    add("vllm:prompt_tokens_cached_total", (own, counters.cached_tokens))
+    lengths = counters.prompt_lengths
+    bounds = [float(each) for each in _BUCKETS if each <= launch.flags.max_model_len]
+    add(
+        "vllm:request_prompt_tokens_bucket",
+        *(
+            ({**own, "le": str(bound)}, sum(n for size, n in lengths.items() if size <= bound))
+            for bound in bounds
+        ),
+        ({**own, "le": "+Inf"}, lengths.total()),
+    )
+    add("vllm:request_prompt_tokens_count", (own, lengths.total()))
+    add("vllm:request_prompt_tokens_sum", (own, sum(size * n for size, n in lengths.items())))
+    add("vllm:request_generation_tokens_count", (own, lengths.total()))
+    add("vllm:request_generation_tokens_sum", (own, counters.answer_tokens))
     add("vllm:generation_tokens_total", (own, counters.generated_tokens))
     add("vllm:time_to_first_token_seconds_count", (own, counters.first_tokens))
     add("vllm:time_to_first_token_seconds_sum", (own, counters.first_token_seconds))
@@ -70,12 +103,12 @@ def render_metrics(counters: Counters, launch: Startup, asleep: bool = False) ->
     )
     cache = {
         "engine": 0,
-        "block_size": BLOCK_SIZE,
+        "block_size": launch.block_size,
         "enable_prefix_caching": launch.flags.prefix_caching,
-        "gpu_memory_utilization": launch.share,
+        "gpu_memory_utilization": launch.flags.share if release >= (0, 34) else launch.share,
         "kv_cache_memory_bytes": launch.flags.kv_cache_bytes,
         "kv_cache_size_tokens": launch.kv_cache_tokens,
-        "num_gpu_blocks": launch.kv_cache_tokens // BLOCK_SIZE,
+        "num_gpu_blocks": launch.kv_cache_tokens // launch.block_size,
     }
     add("vllm:cache_config_info", ({key: str(value) for key, value in cache.items()}, 1))
     return "\n".join(lines) + "\n"

@@ -3,7 +3,7 @@
 Its keys are the fields of `Profile`. It is read again whenever it changes, so a running server
 can be made to slow down, hang or crash.
 
-With no profile, ngram, eagle3 and mtp pass, and draft_model gives no gain. `engine` has the formula
+With no profile, ngram, eagle3 and mtp pass, and draft_model gives no gain. `timing` has the formula
 for a step's time. A fault's `kind` is one of START_FAULTS or OTHER_FAULTS.
 """
 
@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jetspec.demo.simulator.timing import DraftProfile, Timing
+
 T = TypeVar("T")
 
 START_FAULTS = (
@@ -20,6 +22,7 @@ START_FAULTS = (
     "engine_budget",
     "cuda_oom",
     "killed",
+    "engine_killed",
     "no_cache_blocks",
     "kv_too_small",
     "cpu_kv_negative",
@@ -28,6 +31,7 @@ START_FAULTS = (
     "unknown_flag",
     "bad_value",
     "unsupported",
+    "quantized_head",
     "missing_draft",
     "gated_draft",
     "vocabulary",
@@ -45,6 +49,8 @@ OTHER_FAULTS = (
     "garble",
     "broken_tools",
     "lost_arguments",
+    "lost_first_arguments",
+    "broken_json",
     "leaked_tools",
     "error",
     "no_cache_hits",
@@ -60,44 +66,10 @@ class ProfileError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class DraftProfile:
-    """A method or a draft model. Costs are in plain decoding steps."""
-
-    acceptance: float | list[float] = field(default_factory=lambda: [0.72, 0.72, 0.72, 0.9])
-    """The chance of a token once those before it were accepted; a list's last value goes on.
-
-    By default the depth search has no cause to leave 3 or 5, so a passing run is one restart.
-    """
-
-    cost: float = 0.12
-    """For each drafted token."""
-
-    load_penalty: float = 0.01
-    """For each drafted token and each other request in the batch."""
-
-    drafting: float = 1.0
-    """The share of steps that have a draft."""
-
-    lookup: bool = False
-    """Really look n-grams up in the text, in place of `acceptance` and `drafting`."""
-
-    memory: float = 0.03
-    """The share that its weights take from the KV cache."""
-
-    window: int = 0
-    """The server's context length is lowered to it."""
-
-    def acceptance_at(self, position: int) -> float:
-        if isinstance(self.acceptance, list):
-            return self.acceptance[min(position, len(self.acceptance) - 1)]
-        return self.acceptance
-
-
 _DRAFTS = {
     "ngram": DraftProfile(drafting=0.85, memory=0.0),
     "ngram_gpu": DraftProfile(drafting=0.85, memory=0.0),
-    "suffix": DraftProfile(drafting=0.85, memory=0.0),
+    "suffix": DraftProfile(acceptance=0.95, cost=0.04, unseen=0.05, memory=0.0),
     "draft_model": DraftProfile(acceptance=0.7, cost=0.65),
 }
 
@@ -125,6 +97,9 @@ class Fault:
     draft: str | None = None
     """Only with this method or draft model."""
 
+    key: str | None = None
+    """Only with this key in --speculative-config."""
+
     min_depth: int = 0
     min_share: float = 0.0
     starts: list[int] | None = None
@@ -141,13 +116,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Profile:
-    step_ms: float = 2.5
-    prefill_ms: float = 2.0
-    prefill_ms_per_token: float = 0.01
-    batch_cost: float = 0.04
-    """What each other request in the batch adds to a step."""
-
+class Profile(Timing):
     noise: float = 0.0
     """The standard deviation of a request's speed, as a share of it."""
 
@@ -155,8 +124,15 @@ class Profile:
     stop_seconds: float = 0.0
     version: str = "0.32.0"
     default_share: float = 0.92
+    """From 0.34 there is none: vLLM takes what is free."""
+
+    block_size: int = 16
+    """Tokens in a block of the prefix cache. A hybrid model has over a thousand."""
+
     chat_template: bool = True
     reasoning: bool = False
+    """Each chat answer opens with a thought of half of `answer_tokens`."""
+
     vision: bool = False
     answer_tokens: int = 256
     copy: float = 0.85
@@ -187,6 +163,8 @@ def parse_profile(text: str) -> Profile:
         profile = _build(Profile, json.loads(text))
     except ValueError as error:
         raise ProfileError(f"it is not JSON: {error}") from error
+    if not isinstance(profile.block_size, int) or profile.block_size < 1:
+        raise ProfileError(f"block_size is {profile.block_size}; use a whole number of at least 1")
     for changes in profile.drafts.values():
         _build(DraftProfile, changes)
     faults = tuple(_build(Fault, fault) for fault in profile.faults)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 from jetspec.demo.simulator.flags import Flags
@@ -81,22 +82,30 @@ def _choice(content: Json, finish: str | None) -> Json:
 
 def _usage(completion: Completion, done: int) -> Json:
     prompt = len(completion.prompt)
-    return {"prompt_tokens": prompt, "total_tokens": prompt + done, "completion_tokens": done}
+    usage = {"prompt_tokens": prompt, "total_tokens": prompt + done, "completion_tokens": done}
+    details = {"prompt_tokens_details": {"cached_tokens": completion.cached}}
+    return {**usage, **details} if completion.reports_cached else usage
 
 
 def _say(completion: Completion, start: int, end: int) -> Json:
-    words = "".join(completion.answer[start:end])
+    """Return the fields of a message or a chunk that carry these tokens of the answer."""
+
+    def read(first: int, last: int) -> str:
+        return "".join(completion.answer[max(start, first) : min(end, last)])
+
     if not completion.chat:
-        return {"text": words}
-    if completion.tool and start:
-        return {"tool_calls": [{"index": 0, "function": {"arguments": words}}]}
-    if completion.tool:
-        function = {"name": completion.tool, "arguments": words}
-        return {
-            "tool_calls": [{"id": "call-0", "type": "function", "index": 0, "function": function}]
-        }
-    thought = "".join(completion.answer[start : min(end, completion.thinking)])
-    if not thought:
-        return {"content": words}
-    rest = words[len(thought) :]
-    return {"reasoning": thought, **({"content": rest} if rest else {})}
+        return {"text": read(0, end)}
+    calls = []
+    for index, (first, last) in enumerate(pairwise((*completion.calls, end))):
+        if arguments := read(first, last):
+            call: Json = {"index": index, "function": {"arguments": arguments}}
+            if first >= start:
+                call |= {"id": f"call-{index}", "type": "function"}
+                call["function"]["name"] = completion.tool
+            calls.append(call)
+    said = {
+        "reasoning": read(0, completion.thinking),
+        "content": "" if completion.calls else read(completion.thinking, end),
+        "tool_calls": calls,
+    }
+    return {key: value for key, value in said.items() if value} or {"content": ""}

@@ -1,11 +1,16 @@
 """A completion request: checking it, and deciding what the model will say."""
 
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jetspec.demo.simulator import text
 from jetspec.demo.simulator.engine import Decoder
+
+_TWO_PLACES = re.compile(r"\band (in )?the\b")
+"""A question like "in the hall and in the barn" gets two tool calls."""
 
 
 class RequestError(Exception):
@@ -25,9 +30,11 @@ class Completion:
     """How many of the first tokens are reasoning."""
 
     tool: str | None = None
-    """The function whose arguments the answer is."""
+    calls: tuple[int, ...] = ()
+    """Where in the answer the arguments of each call of `tool` begin."""
 
     cached: int = 0
+    reports_cached: bool = False
 
 
 def plan_completion(body: dict[str, Any], chat: bool, engine: Decoder) -> Completion:
@@ -65,18 +72,19 @@ def plan_completion(body: dict[str, Any], chat: bool, engine: Decoder) -> Comple
         engine.crash_if_due("crash", tokens=len(prompt), features=features)
     if suffers("error"):
         raise RequestError("Internal server error", 500)
-    planned = Completion(chat, model, prompt, [""], "stop", cached=cached)
+    planned = Completion(
+        chat, model, prompt, [""], "stop", cached=cached, reports_cached=flags.token_details
+    )
+    thinking = profile.answer_tokens // 2 if chat and profile.reasoning else 0
+    after_thought = replace(
+        planned, answer=text.write_answer(prompt, thinking, 0), thinking=thinking
+    )
     if chat and body.get("tools") and body.get("tool_choice") != "none":
-        name, arguments = _call_tool(body["tools"][0]["function"])
-        if suffers("leaked_tools") and next(engine.tool_requests) % 2:
-            markup = f'<tool_call> {{"name": "{name}", "arguments": {arguments}}} </tool_call>'
-            return _fill(planned, text.tokenize(markup), limit)
-        arguments = "{}" if suffers("lost_arguments") else arguments
-        call = text.tokenize(arguments[:-2] if suffers("broken_tools") else arguments) or ["{"]
-        return _fill(replace(planned, tool=name, finish_reason="tool_calls"), call, limit)
+        function = body["tools"][0]["function"]
+        return _cut(_add_calls(after_thought, function, suffers, engine), limit)
     if wanted := body.get("response_format"):
-        schema = (wanted.get("json_schema") or {}).get("schema") or {}
-        return _fill(planned, text.tokenize(_write_object(schema)), limit)
+        written = _write_object((wanted.get("json_schema") or {}).get("schema") or {})
+        return _cut(_add_text(after_thought, "{" * suffers("broken_json") + written), limit)
     if suffers("empty"):
         return planned
     length = min(limit, max(profile.answer_tokens, body.get("min_tokens") or 1))
@@ -87,14 +95,33 @@ def plan_completion(body: dict[str, Any], chat: bool, engine: Decoder) -> Comple
         answer = text.garble_answer(answer)
     if body.get("ignore_eos"):
         answer += text.loop_answer(answer, limit - len(answer))
-    thinking = profile.answer_tokens // 2 if chat and profile.reasoning else 0
     finish = "length" if len(answer) == limit else "stop"
     return replace(planned, answer=answer, finish_reason=finish, thinking=thinking)
 
 
-def _fill(planned: Completion, answer: list[str], limit: int) -> Completion:
-    finish = planned.finish_reason if len(answer) <= limit else "length"
-    return replace(planned, answer=answer[:limit], finish_reason=finish)
+def _add_calls(
+    planned: Completion, function: dict[str, Any], suffers: Callable[[str], bool], engine: Decoder
+) -> Completion:
+    name, arguments = function["name"], _write_object(function.get("parameters") or {})
+    if suffers("leaked_tools") and next(engine.tool_requests) % 2:
+        markup = f'<tool_call> {{"name": "{name}", "arguments": {arguments}}} </tool_call>'
+        return _add_text(planned, markup)
+    arguments = "{}" if suffers("lost_arguments") else arguments
+    calls = [(arguments[:-2] or "{") if suffers("broken_tools") else arguments]
+    if _TWO_PLACES.search("".join(planned.prompt)):
+        calls.insert(0, "{}" if suffers("lost_first_arguments") else calls[0])
+    for call in calls:
+        planned = _add_text(replace(planned, calls=(*planned.calls, len(planned.answer))), call)
+    return replace(planned, tool=name, finish_reason="tool_calls")
+
+
+def _add_text(planned: Completion, words: str) -> Completion:
+    return replace(planned, answer=planned.answer + text.tokenize(words))
+
+
+def _cut(planned: Completion, limit: int) -> Completion:
+    finish = planned.finish_reason if len(planned.answer) <= limit else "length"
+    return replace(planned, answer=planned.answer[:limit], finish_reason=finish)
 
 
 def _has_image(messages: list[dict[str, Any]]) -> bool:
@@ -140,10 +167,6 @@ def _read_prompt(prompt: str | list[Any]) -> list[str]:
     if isinstance(prompt, str):
         return text.tokenize(prompt)
     return text.tokenize(" ".join(map(str, prompt)))
-
-
-def _call_tool(function: dict[str, Any]) -> tuple[str, str]:
-    return function["name"], _write_object(function.get("parameters") or {})
 
 
 def _write_object(schema: dict[str, Any]) -> str:
