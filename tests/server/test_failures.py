@@ -30,17 +30,23 @@ EAGLE = {"method": "eagle3", "model": "example/head", "num_speculative_tokens": 
 @pytest.mark.parametrize(
     ("name", "reason", "remedy", "share", "quoted"),
     [
-        ("share-too-high", OOM, "lower", 0.93, "(22.13/23.54 GiB)"),
-        ("share-too-low", OOM, "raise", 0.12, "(-1.32/1.18 GiB)"),
-        ("missing-draft", DRAFT, "back", None, "example/missing-head"),
-        ("unknown-flag", REJECTED, "back", None, "--speculative-model x"),
-        ("unknown-key", REJECTED, "back", None, "lookup"),
-        ("unknown-method", REJECTED, "back", None, "eagle9"),
+        ("start-share-too-high", OOM, "lower", 0.93, "(22.13/23.54 GiB)"),
+        ("start-share-too-low", OOM, "raise", 0.12, "(-1.32/1.18 GiB)"),
+        ("start-missing-draft", DRAFT, "back", None, "example/missing-head"),
+        ("start-unknown-flag", REJECTED, "back", None, "--speculative-model x"),
+        ("start-unknown-key", REJECTED, "back", None, "lookup"),
+        ("start-unknown-method", REJECTED, "back", None, "eagle9"),
+        ("h100/start-share-too-high", OOM, "lower", 0.96, "(77.5/79.18 GiB)"),
+        ("h100/start-share-too-low", OOM, "raise", None, "for the cache blocks"),
+        ("h100/start-context-too-long", OOM, "raise", None, "0.5 GiB KV cache is needed"),
+        ("h100/start-weights-too-big", OOM, "lower", None, "allocate 122.07 GiB"),
+        ("h100/start-kv-bytes-too-big", OOM, "lower", None, "allocate 125.00 GiB"),
+        ("h100/start-ngram-async", REJECTED, "back", None, "async scheduling"),
     ],
 )
 @pytest.mark.parametrize("indented", [True, False])
 def test_real_failures(name, reason, remedy, share, quoted, indented):
-    log = (RECORDINGS / f"start-{name}.log").read_text()
+    log = (RECORDINGS / f"{name}.log").read_text()
     if not indented:
         log = "\n".join(line.strip() for line in log.splitlines())
     failure = read_failure(log, 1, None)
@@ -60,22 +66,24 @@ def test_a_workers_own_error_is_quoted_and_not_one_of_its_shutdown():
 
 
 SIMULATED = {
-    "share_too_high": (OOM, "lower"),
-    "engine_budget": (OOM, "lower"),
-    "cuda_oom": (OOM, "lower"),
-    "killed": (OOM, "lower"),
-    "no_cache_blocks": (OOM, "raise"),
-    "kv_too_small": (OOM, "raise"),
-    "cpu_kv_negative": (OOM, "raise"),
-    "memory_profiling": (OOM, "again"),
-    "invalid_config": (REJECTED, "back"),
-    "unknown_flag": (REJECTED, "back"),
-    "bad_value": (REJECTED, "back"),
-    "unsupported": (REJECTED, "back"),
-    "missing_draft": (DRAFT, "back"),
-    "gated_draft": (DRAFT, "back"),
-    "vocabulary": (DRAFT, "back"),
-    "crash_on_start": (Reason.CRASHED, "back"),
+    "share_too_high": (OOM, "lower", "less than desired GPU memory utilization"),
+    "engine_budget": (OOM, "lower", "less than the engine's budget"),
+    "cuda_oom": (OOM, "lower", "CUDA out of memory"),
+    "killed": (OOM, "lower", "killed with no error"),
+    "engine_killed": (OOM, "lower", "killed with no error"),
+    "no_cache_blocks": (OOM, "raise", "No available memory for the cache blocks"),
+    "kv_too_small": (OOM, "raise", "KV cache is needed"),
+    "cpu_kv_negative": (OOM, "raise", "requested memory for kv (-"),
+    "memory_profiling": (OOM, "again", "Error in memory profiling"),
+    "invalid_config": (REJECTED, "back", "validation error for SpeculativeConfig: lookup"),
+    "unknown_flag": (REJECTED, "back", "unrecognized arguments"),
+    "bad_value": (REJECTED, "back", "cannot be converted"),
+    "unsupported": (REJECTED, "back", "is not supported yet"),
+    "quantized_head": (REJECTED, "back", "unquantized fp16/bf16 lm_head"),
+    "missing_draft": (DRAFT, "back", "Invalid repository ID"),
+    "gated_draft": (DRAFT, "back", "Cannot access gated repo"),
+    "vocabulary": (DRAFT, "back", "same vocabulary size"),
+    "crash_on_start": (Reason.CRASHED, "back", "no kernel image"),
 }
 
 
@@ -89,7 +97,9 @@ def fail_to_start(*flags, profile):
 @pytest.mark.parametrize("kind", START_FAULTS)
 def test_simulated_failures(kind):
     failure = fail_to_start(profile={"faults": [{"kind": kind}]})
-    assert (failure.finding.reason, failure.remedy) == SIMULATED[kind]
+    reason, remedy, quoted = SIMULATED[kind]
+    assert (failure.finding.reason, failure.remedy) == (reason, remedy)
+    assert quoted in failure.finding.message and failure.finding.hint
     assert "root cause" not in (failure.line or "")
 
 
@@ -167,6 +177,8 @@ VALIDATING = (
         ("ValueError: Cannot auto-fit max_model_len: not enough GPU memory", OOM, "raise"),
         ("ValueError: A new sentence. Try increasing `gpu_memory_utilization`.", OOM, "raise"),
         ("ValueError: A new sentence. Decrease --gpu-memory-utilization.", OOM, "lower"),
+        ("RuntimeError: CUDA driver error: out of memory", OOM, "lower"),
+        ("RuntimeError: Triton Error [CUDA]: out of memory", OOM, "lower"),
         ("RuntimeError: GPU driver error 2: out of memory", OOM, "lower"),
         ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling it", OOM, "lower"),
         (
@@ -193,7 +205,7 @@ VALIDATING = (
         ("RuntimeError: CUDA error: operation not supported", Reason.CRASHED, "back"),
         ("ImportError: no optional kernels\nKeyError: 'x'", Reason.CRASHED, "back"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_failed_start_is_read_by_its_kind(ending, reason, remedy):
     failure = read_failure(STARTING + ending, 1, None)
@@ -265,6 +277,58 @@ def test_a_refused_request_is_not_the_cause_of_a_later_crash():
 )
 def test_kills(log, status, killed_by, oom_killed, reason):
     assert read_failure(log, status, killed_by, oom_killed).finding.reason is reason
+
+
+@pytest.mark.parametrize(
+    ("before", "exits", "reason"),
+    [
+        ("", "{}", OOM),
+        ("", "{'EngineCore': -9}", OOM),
+        ("", "{'EngineCore': -11}", Reason.CRASHED),
+        ("!!!!!!! Segfault encountered !!!!!!!", "{}", Reason.CRASHED),
+        ("KeyError: 'x'", "{}", Reason.CRASHED),
+        (f"{ERROR}EngineCore failed to start.", "{}", Reason.CRASHED),
+    ],
+    ids=range(6),
+)
+def test_an_engine_that_vanishes_with_no_error_was_killed_for_memory(before, exits, reason):
+    last = "RuntimeError: Engine core initialization failed. See root cause above. Failed core"
+    log = f"{STARTING}\n{before}\n{last} proc(s): {exits}"
+    assert read_failure(log, 1, None).finding.reason is reason
+
+
+UNKNOWN_METHOD = (RECORDINGS / "start-unknown-method.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("log", "at_fault"),
+    [
+        (UNKNOWN_METHOD.replace("eagle9", "medusa"), True),
+        ("vllm: error: unrecognized arguments: --speculative-config {}", True),
+        ("ModuleNotFoundError: No module named 'arctic_inference'", True),
+        (UNKNOWN_METHOD, False),
+        ((RECORDINGS / "start-unknown-key.log").read_text(), False),
+        ((RECORDINGS / "h100/start-ngram-async.log").read_text(), False),
+        ("ValueError: moe_backend='marlin' is not supported for unquantized MoE.", False),
+    ],
+    ids=range(7),
+)
+def test_the_hint_speaks_of_the_runtime_only_if_it_is_at_fault(log, at_fault):
+    finding = read_failure(log, 1, None).finding
+    assert (finding.reason, "vllm/vllm-openai" in finding.hint) == (REJECTED, at_fault)
+
+
+@pytest.mark.parametrize(
+    "clean_up",
+    [
+        "Error: No such container: vllm",
+        "Error response from daemon: No such container: vllm",
+        'Error: no container with name or ID "vllm" found: no such container',
+    ],
+)
+def test_the_units_own_clean_up_is_never_the_cause(clean_up):
+    line = 'docker: Error response from daemon: error adding custom device "/dev/video0".'
+    assert read_failure(f"{clean_up}\n{line}\n{clean_up}\n", 127, None).line == line
 
 
 def test_a_launcher_is_quoted():

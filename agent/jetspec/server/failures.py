@@ -12,6 +12,7 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
+from jetspec.config.model import KNOWN_METHODS
 from jetspec.core.facts import Failure
 from jetspec.reasons import Finding, Reason
 
@@ -30,9 +31,9 @@ _RAISE_HINT = (
     f"raise memory.gpu_memory_utilization; {_MEM_TUNE}."
 )
 _AGAIN_HINT = f"Keep other programs from taking or freeing memory while vLLM starts; {_MEM_TUNE}."
-_RUNTIMES = (
-    "vLLM 0.20 or later (vllm/vllm-openai) on Thor and on Orin from L4T r39, and the "
-    "NVIDIA-AI-IOT image on older Orin"
+_RUNTIME_HINT = (
+    "Choose another method, or another vLLM: 0.20 or later (vllm/vllm-openai) on Thor and on Orin "
+    "from L4T r39, and the NVIDIA-AI-IOT image on older Orin."
 )
 
 
@@ -46,7 +47,8 @@ class _Rule:
 
 
 _RAN_OUT = _Rule(
-    r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|^MemoryError"
+    # PyTorch, the driver and Triton each put other words between these.
+    r"\bCUDA\b.{0,20}out of memory|OutOfMemoryError|^MemoryError"
     r"|GPU driver error 2\b|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED|std::bad_alloc"
     # On a Jetson, PyTorch trips over NVML while it words its own out-of-memory error.
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
@@ -58,11 +60,19 @@ _RAN_OUT = _Rule(
 )
 _REJECTED = _Rule(
     r"validation errors? for \w*Config|unrecognized arguments|cannot be converted"
-    r"|is not supported yet|--speculative-config.* mutually exclusive|error: argument --",
+    r"|--speculative-config.* mutually exclusive|error: argument --",
     Reason.CONFIG_REJECTED,
     "back",
     "vLLM rejected its arguments",
-    f"Check speculation.method and [speculation.extra]; speculation needs {_RUNTIMES}.",
+    "Correct what the error names: in speculation.method, in [speculation.extra] or in the unit.",
+)
+_LACKING = _Rule(
+    r"unrecognized arguments:.* --speculative-config|is not supported yet"
+    rf"|Unsupported speculative method|Input should be .*input_value='({'|'.join(KNOWN_METHODS)})'",
+    Reason.CONFIG_REJECTED,
+    "back",
+    "This vLLM lacks what the command needs",
+    _RUNTIME_HINT,
 )
 _THE_SHARE = r"\W{1,4}(?i:[GC]PU.memory.utilization)"
 
@@ -139,12 +149,14 @@ _START_RULES = (
         "Remove --per-request-spec-decode-metrics from the unit: with it, vLLM does not start "
         "without speculation.",
     ),
+    _LACKING,
     _REJECTED,
 )
+_NO_PACKAGE = re.compile(r"(Import|ModuleNotFound)Error\b")
 _UNSUPPORTED = re.compile(
-    r"^(NotImplemented|Import|ModuleNotFound)Error\b"
-    r"|^(Value|Runtime|Assertion|Type)Error: (?!CUDA)"
+    r"^NotImplementedError\b|^(Value|Runtime|Assertion|Type)Error: (?!CUDA)"
     r".*(?i:unsupported|(not|only) (yet |currently )?(support|compatible)|incompatible)"
+    r"|^ValueError: .*(draft_lm_head_quantization|lm_head copy) needs"
 )
 _VALIDATING = re.compile(r'File ".*", line \d+, in (create_engine_config|create_\w+_config)\b')
 _OUT_OF_REACH = re.compile(r"[\w.]*(OS|Connect\w*|Timeout|HTTP\w*|NotFound)Error\b")
@@ -158,6 +170,10 @@ _EXCEPTION = re.compile(r"(?:[\w.]+\.)?\w*(?:Error|Exception)(?:: |$)|\S+: error
 _PASSED_ON = re.compile(r"root cause|EngineDeadError|EngineGenerateError|CancelledError")
 _SERVED = re.compile(r'Application startup complete|HTTP/1\.1" 200')
 _FATAL = re.compile(r"encountered a fatal error|failed to start|WorkerProc hit an exception")
+_NATIVE_CRASH = re.compile(r"Segfault encountered|Fatal Python error|terminate called|core dumped")
+_CLEAN_UP = re.compile(r"(?i)no such container|no container with (name or ID|ID or name)")
+"""What Docker and Podman say when the unit removes a container that is already gone."""
+
 _LAUNCHER = re.compile(r"^docker: |^Error response|not found$|No such file|denied$")
 _SECRET = re.compile(r"(--(?:api[-_]key|hf[-_]token)[= ])(?:(?!--)\S+ ?)+|\bhf_[A-Za-z0-9]{20,}")
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
@@ -180,10 +196,15 @@ def read_failure(
         if at is not None:
             return _build_failure(rule, lines, at)
     cause = _find_cause(lines, served)
-    if cause is not None and not (served or oom_killed) and _is_rejection(lines[cause], log):
-        return _build_failure(_REJECTED, lines, cause)
+    if cause is not None and not (served or oom_killed):
+        if _NO_PACKAGE.match(lines[cause]):
+            return _build_failure(_LACKING, lines, cause)
+        if _is_rejection(lines[cause], log):
+            return _build_failure(_REJECTED, lines, cause)
     killed = killed_by == signal.SIGKILL or exit_status == 128 + signal.SIGKILL
     explained = cause is not None and (not served or any(map(_FATAL.search, lines)))
+    if cause is not None and _was_engine_killed(lines, cause):
+        killed, explained = True, False
     # A server that is slow to stop is killed as well.
     if oom_killed or (killed and not explained and "shutdown triggered" not in log):
         how = "The kernel killed vLLM" if oom_killed else "vLLM was killed with no error, probably"
@@ -200,6 +221,15 @@ def _build_failure(rule: _Rule, lines: list[str], at: int) -> Failure:
     quoted = _quote(lines, at)
     finding = Finding(rule.reason, f"{rule.summary}: {quoted}", rule.hint)
     return Failure(finding, rule.remedy, quoted, _fit_share(lines[at]), _read_shortfall(lines[at]))
+
+
+def _was_engine_killed(lines: list[str], cause: int) -> bool:
+    """Return whether the engine's process vanished during the start, with no word of its own.
+
+    vLLM often reports that before it has the exit code, which would have shown the SIGKILL.
+    """
+    has_report = any(_FATAL.search(line) or _NATIVE_CRASH.search(line) for line in lines)
+    return "Failed core proc(s): {}" in lines[cause] and not has_report
 
 
 def _is_rejection(cause: str, log: str) -> bool:
@@ -231,7 +261,7 @@ def _read_lines(log: str) -> tuple[list[str], bool]:
         is_routine = prefix["level"] in ("DEBUG", "INFO", "WARNING") or line.startswith(
             ("INFO:", "Error retrieving")
         )
-        if line and not (is_frame or is_source or is_routine):
+        if line and not (is_frame or is_source or is_routine or _CLEAN_UP.search(line)):
             lines.append(line)
     return lines, served
 

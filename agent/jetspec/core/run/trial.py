@@ -7,7 +7,6 @@ the converger does the rest; so ending a trial, for whatever cause, is all that 
 from dataclasses import replace
 
 from jetspec.core.facts import Failure, ServerFacts
-from jetspec.core.rules.runtimes import describe_runtime
 from jetspec.core.state.effects import Measure, Summary, waiting
 from jetspec.core.state.model import State, Trial, update_run
 from jetspec.core.state.observation import Observation, UnitView
@@ -110,9 +109,6 @@ def fail_trial(
 ) -> State:
     assert state.trial is not None
     candidate = state.trial.candidate
-    if finding.reason is Reason.CONFIG_REJECTED and failure and candidate.tuning.speculative:
-        hint = f"Check speculation.method and [speculation.extra]. {describe_runtime(obs.device)}"
-        finding = replace(finding, hint=hint)
     return record_entry(end_trial(state), obs, candidate, problem=finding, failure=failure)
 
 
