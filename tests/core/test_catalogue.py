@@ -19,10 +19,10 @@ GEMMA, QWEN_27B = Shape("gemma4", 5376, 60, 262144), Shape("qwen3_5", 5120, 64, 
 HEAD = "RedHatAI/Qwen3-8B-speculator.eagle3"
 
 
-def plan(row):
+def plan(row, version="0.35.0"):
     """The candidates as `plan` lists them, each with its first command. No config can be read."""
     world = World()
-    world.model, world.shown = row["target"], {"version": "0.35.0"}
+    world.model, world.shown = row["target"], {"version": version}
     driver = Driver(world, speculation={"enabled": True})
     driver.device = Device(row["board"] if "or" in row["board"] else "thor", "39.2.0")
     driver.run_until(lambda: driver.state.trial)
@@ -39,6 +39,12 @@ def test_the_experts_choice_is_among_the_first_three(row):
     assert row.get("extra", {}).items() <= tuning.speculative.items()
     if row["source"].startswith(("NVIDIA", "vllm-project")):
         assert tuning.depth == row.get("depth", tuning.depth)
+
+
+@pytest.mark.parametrize(("version", "depth"), [("0.20.2", 8), ("0.27.1", 8), ("0.28.0", 15)])
+def test_dflash_starts_no_deeper_than_the_release_can(version, depth):
+    commands = (tuning for _, tuning in plan({"target": "Qwen/Qwen3-8B", "board": "thor"}, version))
+    assert next(each.depth for each in commands if each.method == "dflash") == depth
 
 
 def find(model, shape=None, card=None):

@@ -6,8 +6,9 @@ from jetspec.config.model import Config
 from jetspec.core.drafts.catalogue import Catalogue, CatalogueEntry
 from jetspec.core.drafts.checkpoints import choose_weights, parse_model_config
 from jetspec.core.drafts.options import Option, build_speculative, list_options, models_to_check
-from jetspec.core.facts import Device, ModelConfig, ModelReport
+from jetspec.core.facts import Deployment, Device, ModelConfig, ModelReport
 from jetspec.reasons import Reason
+from jetspec.tuning import Tuning
 from tests.standins import hub
 
 QWEN, QWEN_HEAD, QWEN_SMALL = "Qwen/Qwen3-8B", "an/eagle3-head", "Qwen/Qwen3-0.6B"
@@ -25,12 +26,12 @@ LARGE = [THOR, Device("orin-agx", "36.4.3"), Device("orin-agx", "39.2.0"), Devic
 
 
 def options(*reports, device=THOR, target=QWEN, served=TARGET, version="0.32.0", **asked):
-    async_scheduling, tools = asked.pop("async_scheduling", False), asked.pop("tools", False)
+    unit = Deployment(
+        **{key: asked.pop(key) for key in vars(Deployment()) if key != "model" and key in asked}
+    )
     config = Config(speculation={"enabled": True, **asked})
     known = {r.model: r for r in (ModelReport(target, "local", served), *reports)}
-    return list_options(
-        config, device, target, 8192, version, CATALOGUE, known, (), async_scheduling, tools
-    )
+    return list_options(config, device, target, 8192, version, CATALOGUE, known, (), unit)
 
 
 def only(config, state="local", **asked):
@@ -276,3 +277,61 @@ def test_a_draft_model_that_would_shorten_the_context_is_refused(version, reason
     assert (
         refused(only(replace(SMALL, window=4096), method="draft_model", version=version)) is reason
     )
+
+
+DFLASH, DSPARK = ModelConfig("dflash", block=15), ModelConfig("dspark", block=7)
+
+
+def test_a_draft_is_used_as_the_method_that_its_config_shows_or_refused_unfetched():
+    report = ModelReport(QWEN_HEAD, "remote", DSPARK)
+    [auto] = [each for each in options(report) if each.model == QWEN_HEAD]
+    assert (auto.method, refused(auto), auto.needs_fetch) == ("dspark", None, True)
+    [named] = options(report, method="eagle3")
+    assert (refused(named), named.needs_fetch) == (Reason.DRAFT_UNAVAILABLE, False)
+    assert refused(only(DSPARK, method="dflash")) is Reason.DRAFT_UNAVAILABLE
+    assert refused(only(DSPARK, method="dflash", force=True)) is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "last_refused", "first_allowed"),
+    [
+        ({"layer_types": ["sliding_attention", "full_attention"]}, "0.25.1", "0.26.0"),
+        ({"layer_types": ["sliding_attention"]}, "0.24.0", "0.25.0"),
+        ({"dflash_config": {"use_swa": True}}, "0.24.0", "0.25.0"),
+        ({"layer_types": ["full_attention"], "sliding_window": 4096}, "0.19.1", "0.20.0"),
+    ],
+)
+def test_dflash_with_sliding_windows_needs_a_newer_vllm(keys, last_refused, first_allowed):
+    config = parse_model_config({"architectures": ["DFlashDraftModel"], **keys})
+    assert refused(only(config, version=last_refused)) is Reason.WRONG_RUNTIME
+    assert refused(only(config, version=first_allowed)) is None
+
+
+@pytest.mark.parametrize(
+    ("config", "setting", "ceiling"),
+    [
+        (DFLASH, {}, 8),
+        (DSPARK, {}, 8),
+        (HEAD, {"extra": {"parallel_drafting": True}}, 8),
+        (HEAD, {}, None),
+        (DFLASH, {"version": "0.28.0"}, None),
+        (DFLASH, {"max_num_seqs": 200}, 11),
+        (DFLASH, {"max_num_batched_tokens": 4096}, 16),
+        (DFLASH, {"max_num_batched_tokens": 4096, "device": Device("thor", "", "", 122.0)}, 4),
+    ],
+)
+def test_the_batch_limits_cap_a_parallel_drafts_depth_up_to_0_27(config, setting, ceiling):
+    setting = {"version": "0.27.1", **setting}
+    assert only(config, **setting).ceiling == ceiling
+    assert refused(only(config, num_speculative_tokens=ceiling or 16, **setting)) is None
+    if ceiling and ceiling < 16:
+        too_deep = only(config, num_speculative_tokens=ceiling + 1, **setting)
+        assert refused(too_deep) is Reason.CONFIG_REJECTED
+
+
+@pytest.mark.parametrize(("sampling", "lossy"), [("fly", 1), ("synthetic", 1), ("block", 0)])
+def test_sampling_that_changes_answers_is_a_warning(sampling, lossy):
+    key = {"rejection_sample_method": sampling}
+    own = Tuning({"method": "eagle3", "model": "other/head", **key})
+    for option in (only(HEAD, extra=key), only(HEAD, own=own)):
+        assert warned(option) == [Reason.ANSWERS_UNCHECKED] * lossy

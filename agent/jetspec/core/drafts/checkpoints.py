@@ -11,7 +11,7 @@ from jetspec.core.facts import ModelCard, ModelConfig, Shape
 INDEX = "model.safetensors.index.json"
 CARD = "README.md"
 _MAX_FRONT_MATTER = 16 << 10
-_SPECULATORS = {"peagle": "eagle3", "dflash2": "dflash"}
+_SPECULATORS = {"peagle": "eagle3", "dflash2": "dflash", "dspine": "dflash"}
 _MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _MTP_WITH_NO_KEY = ("qwen3_next", "longcat_flash")
 _FEWEST_LAYERS_OF_A_MODEL = 6
@@ -34,6 +34,7 @@ def parse_model_config(config: Mapping[str, Any]) -> ModelConfig:
         mtp_layers=_read_count(flat, *_MTP_KEYS)
         or int(config.get("model_type") in _MTP_WITH_NO_KEY),
         shape=_read_shape(config, flat),
+        min_vllm_version=_read_first_release(flat) if method == "dflash" else None,
     )
 
 
@@ -116,6 +117,15 @@ def _read_block(method: str | None, flat: Mapping[str, Any]) -> int | None:
         # The first place of a DFlash block holds the token that is already known.
         block = _read_count(keys, "block_size", "dspark_block_size")
         return block - 1 if method == "dflash" and block and block > 1 else block
+
+
+def _read_first_release(flat: Mapping[str, Any]) -> str | None:
+    """Return the first vLLM that has a DFlash draft's sliding windows, if it uses any."""
+    layers, own = flat.get("layer_types"), flat.get("dflash_config")
+    slides = [kind == "sliding_attention" for kind in layers] if isinstance(layers, list) else []
+    if any(slides):
+        return "0.25" if all(slides) else "0.26"
+    return "0.25" if isinstance(own, dict) and own.get("use_swa") else None
 
 
 def _read_count(config: Mapping[str, Any], *keys: str) -> int | None:

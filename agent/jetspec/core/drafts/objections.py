@@ -1,10 +1,12 @@
 """Find out, before any restart, why a method or a draft cannot work here or may not."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from jetspec.config.model import Config
 from jetspec.core.drafts.catalogue import CatalogueEntry
-from jetspec.core.facts import Device, ModelConfig, ModelReport
+from jetspec.core.facts import Deployment, Device, ModelConfig, ModelReport
 from jetspec.core.rules.runtimes import (
     BOARD_NAMES,
     SMALL_BOARDS,
@@ -20,6 +22,13 @@ from jetspec.tuning import loads_weights
 _NEEDS_MODEL = ("eagle3", "eagle", "draft_model", "dflash", "medusa", "mlp_speculator")
 _READS_HIDDEN_STATES = ("eagle3", "eagle", "dflash")
 _FIRST_TO_LOWER_CONTEXT = (0, 34)
+_PARALLEL = ("dflash", "dspark")
+_LAST_WITH_DEPTH_CEILING = (0, 27)
+_LARGE_GPU_GIB = 70
+_LOSSY_SAMPLING = ("fly", "synthetic")
+
+SURE_METHODS = ("eagle3", "dflash", "dspark")
+"""Where a config shows one of these, the draft starts as no other."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Setting:
     served: ModelReport
     max_model_len: int | None
     version: str | None
-    async_scheduling: bool
+    deployment: Deployment
 
 
 def list_objections(
@@ -44,12 +53,14 @@ def list_objections(
     objections = [
         (_check_target(served), False),
         (_check_board(setting.device, method), method != "eagle3"),
-        (_check_version(setting, method, entry), True),
+        (_check_version(setting, method, draft, entry), True),
         (_check_scheduling(setting, method), True),
         (_check_draft(config, method, served, draft), False),
+        (_check_method(method, draft), True),
         (_check_window(setting, method, draft), False),
         (own_head, not automatic),
         (_check_multiple(config, count_mtp_layers(method, draft or served)), True),
+        (_check_ceiling(setting, method), True),
     ]
     return [(finding, liftable) for finding, liftable in objections if finding]
 
@@ -59,8 +70,35 @@ def count_mtp_layers(method: str, checkpoint: ModelReport) -> int:
     return max(1, checkpoint.config.mtp_layers) if method == "mtp" and checkpoint.config else 1
 
 
+def find_depth_ceiling(setting: Setting, method: str) -> int | None:
+    """Return the greatest depth that vLLM starts at, or None if its batch limits set none.
+
+    Up to 0.27, a draft that fills a block in one pass takes depth - 1 of a step's tokens for each
+    of max_num_seqs, and some of max_num_batched_tokens must be left.
+    """
+    version, deployment = parse_version(setting.version), setting.deployment
+    is_parallel = method in _PARALLEL or setting.config.speculation.extra.get("parallel_drafting")
+    if not (is_parallel and version and version <= _LAST_WITH_DEPTH_CEILING):
+        return None
+    is_large = (setting.device.memory_total_gib or 0) >= _LARGE_GPU_GIB
+    tokens = deployment.max_num_batched_tokens or (8192 if is_large else 2048)
+    sequences = deployment.max_num_seqs or (1024 if is_large else 256)
+    return (tokens - 1) // sequences + 1
+
+
+def warn_of_lossy_sampling(speculative: Mapping[str, Any]) -> Finding | None:
+    if (sampling := speculative.get("rejection_sample_method")) not in _LOSSY_SAMPLING:
+        return None
+    return Finding(
+        Reason.ANSWERS_UNCHECKED,
+        f"rejection_sample_method {sampling} accepts tokens that the model would not have chosen, "
+        "so answers change, and jetspec cannot tell whether they are worse.",
+        "Remove that key to get the model's own answers.",
+    )
+
+
 def _check_target(served: ModelReport) -> Finding | None:
-    if served.config is None or served.config.method not in ("eagle3", "dflash", "dspark"):
+    if served.config is None or served.config.method not in SURE_METHODS:
         return None
     return Finding(
         Reason.UNIT_NOT_MANAGEABLE,
@@ -100,12 +138,17 @@ def _check_board(device: Device, method: str) -> Finding | None:
     )
 
 
-def _check_version(setting: Setting, method: str, entry: CatalogueEntry | None) -> Finding | None:
-    version, needed = setting.version, entry.min_vllm_version if entry else None
+def _check_version(
+    setting: Setting, method: str, draft: ModelReport | None, entry: CatalogueEntry | None
+) -> Finding | None:
+    version = setting.version
+    stated = (each.min_vllm_version for each in (entry, draft and draft.config) if each)
+    needed = next((each for each in stated if is_older(version, each)), None)
     if lacks_method(version, method):
         message = f"vLLM {version} does not have {method}."
-    elif entry and is_older(version, needed):
-        message = f"{entry.model or method} needs vLLM {needed} or later, and this is {version}."
+    elif needed:
+        name = draft.model if draft else method
+        message = f"{name} needs vLLM {needed} or later, and this is {version}."
     else:
         return None
     hint = f"Choose another method, or another vLLM. {describe_runtime(setting.device)}"
@@ -113,7 +156,7 @@ def _check_version(setting: Setting, method: str, entry: CatalogueEntry | None) 
 
 
 def _check_scheduling(setting: Setting, method: str) -> Finding | None:
-    if not (setting.async_scheduling and lacks_async(setting.version, method)):
+    if not (setting.deployment.async_scheduling and lacks_async(setting.version, method)):
         return None
     other = "" if lacks_method(setting.version, "ngram_gpu") else ', or use method = "ngram_gpu"'
     return Finding(
@@ -141,6 +184,31 @@ def _check_multiple(config: Config, layers: int) -> Finding | None:
         Reason.CONFIG_REJECTED,
         f"The MTP head has {layers} layers, so vLLM would reject a depth of {depth}.",
         f'Set num_speculative_tokens to "auto", or to a multiple of {layers}.',
+    )
+
+
+def _check_ceiling(setting: Setting, method: str) -> Finding | None:
+    depth = setting.config.speculation.num_speculative_tokens
+    ceiling = find_depth_ceiling(setting, method)
+    if depth == "auto" or ceiling is None or depth <= ceiling:
+        return None
+    return Finding(
+        Reason.CONFIG_REJECTED,
+        f"With the unit's batch limits, vLLM {setting.version} starts {method} with at most "
+        f"{ceiling} tokens, not {depth}.",
+        'Set num_speculative_tokens to "auto"; or, in the unit, lower --max-num-seqs or raise '
+        "--max-num-batched-tokens.",
+    )
+
+
+def _check_method(method: str, draft: ModelReport | None) -> Finding | None:
+    shown = draft and draft.config and draft.config.method
+    if draft is None or shown == method or shown not in SURE_METHODS:
+        return None
+    return Finding(
+        Reason.DRAFT_UNAVAILABLE,
+        f"The config.json of {draft.model} shows a draft for {shown}, not for {method}.",
+        f'Set method = "{shown}", or "auto".',
     )
 
 

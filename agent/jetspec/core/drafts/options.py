@@ -8,8 +8,16 @@ from typing import Any
 
 from jetspec.config.model import Config, Speculation
 from jetspec.core.drafts.catalogue import USUAL_RANK, Catalogue, Match
-from jetspec.core.drafts.objections import Setting, count_mtp_layers, list_doubts, list_objections
-from jetspec.core.facts import Device, ModelReport
+from jetspec.core.drafts.objections import (
+    SURE_METHODS,
+    Setting,
+    count_mtp_layers,
+    find_depth_ceiling,
+    list_doubts,
+    list_objections,
+    warn_of_lossy_sampling,
+)
+from jetspec.core.facts import Deployment, Device, ModelReport
 from jetspec.core.rules.guards import lift_refusal
 from jetspec.core.rules.runtimes import lacks_async
 from jetspec.reasons import Finding, Reason
@@ -46,6 +54,9 @@ class Option:
 
     block: int | None = None
     """The most tokens that it can draft in a step."""
+
+    ceiling: int | None = None
+    """The greatest depth that vLLM starts at with the unit's batch limits."""
 
     multiple: int = 1
     """A depth above this must be a multiple of it."""
@@ -85,33 +96,37 @@ def list_options(
     catalogue: Catalogue,
     reports: Mapping[str, ModelReport],
     in_use: Sequence[Tuning] = (),
-    async_scheduling: bool = False,
-    tools: bool = False,
+    deployment: Deployment | None = None,
 ) -> list[Option]:
     """Return every option, the most promising first, the refused ones included; never none.
 
     `in_use` are commands that are known to start here, whose drafts come before the catalogue's.
     """
     served = reports.get(target) or ModelReport(target, "unknown")
-    setting = Setting(config, device, served, max_model_len, version, async_scheduling)
+    deployment = deployment or Deployment()
+    setting = Setting(config, device, served, max_model_len, version, deployment)
     matches = _find_matches(catalogue, served)
     pairs = _list_pairs(config, matches, in_use)
-    if config.speculation.is_open and async_scheduling and lacks_async(version, "ngram"):
+    if config.speculation.is_open and deployment.async_scheduling and lacks_async(version, "ngram"):
         pairs = list(dict.fromkeys([*pairs, ("ngram_gpu", None)]))
     options = []
     for method, model in pairs:
         draft = (reports.get(model) or ModelReport(model, "unknown")) if model else None
-        if draft and method == "auto":
-            listed = (each for each, named in matches if named == model)
-            shown = draft.config and draft.config.method
-            method = shown or next(listed, None) or guess_method(draft.model)
-        option = _build_option(setting, method, draft, matches.get((method, model)))
+        match = matches.get((method, model))
+        if draft and config.speculation.method == "auto":
+            is_running = (method, model) in map(_name_pair, in_use)
+            method = method if is_running else _choose_method(method, draft, matches)
+        option = _build_option(setting, method, draft, matches.get((method, model), match))
         used = next((tuning for tuning in in_use if is_option(tuning, option)), None)
         # A short lookup that already runs here has passed the probe of tool calls.
         runs_short = used and (used.speculative or {}).get("prompt_lookup_min") == _LOOKUP_MIN
-        if tools and not runs_short and method.startswith("ngram"):
+        if deployment.tools and not runs_short and method.startswith("ngram"):
             option = replace(option, least_lookup=_LOOKUP_MIN_WITH_TOOLS)
-        options.append(_accept_as_running(option, used) if used else option)
+        option = _accept_as_running(option, used) if used else option
+        keys = build_speculative(option, None, config.speculation.extra, deployment.own)
+        if lossy := warn_of_lossy_sampling(keys):
+            option = replace(option, warnings=(*option.warnings, lossy))
+        options.append(option)
     return options
 
 
@@ -171,6 +186,17 @@ def guess_method(model: str) -> str:
     name = model.lower().replace("eagle-3", "eagle3")
     marks = ("eagle3", "eagle", "dspark", "dflash", "medusa", "mtp")
     return next((mark for mark in marks if mark in name), "draft_model")
+
+
+def _choose_method(listed: str, draft: ModelReport, matches: Mapping[_Pair, Match]) -> str:
+    """Return a draft's method. Its config outranks the catalogue, and that its name."""
+    shown = draft.config.method if draft.config else None
+    if shown and (listed == "auto" or shown in SURE_METHODS):
+        return shown
+    if listed != "auto":
+        return listed
+    in_catalogue = (method for method, model in matches if model == draft.model)
+    return next(in_catalogue, None) or guess_method(draft.model)
 
 
 def _name_pair(tuning: Tuning) -> tuple[str | None, str | None]:
@@ -261,6 +287,7 @@ def _build_option(
         draft.model if draft else None,
         None if asked == "auto" else asked,
         block=draft.config.block if draft and draft.config else None,
+        ceiling=find_depth_ceiling(setting, method),
         multiple=count_mtp_layers(method, draft or setting.served),
         is_doubtful=is_doubtful,
     )
@@ -294,6 +321,7 @@ def _accept_as_running(option: Option, used: Tuning) -> Option:
         refusal=None,
         warnings=tuple(each for each in option.warnings if each.reason is Reason.DRAFT_WINDOW),
         needs_fetch=False,
+        ceiling=option.ceiling and max(option.ceiling, used.depth or 0),
         extra={key: value for key, value in option.extra.items() if key in keys},
         is_doubtful=False,
     )

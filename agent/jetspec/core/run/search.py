@@ -116,7 +116,8 @@ def _list_depths(situation: Situation, option: Option) -> Depths:
     if block is None and option.method == "dflash":
         block = starting_depth(situation.device, option.method)
     # A publisher may run a draft deeper than its config says.
-    return Depths(block and max(block, option.start or 0), option.multiple)
+    limits = (block and max(block, option.start or 0), option.ceiling)
+    return Depths(min(filter(None, limits), default=None), option.multiple)
 
 
 def _choose_start(situation: Situation, option: Option) -> int:

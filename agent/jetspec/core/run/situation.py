@@ -133,8 +133,7 @@ def find_options(situation: Situation) -> list[Option] | CheckModels:
         situation.catalogue,
         situation.reports,
         in_use,
-        deployment.async_scheduling,
-        deployment.tools,
+        deployment,
     )
 
 
