@@ -17,16 +17,31 @@ from functools import cached_property
 from pathlib import Path
 
 from jetspec.command.arguments import SHARE, SPECULATIVE
-from jetspec.config.model import KNOWN_METHODS
+from jetspec.config.model import KNOWN_METHODS, Config
+from jetspec.core.drafts.objections import Setting, find_depth_ceiling, warn_of_lossy_sampling
 from jetspec.core.drafts.options import BATCH_LIMIT, Option, build_speculative
-from jetspec.core.rules.runtimes import has_batch_limit, is_older, lacks_async, lacks_method
+from jetspec.core.facts import Deployment, Device, ModelReport
+from jetspec.core.rules.runtimes import (
+    has_batch_limit,
+    is_older,
+    lacks_async,
+    lacks_method,
+    parse_version,
+)
+from jetspec.demo.simulator import releases
 from jetspec.host.models.catalogue import read_catalogue
 from jetspec.reasons import Reason
 from jetspec.server import metrics
 from jetspec.server.failures import read_failure
 
 OOM, DRAFT, REJECTED = Reason.OUT_OF_MEMORY, Reason.DRAFT_UNAVAILABLE, Reason.CONFIG_REJECTED
-FLAGS = (SPECULATIVE, SHARE, "--async-scheduling", "--kv-cache-memory-bytes", "--download-dir")
+FLAGS = (
+    *(SPECULATIVE, SHARE, "--async-scheduling", "--kv-cache-memory-bytes", "--download-dir"),
+    *("--max-num-seqs", "--max-num-batched-tokens"),
+)
+# Keys that only some releases have.
+NEWER_KEYS = (BATCH_LIMIT, releases.QUANTIZED_HEAD, "disable_eagle_block_drop")
+LOSSLESS_SAMPLING = {"standard", "strict", "probabilistic", "block"}
 CACHE_LABELS = ("gpu_memory_utilization", "block_size", "num_gpu_blocks")
 # Words of an error, and how jetspec must read the whole message that holds them.
 ERRORS = {
@@ -46,6 +61,7 @@ LINES = (
     "failed to start",
     "WorkerProc hit an",
     "See root cause above",
+    "Failed core proc(s): ",
 )
 
 
@@ -70,9 +86,13 @@ class Source:
 
     @cached_property
     def methods(self):
+        return self.list_literals(r"Types$|^SpeculativeMethod$")
+
+    def list_literals(self, pattern):
+        """The values of the speculative config's Literal types whose names match."""
         tree = ast.parse(self.files.get("vllm/config/speculative.py", ""))
         literals = (n for n in tree.body if isinstance(n, ast.Assign) and _is_literal(n.value))
-        named = (n for n in literals if re.search(r"Types$|^SpeculativeMethod$", n.targets[0].id))
+        named = (n for n in literals if re.search(pattern, n.targets[0].id))
         return {text for node in named for text in _list_strings(node)}
 
 
@@ -114,8 +134,11 @@ def check_keys(source):
     ]
     keys = {key for option in options for key in build_speculative(option, 3, {})}
     yield from (f"{SPECULATIVE} has no key {key}" for key in sorted(keys - fields))
-    if has_batch_limit(source.version) != (BATCH_LIMIT in fields):
+    if has_batch_limit(source.version) and BATCH_LIMIT not in fields:
         yield f"runtimes.py is wrong about {BATCH_LIMIT}"
+    for key in NEWER_KEYS:
+        if releases.has_key(parse_version(source.version), key) != (key in fields):
+            yield f"the simulator is wrong about whether it has {key}"
     flags = set(source.list_strings("add_argument"))
     yield from (f"there is no flag {flag}" for flag in FLAGS if flag not in flags)
 
@@ -126,6 +149,33 @@ def check_methods(source):
             yield f"runtimes.py is wrong about whether it has {method}"
     if lacks_async(source.version, "ngram") != bool(source.has_string("scheduling is only supp")):
         yield "runtimes.py is wrong about ngram beside --async-scheduling"
+
+
+def check_sampling(source):
+    if not (kinds := source.list_literals("^RejectionSampleMethod$")):
+        yield "rejection_sample_method has no list of values"
+    for kind in sorted(kinds - LOSSLESS_SAMPLING):
+        if not warn_of_lossy_sampling({"rejection_sample_method": kind}):
+            yield f"rejection_sample_method {kind} is new: see whether it changes answers"
+
+
+def check_depth_ceiling(source):
+    served = ModelReport("a/model", "unknown")
+    setting = Setting(Config(), Device(), served, None, source.version, Deployment())
+    has_ceiling = source.has_string("decrease num_speculative_tokens or max_num_seqs")
+    if bool(find_depth_ceiling(setting, "dflash")) != bool(has_ceiling):
+        yield "objections.py is wrong about whether max_num_seqs limits DFlash's depth"
+
+
+def check_quantized_head(source):
+    if is_older(source.version, "0.33"):
+        return
+    formats = rf'{releases.QUANTIZED_HEAD}: Literal\["fp8", "nvfp4"\]'
+    if not re.search(formats, source.files["vllm/config/speculative.py"]):
+        yield f"the formats of {releases.QUANTIZED_HEAD} have changed"
+    for phrase in ("lm_head copy needs an unquantized", "needs a drafter that shares the"):
+        if read_error(source.has_string(phrase) or "") != (REJECTED, "back"):
+            yield f"the error that says {phrase!r} is gone or misread"
 
 
 def check_log(source):
@@ -153,7 +203,15 @@ def read_error(message):
 
 
 def list_problems(source):
-    checks = (check_metrics, check_keys, check_methods, check_log)
+    checks = (
+        check_metrics,
+        check_keys,
+        check_methods,
+        check_sampling,
+        check_depth_ceiling,
+        check_quantized_head,
+        check_log,
+    )
     return [problem for check in checks for problem in check(source)]
 
 
