@@ -8,6 +8,7 @@ Crashed. Each probe looks for one thing:
 
     no sampling set   a default of the server's, such as min_p, that speculation rules out
     tool calls        calls that are malformed, lack a required argument, or come as text
+    two calls at once the same, where only one of the calls is broken
     response_format   errors, and answers that are not JSON
     image, adapters   errors and crashes
     a long prompt     a crash past the window of a head
@@ -25,12 +26,13 @@ from jetspec.bench.session import GREEDY, Session
 from jetspec.bench.summary import read_answer
 from jetspec.config.records import Prompt
 from jetspec.core.verdict.measurement import Answer, ProbeKind
+from jetspec.reasons import Finding, Reason
 from jetspec.server.client import Rejected, ServerError
 from jetspec.server.stream import CHAT, COMPLETIONS, Reply
 
 EASY_TOKENS = 32
-TOOL_TOKENS = 384
-"""Room for a reasoning model to think before it calls."""
+ANSWER_TOKENS = 1024
+"""Room for a reasoning model to think before it calls a tool or writes JSON. Others stop early."""
 
 TOOLS_IN_WAVE = 4
 MOST_ADAPTERS = 2
@@ -42,12 +44,20 @@ LEAST_LONG_WORDS = 72
 LEAST_HIT = 0.25
 """The share of a repeated prompt that the cache must have had. It holds only whole blocks."""
 
+_TWO_CALLS = "Read the temperature in the kitchen and in the cellar. Make both tool calls at once."
+_NO_JSON = Finding(
+    Reason.ANSWERS_UNCHECKED,
+    "The probe with response_format reached its token limit, so JSON was not checked.",
+    "If clients ask for JSON, add such requests, with enough max_tokens, to the prompts file.",
+)
+
 _NAMES: dict[ProbeKind, str] = {
     "easy": "a short question",
     "plain": "a request that sets no sampling",
     "long": "a long prompt",
     "cached": "a repeated prompt",
     "tool": "a request with tools",
+    "calls": "a request for two tool calls",
     "json": "a request with response_format",
     "image": "a request with an image",
     "adapter": "a request to a LoRA adapter",
@@ -74,16 +84,21 @@ class Probes:
     def run(self) -> None:
         self._warm_up()
         for probe in self._list_features():
-            self._send([probe])
+            outcome = self._send([probe])[0].outcomes[0]
+            if probe.kind == "json" and isinstance(outcome, Reply) and outcome.finish == "length":
+                self._session.warnings.append(_NO_JSON)
         if (words := self._count_long_words()) >= LEAST_LONG_WORDS:
             self._probe_long(words)
 
     def check_life(self) -> None:
-        """A server that has hung looks like one with no clients."""
+        """Send one short request, since a server that has hung looks like one with no clients."""
         self._exchange([self._write_easy(0, prompts.EASY_PROMPTS[0])])
 
     def follow_up(self) -> None:
-        """A loop on one or two prompts may be the model's own; on easy ones as well, it is not."""
+        """Ask the easy prompts again if a new answer had a flaw.
+
+        A loop on one or two prompts may be the model's own; on easy ones as well, it is not.
+        """
         digests, asked = {each.digest for each in self._known}, {e.prompt for e in self._known}
         answers = self._session.answers
         if any(e.flaws and e.concurrency == 1 and e.digest not in digests for e in answers):
@@ -92,7 +107,7 @@ class Probes:
                     self._send([self._write_easy(number, prompt)])
 
     def _warm_up(self) -> None:
-        """One wave that thins out, so that every batch size has run before any is timed."""
+        """Send one wave that thins out, so that every batch size has run before any is timed."""
         session, wave = self._session, self._list_wave()
         self._pacing.begin("warming up")
         exchange = self._exchange(wave)
@@ -121,12 +136,16 @@ class Probes:
     def _list_tools(self) -> list[_Probe]:
         offered = self._session.job.tools and self._session.route == CHAT
         fields = {**prompts.TOOLS, **GREEDY}
-        return [_Probe("tool", e, TOOL_TOKENS, fields) for e in prompts.TOOL_PROMPTS if offered]
+        single = [_Probe("tool", e, ANSWER_TOKENS, fields) for e in prompts.TOOL_PROMPTS]
+        # A kind of its own is judged alone: one flaw among sound single calls could be chance.
+        double = Prompt(({"role": "user", "content": _TWO_CALLS},), "tool")
+        return [*single, _Probe("calls", double, ANSWER_TOKENS, fields)] if offered else []
 
     def _list_features(self) -> list[_Probe]:
         session, wave = self._session, self._list_wave()
         probes = [each for each in self._list_tools() if each not in wave]
-        probes.append(_Probe("json", prompts.JSON_PROMPT, 64, {**prompts.JSON_FORMAT, **GREEDY}))
+        fields = {**prompts.JSON_FORMAT, **GREEDY}
+        probes.append(_Probe("json", prompts.JSON_PROMPT, ANSWER_TOKENS, fields))
         if session.route == CHAT:
             probes.append(_Probe("image", prompts.write_image_prompt()))
         # Each adapter has a prompt of its own, by which its answer is known again.
@@ -145,7 +164,7 @@ class Probes:
         return length // 3  # It is then only for the prefix cache.
 
     def _probe_long(self, words: int) -> None:
-        """Token counts are the server's to know, so the prompt is resized until it says it fits."""
+        """Send a long prompt twice, resizing it until the server's count of its tokens fits."""
         wanted = HEAD_WINDOW if words > HEAD_WINDOW else 0
         for _ in range(6):
             salt = draw_salt()

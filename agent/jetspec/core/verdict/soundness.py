@@ -39,6 +39,7 @@ HINT = "This command damages the model's answers; try another method, draft or v
 _WHERE = {
     "long": "to a long prompt",
     "cached": "to a prompt that was in the prefix cache",
+    "calls": "with two tool calls",
     "json": "with response_format",
     "image": "about an image",
     "adapter": "from a LoRA adapter",
