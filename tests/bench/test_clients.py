@@ -41,7 +41,7 @@ def judge(baseline, *flags, **options):
 
 def test_a_sound_server_with_every_feature_on_takes_at_most_130_requests(baseline):
     candidate = measure_everything(baseline=baseline).measurement
-    kinds = {None, "easy", "plain", "long", "cached", "tool", "json", "image", "adapter"}
+    kinds = {None, "easy", "plain", "long", "cached", "tool", "calls", "json", "image", "adapter"}
     assert {each.probe for each in candidate.answers} == kinds
     # Each side is also asked for a few tokens to see that it is ready.
     assert baseline.requests + candidate.requests + 2 <= 130

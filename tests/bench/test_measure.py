@@ -71,6 +71,7 @@ def test_a_baseline(baseline):
         "easy",
         "plain",
         "tool",
+        "calls",
         "json",
         "long",
         "cached",
