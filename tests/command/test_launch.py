@@ -201,3 +201,19 @@ def test_a_wrappers_own_speculation_is_cancelled_and_the_units_other_flags_stay(
         "JETSPEC_GPU_MEMORY_UTILIZATION": "",
         "JETSPEC_VLLM_ARGS": "--seed 1 --speculative-config null",
     }
+
+
+@pytest.mark.parametrize(
+    ("option", "is_same"),
+    [
+        ("-e HF_TOKEN=hf_new", True),
+        ("--env VLLM_LOGGING_LEVEL=DEBUG", True),
+        ("--env=https_proxy=http://proxy:3128", True),
+        ("-e VLLM_ATTENTION_BACKEND=FLASHINFER", False),
+        ("-e VLLM_MAX_TOKENS_PER_EXPERT=8", False),
+    ],
+)
+def test_only_what_can_change_the_speed_is_in_the_fingerprint(option, is_same):
+    before, after = (inspect(f"docker run {each} {UPSTREAM} m").deployment for each in ("", option))
+    assert (before.fingerprint == after.fingerprint) == is_same
+    assert before.source_digest != after.source_digest

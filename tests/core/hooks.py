@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jetspec.core.state.effects import Announce, Conclude, Restart
 from jetspec.core.state.observation import HookView
+from jetspec.core.unit.activity import runs_kept
 
 HOOKS = {"before_restart": "/bin/park", "after_restart": "/bin/resume", "timeout": 30}
 MANNERS = ("allows", "refuses", "hangs")
@@ -54,6 +55,11 @@ class Runner:
             assert (view.stage, view.why) == ("open", "trial"), "a trial that no hook allowed"
         elif restarts and obs.config.hooks.is_set and state.activity.kind != "down":
             assert view.stage == "open" or self._last_seen, "going back with no notice"
+        if isinstance(decision.effect, Conclude) and decision.effect.result != "down":
+            assert (not state.trial and runs_kept(state, obs)) or state.activity.kind in (
+                "resting",
+                "down",
+            ), "an all-clear in mid-trial"
         assert summary.phase != "settled" or view.stage == "idle", "after_restart is owed"
 
         # Time in which the unit is off its kept command, and a hook is what it waits for.
@@ -69,6 +75,7 @@ class Runner:
         self._last_seen = (obs.agent, obs.now, view.stage) if waits else None
 
         is_new = view.invocation != obs.unit.invocation and state.live.health.answering
-        late = view.stage == "open" and is_new and state.is_resting and not decision.effect
+        is_over = state.is_resting and state.run and state.run.outcome
+        late = view.stage == "open" and is_new and is_over and not decision.effect
         self._overdue = self._overdue + 1 if late else 0
         assert self._overdue < 3, "vLLM serves, and after_restart has not run"

@@ -26,7 +26,7 @@ class Oracle:
         self.drifted = False
         self.errs = False
         """Timings are noisy, so a verdict may be wrong: whatever was measured counts as proven."""
-        self._last = None
+        self._last = self._trial = None
         self.answered_at = 0.0
         """When a plain client would last have been answered, or jetspec had work under way."""
 
@@ -125,6 +125,8 @@ class Oracle:
             assert self.world.mood != "asleep"
         writes = isinstance(effect, SetKept | SetOverride) and next(iter(vars(effect).values()))
         assert not (writes and obs.unit.edited), "a drop-in would mask the operator's edit"
+        self._check_gate(before, state, obs)
+        self._check_deadline(state, obs)
         if state.trial and (not before.trial or before.trial.started_at != state.trial.started_at):
             self._check_new_trial(state, obs, restarted=bool(before.trial))
 
@@ -162,6 +164,38 @@ class Oracle:
         # A refusal may lift by itself: a draft appears, or a disk gets room.
         lifts = obs.blocker or finding.reason in (Reason.DRAFT_UNAVAILABLE, Reason.BUSY)
         self.quiet = None if lifts or process.fate == "hangs" else replace(process)
+
+    def _check_gate(self, before, state, obs):
+        """3: a sound server is given up only inside the window, and with the hook's consent."""
+        world, config = self.world, obs.config
+        is_sound = before.is_resting and before.live.health.answering and world.would_answer()
+        wanted = state.trial.candidate.tuning if state.trial else _kept(state, obs)
+        if not is_sound or state.is_resting or wanted == world.process.tuning:
+            return
+        last = state.ledger[-1] if state.ledger else None
+        failed = last and last.while_kept and last.problem.reason is not Reason.REGRESSED
+        ordered = config.speculation.enabled is False or obs.release is not None
+        # A drop-in that could not be removed, or an edit under it, started what was never kept.
+        unproven = obs.unit.runs_unproven or world.process.tuning not in (
+            _kept(before, obs),
+            self.ran,
+        )
+        if failed or ordered or unproven:
+            return
+        assert not config.hooks.is_set or (obs.hook.stage, obs.hook.why) == ("open", "trial")
+        if window := config.service.window_minutes:
+            assert (obs.minute_of_day - window[0]) % 1440 <= (window[1] - window[0]) % 1440
+
+    def _check_deadline(self, state, obs):
+        """2: whoever restarts the unit meanwhile, a trial of another command ends in time."""
+        trial, service = state.trial, obs.config.service
+        if not trial or trial.candidate.tuning == _kept(state, obs):
+            self._trial = None
+        elif not self._trial or self._trial[0] != (state.runs, len(state.ledger), trial.agent):
+            self._trial = (state.runs, len(state.ledger), trial.agent), obs.now
+        else:
+            turns = 2 * 61
+            assert obs.now - self._trial[1] <= service.start_timeout + service.trial_timeout + turns
 
     def _check_health(self, summary, obs):
         """4: health is 0 only while a plain client would be answered, or work is under way."""

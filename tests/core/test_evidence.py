@@ -321,7 +321,4 @@ def test_a_process_that_masks_an_edit_is_not_the_incumbent():
     driver.world.edit_environment(0.7)
     driver.world.advance(300)
     assert settle(driver) is Reason.PASSED
-    assert [(tuning.method, tuning.share) for tuning in driver.measured[2:]] == [
-        (None, 0.7),
-        ("eagle3", 0.65),
-    ]
+    assert [(tuning.method, tuning.share) for tuning in driver.measured[2:]] == [("eagle3", 0.65)]

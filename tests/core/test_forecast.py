@@ -41,7 +41,7 @@ def forecast(own, before, after, fates=None):
         (None, ON, {"speculation": NGRAM}, 1, 2),
         (None, ON, {**ON, "service": {"max_restarts": 5}}, 0, 0),
         (None, ON, {**ON, "verify": {"min_throughput_gain": 0.7}}, 1, 1),
-        (None, ON, {**ON, "workload": {"output_tokens": 256}}, 2, 1),
+        (None, ON, {**ON, "workload": {"concurrency": 2}}, 0, 1),
         (MTP, {}, ON, 2, 3),
         (MTP, {}, {"speculation": {"enabled": True}}, 2, 2),
     ],

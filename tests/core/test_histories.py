@@ -138,6 +138,15 @@ def delay_gpu(driver):
     driver.cut_power()
 
 
+def run_watchdog(driver):
+    """It restarts a trial's command before that can serve, for longer than any trial may last."""
+    world, until = driver.world, driver.world.now + 3600
+    while world.now < until and driver.state.trial and world.override and world.is_up():
+        world.start()
+        driver.oracle.note_disturbance()
+        survive(driver, driver.turn)
+
+
 def reinstall(driver):
     if not (driver.world.read_only or driver.disk_full):
         driver.reinstall()
@@ -167,6 +176,7 @@ EVENTS = {
     "hang": hang,
     "stop": lambda d: d.world.stop(),
     "restart": lambda d: d.world.start(),
+    "a watchdog for an hour": run_watchdog,
     "edit the unit": lambda d: d.world.edit_unit(restart=False),
     "edit the unit and restart": lambda d: d.world.edit_unit(restart=True),
     "delete the drop-in": delete_dropin,

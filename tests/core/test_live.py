@@ -12,6 +12,7 @@ from jetspec.reasons import Reason
 from jetspec.report.status import build_status
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
+from tests.core.hooks import HOOKS
 from tests.core.scenario import EAGLE, OWN, find_warning, list_restarts, settle
 from tests.core.world import World
 
@@ -168,6 +169,28 @@ def test_what_is_no_regression(cause):
         world.tokens_per_step, world.every = PAYS, 10 if cause == "a short spell" else float("inf")
     run_for(driver, 2 * HOUR)
     assert (settle(driver), list_restarts(driver)) == (Reason.PASSED, [TRIAL])
+
+
+def test_a_regression_stands_until_a_retry_or_other_prompts():
+    driver = keep()
+    driver.world.tokens_per_step = LOSES
+    run_for(driver, HOUR)
+    assert (settle(driver), list_restarts(driver)) == (Reason.REGRESSED, [TRIAL, OWN])
+    driver.edit(speculation=EAGLE, verify={"min_throughput_gain": 0.4}, workload={"concurrency": 2})
+    assert (settle(driver), list_restarts(driver)) == (Reason.REGRESSED, [TRIAL, OWN])
+    driver.world.tokens_per_step, driver.seen = PAYS, {"prompts_digest": "other prompts"}
+    driver.edit(speculation=FIXED)
+    assert settle(driver) is Reason.PASSED
+
+
+def test_a_hook_holds_back_the_removal_for_a_regression():
+    driver = keep(hooks=HOOKS)
+    driver.world.tokens_per_step, driver.runner.manner = LOSES, "refuses"
+    run_for(driver, HOUR)
+    assert (driver.summary.finding.reason, list_restarts(driver)) == (Reason.DEFERRED, [TRIAL])
+    driver.runner.manner = "allows"
+    run_for(driver, 600)
+    assert (settle(driver), list_restarts(driver)) == (Reason.REGRESSED, [TRIAL, OWN])
 
 
 @pytest.mark.parametrize("why", ["asked", "own", "paused"])

@@ -23,11 +23,11 @@ def hooked(fate="fast", manner="allows", speculation=FIXED, **tables):
     ("fate", "calls"),
     [
         ("fast", ["trial", "serving"]),
-        ("slow", ["trial", "serving", "revert", "serving"]),
+        ("slow", ["trial", "serving"]),
         ("rejected", ["trial", "serving"]),
     ],
 )
-def test_the_hooks_enclose_each_outage(fate, calls):
+def test_the_hooks_enclose_all_the_restarts_of_a_run(fate, calls):
     driver = hooked(fate)
     settle(driver)
     assert driver.runner.calls == calls
@@ -66,21 +66,35 @@ def test_a_trial_waits_and_asks_once_an_interval(manner):
     assert (settle(driver), list_restarts(driver)) == (Reason.PASSED, [TRIED])
 
 
+def test_a_search_asks_once_and_gives_the_all_clear_after_its_last_restart():
+    driver = hooked("deeper", speculation=NGRAM)
+    driver.run_until(lambda: "serving" in driver.runner.calls)
+    restarts = list_restarts(driver)
+    assert (settle(driver), list_restarts(driver)) == (Reason.PASSED, restarts)
+    assert len(restarts) > 1 and driver.runner.calls == ["trial", "serving"]
+
+
+def test_a_hook_holds_back_the_removal_of_a_command_that_no_longer_passes():
+    driver = hooked()
+    settle(driver)
+    driver.runner.manner = "refuses"
+    driver.edit(speculation=FIXED, hooks=HOOKS, verify={"min_throughput_gain": 0.7})
+    assert (settle(driver), list_restarts(driver)) == (Reason.DEFERRED, [TRIED])
+    driver.runner.manner = "allows"
+    assert (settle(driver), list_restarts(driver)) == (Reason.MARGINAL, [TRIED, OWN])
+    assert driver.runner.calls[-2:] == ["trial", "serving"]
+
+
 @pytest.mark.parametrize("manner", ["refuses", "hangs"])
-@pytest.mark.parametrize("has_next", [False, True])
-def test_a_rejected_command_goes_within_one_timeout(manner, has_next):
-    world = World({HEAD: "crashes" if has_next else "slow"})
-    models = [HEAD, "example/next"] if has_next else HEAD
-    speculation = {**EAGLE, "model": models, "num_speculative_tokens": 3}
-    driver = Driver(world, speculation=speculation, hooks=HOOKS)
-    driver.run_until(lambda: "serving" in driver.runner.calls and not driver.hook_runs())
+def test_a_kept_command_that_fails_goes_within_one_timeout(manner):
+    driver = hooked()
+    settle(driver)
     driver.runner.manner = manner
-    driver.run_until(lambda: driver.state.trial is None)
+    driver.world.crash()
+    driver.turn()
     ended = driver.last_observation.now
-    driver.run_until(lambda: len(world.starts) == 3)
-    assert world.process.started_at - ended <= HOOKS["timeout"] + TURN_SECONDS + 2
-    assert list_restarts(driver)[1] == OWN
-    assert settle(driver) is (Reason.DEFERRED if has_next else Reason.NO_GAIN)
+    driver.run_until(lambda: list_restarts(driver) == [TRIED, OWN])
+    assert driver.world.process.started_at - ended <= HOOKS["timeout"] + TURN_SECONDS + 2
 
 
 def test_a_hook_cannot_refuse_the_off_switch():

@@ -83,6 +83,7 @@ class World:
         self.speed, self.workload = 1.0, "usual"
         """The machine's speed, and one of WORKLOADS."""
         self.files = self.loaded_files = 0
+        self.environment = ""
         self.kept = self.override = None
         self.loaded = self.kept_own = None
         self.damaged = False
@@ -231,9 +232,10 @@ class World:
 
     def describe(self):
         return Deployment(
-            f"command-{self.files}-{self.own.share}",
+            f"command-{self.files}-{self.own.share}{self.environment}",
             self.own,
             self.model,
+            f"command-{self.files}-{self.own.share}{self.environment}",
             runtime=self.runtime,
             fixed_kv_cache=self.fixed_kv_cache,
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from string import Template
+from typing import Any
 
 from jetspec.command.arguments import (
     Flag,
@@ -43,6 +44,13 @@ from jetspec.command.unit import (
 from jetspec.command.words import UNKNOWN
 from jetspec.core.facts import Deployment
 from jetspec.tuning import Tuning, digest
+
+# One word or line that sets a variable with no bearing on speed, or a container's flag for it.
+_IDLE = re.compile(
+    r"-e|--env|\s*(export |--env=)?"
+    r"(\w*_(TOKEN|KEY|SECRET|PASSWORD|PROXY|proxy)|\w*(LOGGING|LOG_LEVEL|VERBOSITY)\w*)"
+    r"""=(\S*|"[^"]*"|'[^']*')\s*"""
+)
 
 # A command that can be rewritten for these two can be rewritten for any tuning.
 _SAMPLE_TUNINGS = (Tuning(), Tuning({"method": "rehearsal", "num_speculative_tokens": 1}, 0.0123))
@@ -114,7 +122,7 @@ def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch
         call = find_hidden_call(unit, context, reader) if hidden else find_call(unit, reader)
         lines = [(line.path, line.argv, sorted(line.flags)) for line in unit.lines]
         files = {path: text and _drop_comments(text) for path, text in reader.texts.items()}
-        fingerprint = digest(lines, dict(context.environment), context.directory, files)
+        source = (lines, dict(context.environment), context.directory, files)
         for tuning in _SAMPLE_TUNINGS:
             format_directives(unit, retune_command(unit, inject, reader, tuning))
         launch = _add_address(_describe(call, context, read), unit, context, call, reader)
@@ -128,7 +136,8 @@ def inspect_command(unit: UnitCommand, inject: Inject, read: ReadFile) -> Launch
         launch,
         deployment=replace(
             deployment,
-            fingerprint=fingerprint,
+            fingerprint=digest(*_drop_idle_variables(source)),
+            source_digest=digest(*source),
             model=deployment.model and redact(deployment.model, ()),
             runtime="hidden" if hidden else deployment.runtime,
         ),
@@ -276,6 +285,18 @@ def read_path_variable(launch: Launch, name: str) -> str:
 def _drop_comments(text: str) -> list[str]:
     """Return the lines that have a meaning, so that editing a comment costs no restart."""
     return [line for line in text.split("\n") if line.strip()[:1] not in ("", "#", ";")]
+
+
+def _drop_idle_variables(value: Any) -> Any:
+    """Remove each credential, log setting and proxy, as a key or as NAME=VALUE, at any depth."""
+    if isinstance(value, dict):
+        return {
+            k: _drop_idle_variables(v) for k, v in value.items() if not _IDLE.fullmatch(f"{k}=")
+        }
+    if isinstance(value, list | tuple):
+        kept = (each for each in value if not (isinstance(each, str) and _IDLE.fullmatch(each)))
+        return [*map(_drop_idle_variables, kept)]
+    return value
 
 
 def _drop_unknown(environment: Mapping[str, str]) -> dict[str, str]:

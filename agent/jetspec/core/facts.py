@@ -24,10 +24,13 @@ class Deployment:
     """The operator's command, as far as decisions need it. It holds no secret."""
 
     fingerprint: str = ""
-    """Changes with the command, its environment or its --config file."""
+    """Changes with whatever in the command, its environment or its files can change its speed."""
 
     own: Tuning = field(default_factory=Tuning)
     model: str | None = None
+    source_digest: str = ""
+    """Changes with any of those, credentials and log settings included."""
+
     max_model_len: int | None = None
     runtime: Literal["native", "container", "hidden"] = "native"
     image: str | None = None

@@ -52,7 +52,8 @@ def decide(state: State, obs: Observation) -> Decision:
     state, effect = converge(run.state, obs, run.hold)  # Move the unit to the wanted command.
 
     state = hooks.end_delay(state) if state.is_resting or state.trial else state
-    effect = effect or run.effect or (None if run.draining else hooks.conclude_outage(state, obs))
+    goes_on = run.draining or run.summary.phase == "measuring"
+    effect = effect or run.effect or hooks.conclude_outage(state, obs, goes_on)
     work = run.work or request_measurement(state, obs)
     look = request_probe(state, obs, measuring=isinstance(work, Measure))
     decision = replace(run, state=state, effect=effect, look=look, work=work)

@@ -57,7 +57,8 @@ def list_warnings(state: State, obs: Observation) -> list[Finding]:
             )
             warnings.append(Finding(Reason.STALE_VERDICT, message, "Run `jetspec retry`."))
     manageable = not obs.unmanageable and obs.unit.state != "missing"
-    if obs.config.speculation.enabled and manageable and state.run:
+    # The rules need vLLM's version, which is not known until it has answered.
+    if obs.config.speculation.enabled and manageable and state.run and state.identity:
         warnings += _warn_of_speculation(describe_situation(state, obs), verdict is not None)
     if manageable and state.run and state.run.outcome and may_work(state, obs):
         warnings += _warn_of_share(describe_situation(state, obs))

@@ -244,6 +244,9 @@ def name_conditions(state: State, obs: Observation) -> State:
     present, hashes = read_conditions(obs, state.identity), _list_hashes(obs, state.identity)
 
     def name(conditions: Conditions, also: tuple[str, ...] = ()) -> Conditions:
+        # Up to format 2, credentials and log settings counted as part of the command.
+        if conditions.get("command") == obs.deployment.source_digest:
+            return {**conditions, "command": present["command"]}
         names = hashes.get(_find_hash(conditions) or "")
         return {**conditions, **pick(present, names + also)} if names else conditions
 
@@ -251,7 +254,11 @@ def name_conditions(state: State, obs: Observation) -> State:
         return replace(verdict, conditions=name(verdict.conditions))
 
     def name_entry(entry: Entry) -> Entry:
-        if entry.candidate.purpose == "baseline" and entry.measurement:
+        if (
+            entry.candidate.purpose == "baseline"
+            and entry.measurement
+            and _find_hash(entry.conditions)
+        ):
             return _name_baseline(entry, obs, state.identity, present)
         is_rejection = bool(entry.problem and entry.measurement)
         return replace(entry, conditions=name(entry.conditions, THRESHOLDS * is_rejection))
@@ -264,9 +271,9 @@ def name_conditions(state: State, obs: Observation) -> State:
         state = replace(state, run=replace(run, conditions=conditions, verdicts=verdicts))
     if (kept := state.kept) and kept.conditions:
         conditions, proof = name(kept.conditions), kept.proof and name_verdict(kept.proof)
-        if conditions != kept.conditions:
+        if _find_hash(kept.conditions) and not _find_hash(conditions):
             kept = _fall_back_to_asked_share(kept, obs)
-        conditions = complete(conditions, present, CHOICE)
+        conditions = {} if _find_hash(conditions) else complete(conditions, present, CHOICE)
         state = replace(state, kept=replace(kept, conditions=conditions, proof=proof))
     return state
 
@@ -332,7 +339,7 @@ def _list_hashes(obs: Observation, identity: Identity | None) -> dict[str, tuple
 def _hash_workload(obs: Observation) -> str:
     workload = obs.config.workload
     return digest(
-        obs.deployment.fingerprint,
+        obs.deployment.source_digest,
         (workload.concurrency, workload.output_tokens, workload.request, obs.prompts_digest),
         obs.config.verify.load_concurrency,
     )

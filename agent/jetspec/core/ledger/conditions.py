@@ -16,15 +16,14 @@ FIELDS = "workload.prompts.fields"
 SERVER = ("model", VERSION)
 """Known only once vLLM answers. A unit can change them by pulling a new image."""
 
+PROMPTS = ("workload.prompts", FIELDS, "workload.request")
+REQUESTS = ("workload.output_tokens", *PROMPTS)
 MEASUREMENT = (
     *SERVER,
     "command",
     "retry",
     "workload.concurrency",
-    "workload.output_tokens",
-    "workload.prompts",
-    FIELDS,
-    "workload.request",
+    *REQUESTS,
     "verify.load_concurrency",
     "verify.source",
 )
@@ -35,16 +34,14 @@ JUDGING = (*THRESHOLDS, "verify.on_marginal")
 """These change a verdict, and need no new measurement."""
 
 SHARE = ("memory.gpu_memory_utilization", "memory.draft_reserve")
-CHOICE = (
-    *MEASUREMENT,
-    *JUDGING,
-    *SHARE,
+SPECULATION = (
     "speculation.enabled",
     "speculation.method",
     "speculation.model",
     "speculation.num_speculative_tokens",
     "speculation.extra",
 )
+CHOICE = (*MEASUREMENT, *JUDGING, *SHARE, *SPECULATION)
 """What the choice of a command to keep depends on."""
 
 TIMEOUTS = ("service.start_timeout", "service.trial_timeout")

@@ -10,15 +10,14 @@ from itertools import groupby, takewhile
 
 from jetspec.config.model import Verify
 from jetspec.core.drafts.options import name_method
-from jetspec.core.ledger.conditions import VERSION, Conditions, holds
+from jetspec.core.ledger.carrying import carry_proof
+from jetspec.core.ledger.conditions import Conditions, holds
 from jetspec.core.ledger.entries import Entry, Ledger, Verdict
 from jetspec.core.verdict.judge import (
-    format_change,
     judge_soundness,
     judge_speculation,
-    judge_upgrade,
 )
-from jetspec.core.verdict.machine import Side, find_ceiling
+from jetspec.core.verdict.machine import Side
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.core.verdict.result import Verification
 from jetspec.reasons import Finding
@@ -32,6 +31,9 @@ class Evidence:
     verify: Verify
     run: int
     power_mode: str | None
+    proof: Verdict | None = None
+    """Of the speculation that was last chosen for this model, under whatever conditions."""
+
     _verdicts: dict[str, Verdict | None] = field(default_factory=dict, init=False, compare=False)
 
     def list_entries(self, tuning: Tuning | None = None) -> list[Entry]:
@@ -69,8 +71,8 @@ class Evidence:
             self._verdicts[tuning.token] = self._judge_entries(entries) if entries else None
         return self._verdicts[tuning.token]
 
-    def judge_applied(self, tuning: Tuning) -> Verdict | None:
-        """The verdict on a command that promises no speed."""
+    def judge_applied(self, tuning: Tuning, replaced: Tuning | None = None) -> Verdict | None:
+        """Judge a command that promises no speed, with its figures beside the `replaced` one's."""
         entries = self.list_entries(tuning)
         entries = [e for e in entries if e.candidate.purpose == "apply" or e.while_kept]
         if not entries:
@@ -81,20 +83,14 @@ class Evidence:
         baselines = self._match_baselines(tuning, last)[-1:]
         before = baselines[0].measurement if baselines else None
         verification = judge_soundness(before, last.measurement)
+        other = replaced and replaced.speculative != tuning.speculative
+        ran = self.list_measured(replaced)[-1:] if replaced and other else []
+        if ran and verification.verdict == "pass":
+            # Switching speculation off gives speed up on purpose, so that is no warning.
+            change = judge_soundness(ran[0].measurement, last.measurement)
+            if change.verdict == "pass":
+                baselines, verification = ran, replace(change, warnings=last.measurement.warnings)
         return self._describe_judged([last], baselines, verification)
-
-    def judge_on_earlier_vllm(self, tuning: Tuning) -> Verdict | None:
-        """The latest verdict under conditions that differ only in vLLM's version."""
-        versions = dict.fromkeys(entry.conditions.get(VERSION) for entry in reversed(self.ledger))
-        for version in versions:
-            earlier = replace(self, present={**self.present, VERSION: version})
-            entries = earlier._choose_run(tuning)
-            if version == self.present.get(VERSION) or not entries:
-                continue
-            last = entries[-1]
-            if last.problem or earlier._match_baselines(Tuning(), last):
-                return earlier.judge(tuning)
-        return None
 
     def restate(self, entry: Entry) -> Verdict:
         """Return the verdict of a failure, which needs no comparison."""
@@ -109,7 +105,7 @@ class Evidence:
         own = [*takewhile(lambda entry: _is_repeat(entry, last), reversed(entries))][::-1]
         baselines = self._match_baselines(Tuning(), last)
         if not baselines:
-            return self._judge_after_upgrade(last)
+            return self._carry_proof(last)
         verification = judge_speculation(make_side(baselines), make_side(own), self.verify)
         return self._describe_judged(own, baselines, verification)
 
@@ -149,32 +145,19 @@ class Evidence:
         same_run = [each for each in baselines if each.run == entry.run]
         return same_run or [each for each in baselines if each.number < entry.number][-1:]
 
-    def _judge_after_upgrade(self, entry: Entry) -> Verdict | None:
-        """An earlier vLLM's verdict carries over to a command that is sound and no slower."""
-        earlier = self.judge_on_earlier_vllm(entry.tuning)
-        if not (earlier and earlier.verification and earlier.is_acceptable(self.verify)):
+    def _carry_proof(self, entry: Entry) -> Verdict | None:
+        """Judge a measurement that has no baseline by the command's earlier proof."""
+        proof = self.proof
+        if proof is None or proof.tuning.speculative != entry.tuning.speculative:
             return None
-        if earlier.power_mode != entry.power_mode:
-            return None  # The two measurements say nothing of the new vLLM then.
-        now = _get_measurement(entry)
-        check = judge_upgrade(make_side(self.get_entries(earlier.entries)[-1:]), make_side([entry]))
-        # The earlier gain must still be possible with the tokens that a step yields now.
-        as_plain = replace(now, prefill_fraction=earlier.prefill_fraction / (1 + earlier.gain))
-        ceiling = find_ceiling(as_plain, now)
-        gain = round(min(earlier.gain, ceiling - 1), 4) if ceiling else earlier.gain
-        if check.verdict == "fail" or gain < min(earlier.gain, self.verify.needed_gain):
+        if entry.number in proof.entries:
+            return replace(proof, recalled=entry.run != self.run)
+        then = self.get_entries(proof.entries)[-1:]
+        carried = carry_proof(proof, then[0], entry, self.verify) if then else None
+        if carried is None:
             return None
-        message = (
-            f"throughput {format_change(gain)} as measured on vLLM "
-            f"{earlier.conditions.get(VERSION)}, and it is sound and no slower on this version "
-            f"({format_change(check.throughput_gain or 0.0)})"
-        )
-        finding = replace(earlier.finding, message=message)
-        carried = replace(earlier.verification, finding=finding, throughput_gain=gain)
-        return replace(
-            self._describe_judged([entry], [], carried),
-            compared_with=(*earlier.entries, *earlier.compared_with),
-        )
+        compared_with = (then[0].number, *proof.compared_with[-1:])
+        return replace(self._describe_judged([entry], [], carried), compared_with=compared_with)
 
     def _describe_judged(
         self, own: list[Entry], baselines: list[Entry], result: Verification

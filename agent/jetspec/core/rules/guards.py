@@ -17,6 +17,11 @@ from jetspec.core.verdict.measurement import Measurement
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import loads_weights
 
+SHORTER_ANSWERS = (
+    "Raise service.trial_timeout, or shorten the answers: lower max_tokens in the prompts that "
+    "set it, and workload.output_tokens for the rest."
+)
+
 _WARN_STREAMS = 3
 _REFUSE_STREAMS = 8
 _WARN_PREFILL = 0.5
@@ -110,6 +115,19 @@ def check_bottleneck(config: Config, baseline: Measurement) -> Check:
     else:
         check = _ok("bottleneck", f"{spent}.")
     return _limit_to_speculation(config, check)
+
+
+def check_duration(config: Config, baseline: Measurement) -> Check:
+    """Judge whether a command that just passes could be measured within `trial_timeout`."""
+    limit, took = (
+        config.service.trial_timeout,
+        f"The baseline took {baseline.seconds:.0f} s to measure",
+    )
+    if baseline.source == "traffic" or baseline.seconds / (1 + config.verify.needed_gain) <= limit:
+        return _ok("duration", f"{took}.")
+    message = f"{took}, so a trial would not end within its {limit:.0f} s."
+    finding = Finding(Reason.TRIAL_TIMEOUT, message, SHORTER_ANSWERS)
+    return _limit_to_speculation(config, _refuse(config, "duration", finding))
 
 
 def _check_board(device: Device) -> Check:

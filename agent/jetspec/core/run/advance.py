@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from jetspec.core.ledger.entries import Candidate
 from jetspec.core.run.kept import fall_back, set_kept
 from jetspec.core.run.outcomes import end_early, hold_after_upgrade
 from jetspec.core.run.procedure import find_interruption, plan_run
@@ -9,7 +10,7 @@ from jetspec.core.run.regression import find_regression_to_remove, record_regres
 from jetspec.core.run.runs import describe_hands_off, may_work
 from jetspec.core.run.situation import Step, describe_situation, find_options
 from jetspec.core.state.effects import CheckModels, Decision, Summary, preparing
-from jetspec.core.state.model import Kept, Outcome, State, Trial, update_live, update_run
+from jetspec.core.state.model import Outcome, State, Trial, update_live, update_run
 from jetspec.core.state.observation import Observation
 from jetspec.core.state.recording import close_run, publish_verdicts
 from jetspec.core.unit.activity import (
@@ -23,6 +24,7 @@ from jetspec.core.unit.activity import (
 from jetspec.core.unit.gate import cancel_drain, wait_at_gate, wait_for_turn
 from jetspec.core.unit.health import find_condition
 from jetspec.reasons import Reason
+from jetspec.tuning import Tuning
 
 RECHECK_INTERVALS = 10
 _MAY_APPEAR = frozenset({Reason.DRAFT_UNAVAILABLE, Reason.NO_DRAFT})
@@ -33,19 +35,18 @@ def advance_run(state: State, obs: Observation) -> Decision:
         return Decision(cancel_drain(state), summary)
     if state.trial or state.run is None or not may_work(state, obs):
         return _report_outcome(state, obs)
-    if regression := find_regression_to_remove(state, obs):
-        return wait_at_gate(state, obs, "switch") or _report_outcome(
-            fall_back(record_regression(state, obs, regression), obs), obs
-        )
+    if state.kept and (regression := find_regression_to_remove(state, obs)):
+        if wait := _wait_to_switch(state, obs, state.kept.fallbacks[0]):
+            return wait
+        return _report_outcome(fall_back(record_regression(state, obs, regression), obs), obs)
     if state.run.is_over:
         return _report_outcome(state, obs, _look_for_drafts(state, obs))
 
     situation = describe_situation(state, obs)
     plan = plan_run(situation)
-    if _is_switch(state, obs, plan.keep) and (
-        wait := wait_at_gate(update_run(state, outcome=None), obs, "switch")
-    ):
-        return wait
+    keep = plan.keep.tuning if plan.keep else obs.deployment.own
+    if _is_switch(state, obs, keep) and (wait := _wait_to_switch(state, obs, keep)):
+        return replace(wait, state=update_run(wait.state, outcome=None))
     state, step = publish_verdicts(set_kept(state, obs, plan.keep), plan.verdicts), plan.step
     assert state.run is not None
     if not (obs.unmanageable or find_interruption(situation) or _is_ready(state, obs)):
@@ -80,7 +81,11 @@ def _begin_step(state: State, obs: Observation, step: Step) -> Decision:
     is_off = is_kept and candidate.purpose == "apply" and obs.config.speculation.enabled is False
     if is_off and not is_running:
         return Decision(transition(state, "leave"), preparing())  # Switching off is a return.
-    if wait := wait_for_turn(state, obs) if is_off else wait_at_gate(state, obs, candidate):
+    if (
+        wait := wait_for_turn(state, obs)
+        if is_off
+        else wait_at_gate(state, obs, "trial", candidate)
+    ):
         return _end_if_window_closed(state, obs, wait)
     state = transition(state, "begin_trial", trial=Trial(candidate, obs.agent, obs.now))
     return Decision(update_live(state, drain_since=None), preparing())
@@ -101,7 +106,7 @@ def _end_run(state: State, obs: Observation, outcome: Outcome) -> Decision:
     running = find_running(state, obs.unit)
     if rejected and state.is_resting and rejected.tuning == running != find_kept(state, obs):
         # It was left running by a release, or by someone who removed its drop-in.
-        if wait := wait_at_gate(state, obs, "switch"):
+        if wait := _wait_to_switch(state, obs, find_kept(state, obs)):
             return wait
         state = transition(state, "leave")
     # A refusal that stands is not written again for each small change in its figures.
@@ -109,16 +114,22 @@ def _end_run(state: State, obs: Observation, outcome: Outcome) -> Decision:
         state = close_run(state, obs, outcome)
     if outcome.provisional and state.run and state.run.outcome:
         state = update_run(state, outcome=replace(state.run.outcome, edition=obs.catalogue.edition))
-    due = obs.now - state.live.checked_at >= RECHECK_INTERVALS * obs.config.verify.watch_interval
+    # Each download that fails doubles the wait before the next.
+    pause = RECHECK_INTERVALS * obs.config.verify.watch_interval * 2**state.live.failed_fetches
+    due = obs.now - state.live.checked_at >= pause
     if outcome.provisional and due and outcome.finding.reason in _MAY_APPEAR and state.live.reports:
         return _report_outcome(state, obs, CheckModels(tuple(state.live.reports)))
     return _report_outcome(state, obs)
 
 
-def _is_switch(state: State, obs: Observation, keep: Kept | None) -> bool:
+def _is_switch(state: State, obs: Observation, keep: Tuning) -> bool:
     """Keeping this would take the serving command away, and the operator did not switch it off."""
-    changes = (keep.tuning if keep else obs.deployment.own) != find_kept(state, obs)
+    changes = keep != find_kept(state, obs)
     return changes and runs_kept(state, obs) and obs.config.speculation.enabled is not False
+
+
+def _wait_to_switch(state: State, obs: Observation, tuning: Tuning) -> Decision | None:
+    return wait_at_gate(state, obs, "switch", Candidate(tuning, "apply"))
 
 
 def _is_ready(state: State, obs: Observation) -> bool:

@@ -7,7 +7,7 @@ verdict, and must count even while no run may work: a failure, a release, or a l
 from collections.abc import Iterable
 from dataclasses import replace
 
-from jetspec.core.ledger.conditions import CHOICE, JUDGING, SHARE, VERSION, holds, pick
+from jetspec.core.ledger.conditions import CHOICE, SHARE, SPECULATION, holds, pick
 from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.run.search import find_winner
 from jetspec.core.run.situation import Situation
@@ -20,6 +20,7 @@ from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
 DROP_IN_LOST = "drop_in"
+MOST_CHOICES = 4
 
 
 def choose_kept(
@@ -33,7 +34,7 @@ def choose_kept(
         situation = replace(situation, kept=_switch_off(situation))
     if rejection := _find_rejection(situation, verdicts, is_final):
         situation = replace(situation, kept=_drop(situation, rejection))
-    in_force = [each for each in verdicts if _is_in_force(situation, each.tuning)]
+    in_force = [each for each in verdicts if is_in_force(situation, each.tuning)]
     winner = find_winner(in_force, situation.config.verify)
     if winner is None:
         return situation.kept
@@ -43,34 +44,29 @@ def choose_kept(
 
 
 def confirm_choice(situation: Situation) -> Verdict | None:
-    """Return the proof of a command that an earlier run chose for this file, if it still passes."""
+    """Return the proof of the kept command, if an earlier run chose it under these conditions."""
     kept, evidence = situation.kept, situation.evidence
-    if kept is None or not _was_chosen_earlier(situation, kept):
+    if not (kept and kept.conditions and kept.tuning.speculative) or evidence.list_this_run():
         return None
-    proof = kept.proof and replace(kept.proof, recalled=True)
-    if holds(kept.conditions, evidence.present):
-        # With the state lost, the drop-in's word is all there is.
-        earlier = Finding(Reason.PASSED, "it was proven earlier")
-        return proof or Verdict(Candidate(kept.tuning, "speculate"), earlier)
-    verdict = evidence.judge(kept.tuning)
-    if verdict is None or not verdict.is_acceptable(evidence.verify):
+    if not holds(kept.conditions, evidence.present):
         return None
-    # The proof also has the comparison with what ran before it.
-    same = proof and (proof.entries, proof.finding.reason) == (
-        verdict.entries,
-        verdict.finding.reason,
+    # With the state lost, the drop-in's word is all there is.
+    earlier = Verdict(
+        Candidate(kept.tuning, "speculate"), Finding(Reason.PASSED, "it was proven earlier")
     )
-    return proof if same else verdict
+    return replace(kept.proof or earlier, recalled=True)
 
 
-def needs_check_in_place(situation: Situation) -> bool:
-    """The kept command was chosen for this file, but on another release of vLLM."""
-    kept, evidence = situation.kept, situation.evidence
-    if kept is None or not _was_chosen_earlier(situation, kept) or evidence.judge(kept.tuning):
-        return False
-    # If it seems slower, a second measurement in place is far cheaper than two restarts.
-    is_upgraded = evidence.judge_on_earlier_vllm(kept.tuning) is not None
-    return is_upgraded and len(evidence.list_measured(kept.tuning)) < 2
+def find_carried(situation: Situation) -> Tuning | None:
+    """Return what an earlier run proved for this model and [speculation], at today's share."""
+    choice, evidence, own = situation.choice, situation.evidence, situation.own
+    if choice is None or not holds(pick(choice.conditions, SPECULATION), evidence.present):
+        return None
+    commands = (choice.tuning, *choice.fallbacks)
+    if all(each.speculative != own.speculative for each in commands):
+        return None  # The unit has new speculation of its own, which it was never set beside.
+    same_share = own in commands and holds(pick(choice.conditions, SHARE), evidence.present)
+    return choice.tuning if same_share else situation.shares.apply_to(choice.tuning)
 
 
 def has_asked_share(situation: Situation) -> bool:
@@ -80,16 +76,7 @@ def has_asked_share(situation: Situation) -> bool:
     return bool(is_adjusted) or tuning == situation.shares.apply_to(tuning)
 
 
-def _was_chosen_earlier(situation: Situation, kept: Kept) -> bool:
-    evidence, in_place = situation.evidence, Candidate(kept.tuning, "baseline")
-    return (
-        bool(kept.conditions and kept.tuning.speculative)
-        and holds(kept.conditions, evidence.present, ignoring=(*JUDGING, VERSION))
-        and all(entry.candidate == in_place for entry in evidence.list_this_run())
-    )
-
-
-def _is_in_force(situation: Situation, tuning: Tuning) -> bool:
+def is_in_force(situation: Situation, tuning: Tuning) -> bool:
     """It is kept, or this run has measured it and it runs or ran before: it needs no new trial."""
     entries = situation.evidence.list_this_run()
     is_measured = any(entry.measurement and entry.tuning == tuning for entry in entries)
@@ -234,6 +221,11 @@ def set_kept(state: State, obs: Observation, kept: Kept | None, restart: bool = 
     before, old = find_kept(state, obs), state.kept
     if kept and old and (kept.tuning, kept.is_own) == (old.tuning, old.is_own):
         kept = replace(kept, written=kept.written or old.written)
+    if old and (kept is None or (kept.tuning, kept.conditions) != (old.tuning, old.conditions)):
+        # It may be wanted again after an edit, so the latest choice for each model is remembered.
+        models = [each.conditions.get("model") for each in state.choices]
+        latest = [each for at, each in enumerate(state.choices) if models.index(models[at]) == at]
+        state = replace(state, earlier_choices=tuple(latest[:MOST_CHOICES]))
     state = replace(state, kept=kept)
     if find_kept(state, obs) == before:
         return state

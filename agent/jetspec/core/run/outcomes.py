@@ -14,7 +14,7 @@ OBSERVING = Outcome(
 )
 
 _NOTHING_LEFT = Finding(Reason.NO_DRAFT, "No method is left to try.", "See `jetspec plan`.")
-_BLOCKING = (Reason.RESTART_LIMIT, Reason.PREFILL_BOUND, Reason.LOW_MEMORY)
+_BLOCKING = (Reason.RESTART_LIMIT, Reason.PREFILL_BOUND, Reason.LOW_MEMORY, Reason.TRIAL_TIMEOUT)
 """Refusals that say more than a verdict from an earlier run, or on the incumbent, would."""
 
 _DEPEND_ON_CATALOGUE = (

@@ -8,9 +8,17 @@ a resumed agent and a search are all the same to it, and `jetspec plan` prints t
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
+from jetspec.core.drafts.options import Option, is_option
+from jetspec.core.ledger.conditions import PROMPTS, holds, pick
 from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.run import outcomes, race
-from jetspec.core.run.kept import choose_kept, confirm_choice, has_asked_share, needs_check_in_place
+from jetspec.core.run.kept import (
+    choose_kept,
+    confirm_choice,
+    find_carried,
+    has_asked_share,
+    is_in_force,
+)
 from jetspec.core.run.prospects import Entrant
 from jetspec.core.run.search import find_winner, mend_start
 from jetspec.core.run.situation import (
@@ -23,7 +31,7 @@ from jetspec.core.run.situation import (
 )
 from jetspec.core.state.effects import CheckModels
 from jetspec.core.state.model import Outcome
-from jetspec.reasons import Finding
+from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
 
@@ -53,15 +61,13 @@ def list_plans(situation: Situation) -> Iterator[Plan]:
 
 
 def _find_speculation(situation: Situation) -> Generator[Plan, None, Plan]:
-    # 1. A command that was chosen for this file stays. A new vLLM is measured with no restart.
+    # 1. A command that was chosen under these very conditions stays.
     if proof := confirm_choice(situation):
-        kept = choose_kept(situation, [proof])
-        return Plan(outcomes.explain_kept(kept), kept, (proof,) if proof.entries else ())
-    if needs_check_in_place(situation):
-        step = Step((Candidate(situation.kept_tuning, "baseline"),))
-        yield from _offer(situation, step, ())
+        return _end_on(situation, proof)
 
-    # 2. NVIDIA's rules may refuse speculation on this service.
+    # 2. NVIDIA's rules may refuse speculation on this service, and so does a regression.
+    if regression := _find_regression(situation):
+        return Plan(outcomes.explain_rejected(regression, situation.kept_tuning), situation.kept)
     if refusal := find_refusal(check_service(situation)):
         return Plan(Outcome(refusal, False, provisional=True), choose_kept(situation, []))
 
@@ -70,13 +76,22 @@ def _find_speculation(situation: Situation) -> Generator[Plan, None, Plan]:
     if isinstance(options, CheckModels):
         return Plan(options, situation.kept)
 
-    # 4. The best that has passed so far is kept at once, so the run can be cut short at any point.
+    # 4. What was proven for this model is checked, and needs no search if it still passes.
+    if carried := find_carried(situation):
+        verdict = situation.evidence.judge(carried)
+        passes = verdict is not None and verdict.is_acceptable(situation.config.verify)
+        if verdict and passes and is_in_force(situation, carried):
+            return _end_on(situation, verdict)
+        if (passes or verdict is None) and (step := _check_carried(situation, carried, options)):
+            yield from _offer(situation, step, ())
+
+    # 5. The best that has passed so far is kept at once, so the run can be cut short at any point.
     entrants = race.list_entrants(situation, options)
     tried = [verdict for entrant in entrants for verdict in entrant.tried]
     situation = replace(situation, kept=choose_kept(situation, tried, is_final=False))
     verdicts = (*race.judge_incumbent(situation), *tried)
 
-    # 5. Whatever could still beat it is tried.
+    # 6. Whatever could still beat it is tried.
     contenders, refusals = race.list_contenders(situation, entrants)
     for step in _list_trials(situation, entrants, contenders, tried):
         if failure := _find_failed_baseline(situation, step):
@@ -86,6 +101,38 @@ def _find_speculation(situation: Situation) -> Generator[Plan, None, Plan]:
 
     kept = choose_kept(situation, tried)
     return Plan(outcomes.explain_search(situation, kept, tried, refusals), kept, verdicts)
+
+
+def _check_carried(situation: Situation, tuning: Tuning, options: list[Option]) -> Step | None:
+    """Measure it where it runs, or else restart on it once. No baseline is restarted for."""
+    evidence = situation.evidence
+    measured = [each for each in evidence.list_measured(tuning) if each.run == evidence.run]
+    if tuning == situation.running:
+        # If it seems slower, a second measurement in place is far cheaper than two restarts.
+        return Step((Candidate(tuning, "baseline"),)) if len(measured) < 2 else None
+    option = next((each for each in options if is_option(tuning, each)), None)
+    if measured or option is None or race.find_objection(situation, option):
+        return None
+    *before, trial = race.add_baselines(situation, Candidate(tuning, "speculate")).candidates
+    free = [
+        each for each in before if each.tuning == situation.running and not each.tuning.speculative
+    ]
+    return Step((*free, trial), race.find_download(situation, option))
+
+
+def _find_regression(situation: Situation) -> Verdict | None:
+    """Return a regression on live traffic. Only a retry, other prompts or another model lift it."""
+    evidence = situation.evidence
+    for entry in reversed(evidence.ledger):
+        stands = holds(pick(entry.conditions, ("model", "retry", *PROMPTS)), evidence.present)
+        if stands and entry.problem and entry.problem.reason is Reason.REGRESSED:
+            return evidence.restate(entry)
+    return None
+
+
+def _end_on(situation: Situation, proof: Verdict) -> Plan:
+    kept = choose_kept(situation, [proof])
+    return Plan(outcomes.explain_kept(kept), kept, (proof,) if proof.entries else ())
 
 
 def _list_trials(
@@ -110,7 +157,7 @@ def _apply_share(situation: Situation, search: Plan | None) -> Generator[Plan, N
     situation = replace(situation, kept=choose_kept(situation, []))
     earlier, failure = search.verdicts if search else (), None
     for target in _list_share_targets(situation, earlier):
-        verdict = situation.evidence.judge_applied(target)
+        verdict = situation.evidence.judge_applied(target, situation.incumbent)
         if verdict and verdict.recalled and target == situation.kept_tuning:
             verdict = None  # It is on its way already, so an old verdict would save no restart.
         found = [verdict] if verdict else []

@@ -53,7 +53,7 @@ def list_contenders(
         entrant = _skip_if_gain_too_small(situation, entrant, winner)
         if not _could_win(situation, entrant, entrants, winner):
             continue
-        if refusal := _find_objection(situation, entrant):
+        if refusal := _refuse_first_trial(situation, entrant):
             refusals.append(refusal)
         else:
             contenders.append(entrant)
@@ -233,7 +233,14 @@ def _predict_next_gain(entrant: Entrant) -> float:
     return max(verdict.gain for verdict in entrant.tried)
 
 
-def _find_objection(situation: Situation, entrant: Entrant) -> Finding | None:
+def find_objection(situation: Situation, option: Option) -> Finding | None:
+    """Say why no restart may be spent on this option."""
+    download = situation.fetched.get(option.model or "")
+    missing = download if download and download.reason is Reason.DRAFT_UNAVAILABLE else None
+    return option.refusal or find_refusal(check_baseline(situation)) or missing
+
+
+def _refuse_first_trial(situation: Situation, entrant: Entrant) -> Finding | None:
     """Apply the rules before an option's first trial. The incumbent is judged regardless."""
     option, tried, candidate = entrant.option, entrant.tried, entrant.candidate
     measured_now = [verdict for verdict in tried if not verdict.recalled]
@@ -243,11 +250,8 @@ def _find_objection(situation: Situation, entrant: Entrant) -> Finding | None:
         return None
     if not tried and candidate and candidate.tuning == situation.incumbent:
         return None
-    if refusal := (None if tried else option.refusal) or find_refusal(check_baseline(situation)):
+    if refusal := find_objection(situation, replace(option, refusal=None) if tried else option):
         return refusal
-    download = situation.fetched.get(option.model or "")
-    if download and download.reason is Reason.DRAFT_UNAVAILABLE:
-        return download
     is_last_hope = situation.config.speculation.is_open and option.method in ("ngram", "ngram_gpu")
     return rule_out_ngram(situation) if is_last_hope and not tried else None
 

@@ -15,7 +15,7 @@ from jetspec.core.run.shares import Shares
 from jetspec.core.state.effects import CheckModels, Fetch
 from jetspec.core.state.model import Identity, Kept, Outcome, Run, State
 from jetspec.core.state.observation import Observation
-from jetspec.core.state.recording import gather_evidence
+from jetspec.core.state.recording import find_choice, gather_evidence
 from jetspec.core.unit.activity import find_running
 from jetspec.core.unit.gate import check_budget
 from jetspec.reasons import Finding, Reason
@@ -59,6 +59,9 @@ class Situation:
     run: Run
     running: Tuning | None
     kept: Kept | None
+    choice: Kept | None
+    """The speculation that was last chosen for this model, whether or not it is still kept."""
+
     clashing_field: str | None = None
     unit_warnings: tuple[Finding, ...] = ()
 
@@ -96,6 +99,7 @@ class Situation:
 
 def describe_situation(state: State, obs: Observation) -> Situation:
     assert state.run is not None
+    evidence = gather_evidence(state, obs)
     return Situation(
         obs.config,
         obs.device,
@@ -107,10 +111,11 @@ def describe_situation(state: State, obs: Observation) -> Situation:
         state.identity,
         state.live.health.facts,
         Shares(obs.config.memory, obs.deployment, state.default_share),
-        gather_evidence(state, obs),
+        evidence,
         state.run,
         find_running(state, obs.unit),
         state.kept,
+        find_choice(state, evidence.present),
         obs.clashing_field,
         obs.unit_warnings,
     )
@@ -168,6 +173,7 @@ def check_baseline(situation: Situation) -> list[guards.Check]:
         checks.append(guards.check_headroom(config, available))
     if baseline and baseline.measurement:
         checks.append(guards.check_bottleneck(config, baseline.measurement))
+        checks.append(guards.check_duration(config, baseline.measurement))
     return checks
 
 

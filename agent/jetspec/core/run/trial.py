@@ -4,9 +4,11 @@ It restarts nothing and judges nothing. While there is a trial its command is th
 the converger does the rest; so ending a trial, for whatever cause, is all that going back takes.
 """
 
+import math
 from dataclasses import replace
 
 from jetspec.core.facts import Failure, ServerFacts
+from jetspec.core.rules.guards import SHORTER_ANSWERS
 from jetspec.core.state.effects import Measure, Summary, waiting
 from jetspec.core.state.model import State, Trial, update_run
 from jetspec.core.state.observation import Observation, UnitView
@@ -21,12 +23,13 @@ from jetspec.core.unit.activity import (
 )
 from jetspec.core.unit.converger import has_given_up
 from jetspec.core.unit.health import MOST_MISSES, find_probe_timeout
-from jetspec.core.unit.hooks import allows_trial
+from jetspec.core.unit.hooks import allows_restart
 from jetspec.core.unit.metering import list_recent
 from jetspec.reasons import RETRY_HINT, Finding, Reason
 from jetspec.tuning import Tuning, count
 
 CRASH_GRACE_SECONDS = 3.0
+MEMORY_FLOOR_GIB = 0.5
 SEEN_SECONDS = 3600.0
 SEEN_SLICES = 32
 """How much of the traffic before a trial may count toward its baseline."""
@@ -56,18 +59,23 @@ def advance_trial(state: State, obs: Observation) -> State:
     if unit.state in ("stopped", "missing"):
         return end_trial(state)
     trial = _bind(trial, state, unit)
-    if not (state.activity.intent or trial.invocation or allows_trial(state, obs)):
+    if not (state.activity.intent or trial.invocation or allows_restart(obs)):
         return end_trial(state)  # A hook has been set since it began, and is yet to be asked.
     state = update_trial(state, trial)
     ending = unit.ending
     if ending and not ending.asked and ending.invocation == trial.invocation:
         return fail_trial(state, obs, ending.failure.finding, ending.failure)
     if trial.invocation and unit.invocation not in ("", trial.invocation):
-        # The operator's own restart: the same command starts over.
-        return update_trial(state, replace(trial, invocation=unit.invocation, started_at=obs.now))
+        # Someone else has restarted it. The same command starts over, but the deadline stays.
+        restarts = trial.outside_restarts + 1
+        trial = replace(trial, invocation=unit.invocation, outside_restarts=restarts, problem=None)
+        state = update_trial(state, trial)
     if trial.invocation and unit.state == "up" and state.live.health.ready_at is not None:
-        return _advance_ready(state, obs, trial)
-    late = _check_start(state, obs, trial)
+        trial = trial if trial.ready_at is not None else replace(trial, ready_at=obs.now)
+        return _advance_ready(update_trial(state, trial), obs, trial)
+    if short := _check_memory(state, obs, trial):
+        return fail_trial(state, obs, short.finding, short)
+    late = _check_start(state, obs, trial) or _check_deadline(state, obs, trial)
     return fail_trial(state, obs, late) if late else state
 
 
@@ -132,19 +140,55 @@ def _check_start(state: State, obs: Observation, trial: Trial) -> Finding | None
     health = state.live.health
     if trial.invocation and health.condition == "hung" and health.misses >= MOST_MISSES:
         return Finding(Reason.HUNG, "vLLM answered /health but produced no token", RETRY_HINT)
-    limit = obs.config.service.start_timeout
-    if obs.now - trial.started_at > limit:
-        return Finding(
-            Reason.START_TIMEOUT,
-            f"vLLM was not ready after {limit:.0f} s",
-            f"See `journalctl -u {state.unit}`; raise service.start_timeout if it was only slow.",
-        )
     return None
+
+
+def _check_memory(state: State, obs: Observation, trial: Trial) -> Failure | None:
+    """End a start that takes the last of the memory, which freezes a board that shares it."""
+    available = obs.device.memory_available_gib
+    if available is None or not trial.invocation or trial.candidate.tuning == find_kept(state, obs):
+        return None
+    # A service that always leaves little free is held to half of that.
+    usual = next((e.available_gib for e in reversed(state.ledger) if e.available_gib), None)
+    if available >= min(MEMORY_FLOOR_GIB, (usual or math.inf) / 2):
+        return None
+    finding = Finding(
+        Reason.OUT_OF_MEMORY,
+        f"its start left only {available:.2f} GiB of memory available, and was ended",
+        "Lower memory.gpu_memory_utilization, or raise memory.draft_reserve.",
+    )
+    return Failure(finding, "lower")
+
+
+def _check_deadline(state: State, obs: Observation, trial: Trial) -> Finding | None:
+    """A trial has `start_timeout` to serve, and from then `trial_timeout` to be measured."""
+    service, is_ready = obs.config.service, trial.ready_at is not None
+    limit = service.trial_timeout if is_ready else service.start_timeout
+    if obs.now - (trial.started_at if trial.ready_at is None else trial.ready_at) <= limit:
+        return None
+    if trial.outside_restarts:
+        cause = f"something else restarted the unit {count(trial.outside_restarts, 'time')}"
+        hint = "If a health check did, give it longer than a start takes; then run `jetspec retry`."
+    elif not is_ready:
+        cause = "it was still starting"
+        hint = f"See `journalctl -u {state.unit}`; raise service.start_timeout if it was only slow."
+    elif obs.work_is_busy:
+        cause = "other requests kept the server busy"
+        hint = 'Set verify.source = "auto", set service.restart_window to a quiet time, or raise '
+        hint += "service.trial_timeout."
+    elif obs.config.verify.source == "traffic":
+        cause = "too few live requests came"
+        hint = 'Set verify.source = "auto", or raise service.trial_timeout.'
+    else:
+        cause, hint = "it was too slow", SHORTER_ANSWERS
+    if is_ready:
+        message = f"there was no verdict after {limit:.0f} s, as {cause}"
+        return Finding(Reason.TRIAL_TIMEOUT, message, hint)
+    return Finding(Reason.START_TIMEOUT, f"vLLM was not ready after {limit:.0f} s: {cause}", hint)
 
 
 def _advance_ready(state: State, obs: Observation, trial: Trial) -> State:
     candidate, health = trial.candidate, state.live.health
-    assert health.ready_at is not None
     running, asked = find_running(state, obs.unit), obs.config.speculation.enabled is not None
     if mismatch := _find_mismatch(candidate.tuning, running, health.facts, asked):
         hint = "Check that the unit passes jetspec's settings on to vLLM, then `jetspec retry`."
@@ -167,27 +211,12 @@ def _advance_ready(state: State, obs: Observation, trial: Trial) -> State:
             kv_cache_tokens=health.facts.kv_cache_tokens if health.facts else None,
             available_gib=obs.device.memory_available_gib,
         )
-    limit = obs.config.service.trial_timeout
-    waited = obs.now - max(health.ready_at, trial.started_at)
     # A slow measurement of the kept command harms nobody, and ends by itself.
     may_last = not obs.work_is_busy and obs.config.verify.source != "traffic"
-    if waited <= limit or (may_last and candidate.tuning == find_kept(state, obs)):
+    if may_last and candidate.tuning == find_kept(state, obs) and not trial.outside_restarts:
         return state
-    return fail_trial(state, obs, _explain_timeout(obs))
-
-
-def _explain_timeout(obs: Observation) -> Finding:
-    cause, remedy = "it was too slow", "Lower workload.output_tokens"
-    if obs.work_is_busy:
-        cause = "other requests kept the server busy"
-        remedy = 'Set verify.source = "auto", set service.restart_window to a quiet time'
-    elif obs.config.verify.source == "traffic":
-        cause, remedy = "too few live requests came", 'Set verify.source = "auto"'
-    return Finding(
-        Reason.TRIAL_TIMEOUT,
-        f"there was no verdict after {obs.config.service.trial_timeout:.0f} s, as {cause}",
-        f"{remedy}, or raise service.trial_timeout.",
-    )
+    late = _check_deadline(state, obs, trial)
+    return fail_trial(state, obs, late) if late else state
 
 
 def _check_context(state: State, obs: Observation, trial: Trial) -> Finding | None:

@@ -134,7 +134,7 @@ class Decision:
     """The next trial is moments away, so the unit does not go back in between."""
 
     draining: bool = False
-    """The hook has allowed the next trial, which waits for live requests to end."""
+    """The server is busy, but the hook that allowed a trial may yet stop its clients."""
 
 
 def preparing(message: str = "Preparing the next step.") -> Summary:

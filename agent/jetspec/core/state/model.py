@@ -114,6 +114,10 @@ class Trial:
 
     started_at: float
     invocation: str | None = None
+    ready_at: float | None = None
+    """When its command first served. With `started_at` it sets the deadline, which never moves."""
+
+    outside_restarts: int = 0
     problem: Finding | None = None
     """Why its benchmark ended with no figures."""
 
@@ -221,6 +225,7 @@ class Live:
 
     reports: dict[str, ModelReport] = field(default_factory=dict)
     fetched: dict[str, Finding | None] = field(default_factory=dict)
+    failed_fetches: int = 0
     checked_at: float = NEVER
     traffic: Traffic = field(default_factory=Traffic)
     untallied: Usage = field(default_factory=Usage)
@@ -240,6 +245,9 @@ class State:
     default_share: float | None = None
     running: Running | None = None
     kept: Kept | None = None
+    earlier_choices: tuple[Kept, ...] = ()
+    """For each recent model, the speculation that was last chosen and is no longer kept."""
+
     ledger: Ledger = ()
     run: Run | None = None
     activity: Activity = field(default_factory=Activity)
@@ -263,6 +271,12 @@ class State:
     @property
     def trial(self) -> Trial | None:
         return self.activity.trial
+
+    @property
+    def choices(self) -> tuple[Kept, ...]:
+        """The speculation that was chosen for each recent model, the latest first."""
+        is_choice = self.kept and self.kept.conditions and self.kept.tuning.speculative
+        return (*([self.kept] if self.kept and is_choice else []), *self.earlier_choices)
 
     @property
     def is_resting(self) -> bool:

@@ -3,10 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from jetspec.core.ledger.conditions import MEASUREMENT, SERVER, TIMEOUTS, omit, pick
+from jetspec.core.ledger.conditions import (
+    MEASUREMENT,
+    SERVER,
+    TIMEOUTS,
+    Conditions,
+    holds,
+    omit,
+    pick,
+)
 from jetspec.core.ledger.entries import Candidate, Entry, Verdict, add_entry
 from jetspec.core.ledger.evidence import Evidence
-from jetspec.core.state.model import Outcome, State, update_run
+from jetspec.core.state.model import Kept, Outcome, State, update_run
 from jetspec.core.state.observation import Observation, read_conditions
 from jetspec.reasons import Reason
 
@@ -15,7 +23,19 @@ _TIMED_OUT = (Reason.START_TIMEOUT, Reason.TRIAL_TIMEOUT)
 
 def gather_evidence(state: State, obs: Observation) -> Evidence:
     present = {**read_conditions(obs, state.identity), "run": state.runs}
-    return Evidence(state.ledger, present, obs.config.verify, state.runs, obs.device.power_mode)
+    choice, mode = find_choice(state, present), obs.device.power_mode
+    proof = choice.proof if choice else None
+    return Evidence(state.ledger, present, obs.config.verify, state.runs, mode, proof)
+
+
+def find_choice(state: State, present: Conditions) -> Kept | None:
+    """Return what an earlier run last chose for this model, unless a retry came since."""
+    this_run = {entry.number for entry in state.ledger if entry.run == state.runs}
+    for choice in state.choices:
+        is_earlier = choice.proof is None or this_run.isdisjoint(choice.proof.entries)
+        if is_earlier and holds(pick(choice.conditions, ("model", "retry")), present):
+            return choice
+    return None
 
 
 def record_entry(state: State, obs: Observation, candidate: Candidate, **facts: Any) -> State:
@@ -29,8 +49,8 @@ def record_entry(state: State, obs: Observation, candidate: Candidate, **facts: 
     if entry.while_kept:
         # It may have failed on a new vLLM, which shows itself only when another command serves.
         conditions = omit(conditions, SERVER)
-    proof = state.kept.proof if state.kept else None
-    needed = (*proof.entries, *proof.compared_with) if proof else ()
+    proofs = [each.proof for each in (state.kept, *state.earlier_choices) if each and each.proof]
+    needed = [number for proof in proofs for number in (*proof.entries, *proof.compared_with)]
     ledger = add_entry(state.ledger, replace(entry, conditions=conditions), needed)
     return replace(state, ledger=ledger)
 

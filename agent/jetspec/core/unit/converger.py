@@ -7,6 +7,7 @@ the returned state, which the shell saves before it acts.
 
 from dataclasses import replace
 
+from jetspec.core.ledger.entries import Candidate
 from jetspec.core.state.effects import (
     Effect,
     Reload,
@@ -103,7 +104,9 @@ def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | N
     if state.is_resting:
         state = transition(state, "leave")
     # A trial has passed the gate before it began.
-    if state.trial is None and (wait := wait_at_gate(state, obs, "return")):
+    if state.trial is None and (
+        wait := wait_at_gate(state, obs, "return", Candidate(wanted, "apply"))
+    ):
         return wait.state, wait.effect
     state = count_restart(update_live(hooks.end_delay(state), drain_since=None), obs.now)
     state = transition(state, "restart", intent=Intent(wanted, unit.invocation, obs.now))

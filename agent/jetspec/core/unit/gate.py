@@ -2,12 +2,12 @@
 
                  budget   window   turn   before_restart   live requests
     trial        yes      yes      yes    may refuse       are waited for
-    switch                yes             (then it goes on as a return)
+    switch                yes             may refuse       are cut after drain_timeout
     return                                is only told     are cut after drain_timeout
 
-A switch takes a sound server to a new kept command. A return ends a trial, follows a failure, or
-obeys the operator, so nothing can prevent it. A trial of what already runs needs no restart, and
-so no hook or drain.
+A switch takes a sound server to another kept command; once allowed, it goes on as a return. A
+return ends a trial, follows a failure, or obeys the operator, so nothing can prevent it. A trial
+of what already runs needs no restart, and so no hook or drain.
 """
 
 from typing import Literal
@@ -35,23 +35,25 @@ _BUSY = Finding(
 
 
 def wait_at_gate(
-    state: State, obs: Observation, restart: Candidate | Literal["switch", "return"]
+    state: State, obs: Observation, kind: Literal["trial", "switch", "return"], to: Candidate
 ) -> Decision | None:
-    """Return the decision to wait, or None if the restart may begin. A candidate is a trial.
+    """Return the decision to wait, or None if the restart on this command may begin.
 
     A trial has passed `check_budget` already, since the procedure skips what it cannot afford.
     """
-    if restart == "return":
+    tuning = to.tuning
+    if kind == "return":
         return _wait_to_return(state, obs)
-    trial = restart if isinstance(restart, Candidate) else None
-    if closed := check_window(state, obs, trial):
-        return Decision(cancel_drain(state), waiting(closed))
-    if trial is None:
+    if kind == "switch" and not is_serving(state, obs.unit):
         return None
+    if closed := check_window(state, obs, to if kind == "trial" else None):
+        return Decision(cancel_drain(state), waiting(closed))
+    if kind == "switch":
+        return _wait_for_hook(state, obs, tuning)
     wait = wait_for_turn(state, obs)
-    if wait or trial.tuning == find_running(state, obs.unit):
+    if wait or tuning == find_running(state, obs.unit):
         return wait
-    return _wait_for_hook(state, obs, trial.tuning) or _wait_for_drain(state, obs)
+    return _wait_for_hook(state, obs, tuning) or _wait_for_drain(state, obs)
 
 
 def check_budget(run: Run, service: Service, restarts: int) -> Finding | None:
@@ -108,7 +110,7 @@ def wait_for_turn(state: State, obs: Observation) -> Decision | None:
 
 
 def _wait_for_hook(state: State, obs: Observation, tuning: Tuning) -> Decision | None:
-    if hooks.allows_trial(state, obs):
+    if hooks.allows_restart(obs):
         return None
     away, refusal = is_away(state, obs), hooks.explain_refusal(obs)
     state = cancel_drain(state) if refusal else state
@@ -123,7 +125,7 @@ def _wait_for_hook(state: State, obs: Observation, tuning: Tuning) -> Decision |
     else:
         summary = preparing()
     state = hooks.begin_delay(state, obs.now) if away else state
-    ask = hooks.ask_for_trial(state, obs, tuning)
+    ask = hooks.ask_for_restart(state, obs, tuning)
     hold = away and (ask is not None or hooks.may_yet_allow(state, obs))
     return Decision(state, summary, ask, hold=hold)
 
@@ -133,7 +135,7 @@ def _wait_for_drain(state: State, obs: Observation) -> Decision | None:
     if _may_restart(state, obs):
         return None
     if not is_busy(state, obs):
-        return Decision(state, preparing(), hold=is_away(state, obs), draining=True)
+        return Decision(state, preparing(), hold=is_away(state, obs))
     # A hook may stop the clients, so each "yes" is given a whole drain.
     draining = hooks.has_hooks(obs) and obs.now - obs.hook.since < obs.config.service.drain_timeout
     return Decision(state, _describe_busy(state, obs), draining=draining)

@@ -1,7 +1,7 @@
 """The operator's hooks: asking before an outage, and saying when it is over.
 
-One `before_restart` and one `after_restart` enclose an outage, which lasts until vLLM serves or
-jetspec gives up. So a start that fails and the way back from it are one outage.
+One `before_restart` and one `after_restart` enclose all the restarts of a run, so that no restart
+follows the all-clear. Only a run that has to wait, as for the window, asks again.
 
 The hooks run in a process that outlives the agent, and `obs.hook` says how far that has come.
 Nothing about them is in the saved state.
@@ -10,7 +10,7 @@ Nothing about them is in the saved state.
 from jetspec.core.state.effects import Announce, Conclude
 from jetspec.core.state.model import NEVER, State, update_live
 from jetspec.core.state.observation import Observation
-from jetspec.core.unit.activity import find_kept, find_running, find_wanted, is_serving
+from jetspec.core.unit.activity import find_kept, is_serving, runs_kept
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 
@@ -19,16 +19,12 @@ def has_hooks(obs: Observation) -> bool:
     return obs.hook.available and obs.config.hooks.is_set
 
 
-def allows_trial(state: State, obs: Observation) -> bool:
-    """An answer holds for one outage, and only one that could have been "no" counts."""
-    hook = obs.hook
-    if not has_hooks(obs):
-        return True
-    same_outage = hook.invocation == obs.unit.invocation or not is_serving(state, obs.unit)
-    return hook.stage == "open" and hook.why == "trial" and same_outage
+def allows_restart(obs: Observation) -> bool:
+    """The hook has said "yes" for this outage, when it could have said "no"."""
+    return not has_hooks(obs) or (obs.hook.stage, obs.hook.why) == ("open", "trial")
 
 
-def ask_for_trial(state: State, obs: Observation, tuning: Tuning) -> Announce | None:
+def ask_for_restart(state: State, obs: Observation, tuning: Tuning) -> Announce | None:
     hook, seconds = obs.hook, _find_time_left(state, obs)
     # With a drain under way, the last answer was "yes", and the server never fell idle.
     in_vain = hook.refusal or (state.is_resting and state.live.drain_since is not None)
@@ -50,7 +46,7 @@ def explain_refusal(obs: Observation) -> Finding | None:
         return None
     return Finding(
         Reason.DEFERRED,
-        f"The next trial waits, as hooks.before_restart {obs.hook.refusal.rstrip('.')}.",
+        f"The next restart waits, as hooks.before_restart {obs.hook.refusal.rstrip('.')}.",
         f"jetspec asks again every {obs.config.verify.watch_interval:g} s, and goes on once it "
         "exits 0.",
     )
@@ -81,8 +77,11 @@ def announce_going_back(state: State, obs: Observation) -> Announce | None:
     return Announce("revert", find_kept(state, obs).describe(), _find_time_left(state, obs))
 
 
-def conclude_outage(state: State, obs: Observation) -> Conclude | None:
+def conclude_outage(state: State, obs: Observation, run_goes_on: bool = False) -> Conclude | None:
+    """Return the effect that runs after_restart, once no further restart can follow."""
     if obs.hook.stage != "open" or not _is_outage_over(state, obs):
+        return None
+    if run_goes_on and obs.hook.why == "trial" and is_serving(state, obs.unit):
         return None
     if not is_serving(state, obs.unit):
         return Conclude("down")
@@ -100,9 +99,8 @@ def _is_outage_over(state: State, obs: Observation) -> bool:
         unheard = health.probed_at == NEVER or (health.ready_at is None and young)
         starting = unit.state in ("stopping", "launching") or (unit.state == "up" and unheard)
         return answers or not starting
-    wanted = find_wanted(state, obs)
     issued = intent is not None and intent.invocation is None
-    return answers and not issued and find_running(state, unit) == wanted
+    return answers and not issued and not state.trial and runs_kept(state, obs)
 
 
 def _find_time_left(state: State, obs: Observation) -> float:

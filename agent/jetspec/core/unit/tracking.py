@@ -37,6 +37,8 @@ from jetspec.tuning import Tuning, digest
 
 CRASH_MEMORY_SECONDS = 3600.0
 SHARED_FAILURE = "shared_failure"
+MOST_DOUBLINGS = 7
+"""Of the wait after a failed download: by default, to about a day."""
 
 
 def track_world(state: State, obs: Observation) -> State:
@@ -120,7 +122,7 @@ def _track_unit(state: State, obs: Observation) -> State:
 
 def _track_inputs(state: State, obs: Observation) -> State:
     """`generation` follows anything at all, comments included."""
-    inputs = digest(obs.config_digest, obs.unit.files, obs.deployment.fingerprint, obs.retry)
+    inputs = digest(obs.config_digest, obs.unit.files, obs.deployment.source_digest, obs.retry)
     if inputs == state.inputs:
         return state
     return replace(state, inputs=inputs, generation=state.generation + 1)
@@ -246,7 +248,8 @@ def _track_models(state: State, obs: Observation) -> State:
         return update_live(state, reports=reports, fetched={}, checked_at=obs.now)
     if done and isinstance(done.work, Fetch):
         fetched = {**state.live.fetched, done.work.report.model: done.problem}
-        return update_live(state, fetched=fetched, checked_at=obs.now)
+        failed = min(state.live.failed_fetches + 1, MOST_DOUBLINGS) if done.problem else 0
+        return update_live(state, fetched=fetched, failed_fetches=failed, checked_at=obs.now)
     return state
 
 
