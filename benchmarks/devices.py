@@ -7,13 +7,22 @@ device share a workload, and each has its own skill and costs, so any of them ma
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
+
+from jetspec.demo.simulator import releases
 
 DEPTHS = range(1, 17)
 ANSWER_TOKENS = 128
 METHODS = ("mtp", "eagle3", "dflash", "dspark", "draft_model", "ngram")
 BLOCKS = {"dflash": 15, "dspark": 7}
+RELEASES = ("0.20.2", "0.24.0", "0.27.1", "0.32.0", "0.33.0", "0.34.0", "0.36.0")
+QUANTIZED_COST = 0.6
+"""Assumed: what is left, with a quantized head, of the time that drafting adds to a step. It makes
+a typical head 15% faster at depth 3, the middle of what was reported for the key's forerunners."""
+
+HEADS_THAT_FAIL = 0.15
+"""Assumed: the checkpoints whose config does not show that their head cannot be quantized."""
 
 # What a drafted token costs, and what drafting at all costs, in plain steps.
 _COSTS = {
@@ -61,9 +70,18 @@ class Drafter:
     fails_from: int
     """It does not start at this depth or above."""
 
+    ceiling: int = max(DEPTHS)
+    """vLLM's release rejects a greater depth; 0 if it lacks the method."""
+
+    fills: bool = False
+    """A step with no match is filled with tokens that are rejected."""
+
+    quantized: "Drafter | None" = None
+    """The same with a quantized head, if that starts."""
+
     @property
     def depths(self) -> range:
-        return range(1, min(BLOCKS.get(self.method, max(DEPTHS)) + 1, self.fails_from))
+        return range(1, min(min(BLOCKS.get(self.method, 99), self.ceiling) + 1, self.fails_from))
 
     def measure(self, depth: int) -> Trial:
         baseline_error = random.Random(f"{self.seed}/baseline").gauss(1, self.noise)
@@ -82,9 +100,10 @@ class Drafter:
             while done < ANSWER_TOKENS:
                 offered, right = answer[done]
                 width = offered if offered < depth else depth
+                taken = right if right < width else width
+                width = depth if self.fills else width
                 drafts += width > 0
                 draft_tokens += width
-                taken = right if right < width else width
                 ended_at[taken] += 1
                 done += 1 + taken
                 time += self.step_costs[width]
@@ -113,6 +132,8 @@ class Device:
     needs_whole_share: bool = False
     """No draft starts at the lowered share."""
 
+    version: str = "0.32.0"
+
 
 def make_device(seed: int, count: int) -> Device:
     """It offers `count` methods."""
@@ -138,6 +159,28 @@ def make_device(seed: int, count: int) -> Device:
         )
     ceiling = _find_ceiling(drafters["ngram"].sample, prefill)
     return Device(chance.choice(["thor", "orin-agx"]), drafters, ceiling, chance.random() < 0.08)
+
+
+def give_release(device: Device, seed: int, version: str | None = None) -> Device:
+    """Return the device with the limits of a release of vLLM: this one, or one drawn for it."""
+    chance = random.Random(f"{seed}/release")
+    drawn, can_quantize = chance.choice(RELEASES), chance.random() >= HEADS_THAT_FAIL
+    version = version or drawn
+    release, drafters = tuple(map(int, version.split(".")[:2])), {}
+    for method, drafter in device.drafters.items():
+        configs = ({"method": method, "num_speculative_tokens": depth} for depth in DEPTHS)
+        ceiling = sum(releases.count_step_budget(release, each, 256, 2048) > 0 for each in configs)
+        drafter = replace(
+            drafter,
+            ceiling=ceiling * (method in releases.list_methods(release)),
+            fills=releases.drafts_filler(release, method),
+        )
+        if method == "mtp" and can_quantize and releases.has_key(release, releases.QUANTIZED_HEAD):
+            plain = drafter.step_costs[0]
+            costs = tuple(plain + (each - plain) * QUANTIZED_COST for each in drafter.step_costs)
+            drafter = replace(drafter, quantized=replace(drafter, step_costs=costs))
+        drafters[method] = drafter
+    return replace(device, drafters=drafters, version=version)
 
 
 def _find_ceiling(answers: list[Answer], prefill: float) -> float:

@@ -43,7 +43,7 @@ def edit_unit(**changes):
 
 
 def upgrade_in_place(driver):
-    driver.world.upgrade("0.33.1")
+    driver.world.upgrade("0.32.2")
 
 
 EDITS = {
@@ -53,7 +53,7 @@ EDITS = {
     "concurrency from 1 to 2": edit_file(workload={"concurrency": 2}),
     "longer answers": edit_file(workload={"output_tokens": 256}),
     "the workload as before": edit_file(),
-    "a new image tag": edit_unit(version="0.33.0"),
+    "a new image tag": edit_unit(version="0.32.1"),
     "a new vLLM under the same tag": upgrade_in_place,
     "another model, with no draft": edit_unit(model=OTHER_MODEL),
     "the first model again": edit_unit(model=MODEL),

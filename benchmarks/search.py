@@ -8,12 +8,13 @@ import sys
 from dataclasses import dataclass, replace
 from statistics import mean
 
-from benchmarks.devices import BLOCKS, Device, Trial, make_device
+from benchmarks.devices import BLOCKS, Device, Trial, give_release, make_device
 from benchmarks.sweeps import read_sweeps
 from jetspec.config.model import Verify
 from jetspec.core import facts
 from jetspec.core.drafts.catalogue import Catalogue, CatalogueEntry
-from jetspec.core.drafts.options import list_options
+from jetspec.core.drafts.options import get_head_format, list_options
+from jetspec.core.rules.guards import starting_depth
 from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Measurement, RunSummary
 from tests.core.driver import Driver
@@ -21,6 +22,7 @@ from tests.core.world import World
 
 VERIFY = Verify()
 NEAR_BEST, TARGET_SHARE = 0.95, 0.90
+TARGET_OVER_PUBLISHED = 1.10
 TARGET_RESTARTS = {"several": 3.5, "one": 2.2, "published": 2.0}
 SEEDS = {"tuning": range(300), "held-out": range(1000, 1600)}
 MODEL = "example/model"
@@ -39,12 +41,22 @@ class DeviceWorld(World):
     def __init__(self, device: Device):
         self.device = device
         super().__init__(self._tell_fate)
+        self.version = self.process.version = device.version
+
+    def find_drafter(self, tuning):
+        drafter = self.device.drafters[tuning.method]
+        return drafter.quantized if get_head_format(tuning) else drafter
 
     def _tell_fate(self, tuning):
         if tuning.speculative is None:
             return "plain"
-        if tuning.depth >= self.device.drafters[tuning.method].fails_from:
-            return "rejected" if self.device.drafters[tuning.method].fails_from == 1 else "too_high"
+        drafter = self.find_drafter(tuning)
+        if drafter is None:
+            return "no_quantized_head"
+        if tuning.depth > drafter.ceiling:
+            return "rejected"
+        if tuning.depth >= drafter.fails_from:
+            return "rejected" if drafter.fails_from == 1 else "too_high"
         is_short = self.device.needs_whole_share and tuning.share < self.own.share
         return "too_low" if is_short else "fast"
 
@@ -54,7 +66,7 @@ class DeviceWorld(World):
             return replace(
                 summarize(1.0, 1.0, self._find_prefill()), ngram_ceiling=self.device.ngram_ceiling
             )
-        trial = self.device.drafters[tuning.method].measure(tuning.depth)
+        trial = self.find_drafter(tuning).measure(tuning.depth)
         counts = Usage(
             drafts=trial.drafts,
             draft_tokens=trial.draft_tokens,
@@ -93,7 +105,7 @@ def run_search(device: Device, method: str = "auto") -> Result:
     driver = make_driver(device, method)
     driver.settle()
     kept, starts = driver.world.process.tuning, driver.world.starts[1:]
-    truth = kept.speculative and device.drafters[kept.method].find_truth(kept.depth)
+    truth = kept.speculative and driver.world.find_drafter(kept).find_truth(kept.depth)
     speed = 1 + truth.throughput_gain if truth else 1.0
     return Result(speed, len(starts), tuple(each.depth for each in starts))
 
@@ -102,7 +114,7 @@ def take_first_pass(device: Device) -> Result:
     """Each method in the order of `plan`, with a search of its depth, until one passes."""
     driver = make_driver(device, "auto")
     options = list_options(
-        driver.config, driver.device, MODEL, None, None, driver.seen["catalogue"], {}
+        driver.config, driver.device, MODEL, None, device.version, driver.seen["catalogue"], {}
     )
     restarts = 0
     for option in (each for each in options if not each.refusal):
@@ -115,6 +127,19 @@ def take_first_pass(device: Device) -> Result:
     return Result(1.0, restarts + bool(restarts))
 
 
+def take_as_published(device: Device) -> Result:
+    """The first method in the order of `plan`, at its usual depth, with no measurement."""
+    driver = make_driver(device, "auto")
+    options = list_options(
+        driver.config, driver.device, MODEL, None, device.version, driver.seen["catalogue"], {}
+    )
+    drafter = device.drafters[next(each for each in options if not each.refusal).method]
+    depth = starting_depth(driver.device, drafter.method)
+    if depth not in drafter.depths:
+        return Result(1.0, 2)
+    return Result(1 + drafter.find_truth(depth).throughput_gain, 1)
+
+
 def passes(trial: Trial) -> bool:
     return (
         trial.throughput_gain >= VERIFY.min_throughput_gain
@@ -124,17 +149,19 @@ def passes(trial: Trial) -> bool:
 
 def find_best(device: Device) -> float:
     """Of every method and depth that starts and passes; else the baseline."""
-    truths = (each.find_truth(depth) for each in device.drafters.values() for depth in each.depths)
+    drafters = [d for each in device.drafters.values() for d in (each, each.quantized) if d]
+    truths = (each.find_truth(depth) for each in drafters for depth in each.depths)
     return max((1 + truth.throughput_gain for truth in truths if passes(truth)), default=1.0)
 
 
-def report_devices(title: str, seeds: range, kind: str) -> bool:
-    strategies = {"the search": run_search}
+def report_devices(title: str, seeds: range, kind: str, release: str | None) -> bool:
+    strategies = {"the search": run_search, "as published": take_as_published}
     strategies |= {"the first that passes": take_first_pass} if kind == "several" else {}
     results: dict[str, list[Result]] = {name: [] for name in strategies}
     bests = []
     for seed in seeds:
         device = make_device(seed, 2 + seed % 2 if kind == "several" else 1)
+        device = give_release(device, seed, release)
         bests.append(find_best(device))
         for name, strategy in strategies.items():
             results[name].append(strategy(device))
@@ -151,7 +178,13 @@ def report_devices(title: str, seeds: range, kind: str) -> bool:
             f"| {name} | {near:.1%} | {mean(r.speed for r in kept):.3f} | {scores[name][1]:.2f} |"
         )
     print(f"| the best | 100% | {mean(bests):.3f} | |")
-    return print_target(*scores["the search"], TARGET_SHARE, TARGET_RESTARTS[kind])
+    pairs = list(zip(results["the search"], results["as published"], strict=True))
+    ratio = mean(ours.speed / theirs.speed for ours, theirs in pairs)
+    started = mean(ours.speed / theirs.speed for ours, theirs in pairs if theirs.restarts == 1)
+    print(f"Speed over the published choice: {ratio:.3f}; where that starts, {started:.3f}.")
+    is_faster = ratio >= TARGET_OVER_PUBLISHED
+    print(f"Target of {TARGET_OVER_PUBLISHED:.2f} times: {'met' if is_faster else 'MISSED'}.")
+    return print_target(*scores["the search"], TARGET_SHARE, TARGET_RESTARTS[kind]) and is_faster
 
 
 def report_sweeps() -> bool:
@@ -184,9 +217,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SEEDS, help="run one set of seeds")
     parser.add_argument("--part", choices=TARGET_RESTARTS, help="run one kind of device")
+    parser.add_argument("--release", help="give every device this vLLM, such as 0.32.0")
     args = parser.parse_args()
     met = [
-        report_devices(title, seeds, kind)
+        report_devices(title, seeds, kind, args.release)
         for kind in ("several", "one")
         for title, seeds in SEEDS.items()
         if args.only in (None, title) and args.part in (None, kind)

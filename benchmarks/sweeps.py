@@ -23,6 +23,8 @@ class Sweep:
     depths: range = DEPTHS
     fails_from: int = 99
 
+    ceiling = max(DEPTHS)
+
     def measure(self, depth: int) -> Trial:
         below = max((each for each in self.survivals if each <= depth), default=None)
         above = min((each for each in self.survivals if each >= depth), default=None)

@@ -145,6 +145,7 @@ def test_an_unset_floor_follows_a_lower_target():
 
 def test_the_reserve_must_leave_a_share_only_where_it_is_taken():
     text = "speculation.enabled = true\nmemory.gpu_memory_utilization = 0.05\n"
+    text += "memory.draft_reserve = 0.05\n"
     assert "line 2" in refusal_of(parse, text)
     assert parse(text + 'speculation.method = "ngram"').memory.gpu_memory_utilization == 0.05
 

@@ -202,5 +202,5 @@ def test_no_means_to_download_matters_only_for_a_draft_on_the_hub(asked, result)
 
 
 def test_batch_limit():
-    versions = ["0.20.2", "0.23.9", "0.24.0+cpu", "1.0", None, "dev"]
-    assert [v for v in versions if has_batch_limit(v)] == ["0.24.0+cpu", "1.0"]
+    versions = ["0.20.2", "0.31.9", "0.32.0+cpu", "1.0", None, "dev"]
+    assert [v for v in versions if has_batch_limit(v)] == ["0.32.0+cpu", "1.0"]

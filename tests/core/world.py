@@ -27,6 +27,10 @@ START_FAILURES = {
     "too_low": Failure(Finding(Reason.OUT_OF_MEMORY, "too low", "Raise it."), "raise"),
     "profiling": Failure(Finding(Reason.OUT_OF_MEMORY, "moved", "Keep still."), "again"),
     "rejected": Failure(Finding(Reason.CONFIG_REJECTED, "rejected", "Upgrade.")),
+    "no_quantized_head": Failure(
+        Finding(Reason.CONFIG_REJECTED, "rejected", "Upgrade."), line="The lm_head copy needs bf16"
+    ),
+    "crashes_at_start": Failure(Finding(Reason.CRASHED, "crashed", "Read the log.")),
     "no_draft": Failure(Finding(Reason.DRAFT_UNAVAILABLE, "no draft", "Check it.")),
 }
 CRASH = Failure(Finding(Reason.CRASHED, "crashed", "Read the log."), line="RuntimeError")

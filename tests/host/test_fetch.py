@@ -71,6 +71,15 @@ def test_only_what_vllm_loads_is_fetched_to_where_it_looks(tmp_path, launch, fol
     assert names == {"config.json", "model.safetensors"}
 
 
+def test_a_lapsed_token_does_not_hide_a_public_draft(hub, launch):
+    hub.add(REPO, files=FILES)
+    lapsed = {**launch.python_environment, "HF_TOKEN": "hf_lapsed"}
+    launch = replace(launch, environment=lapsed, python_environment=lapsed)
+    assert check_model(REPO, launch).state == "remote"
+    assert Fetch(launch).finding is None
+    assert check_model(REPO, launch).state == "local"
+
+
 def test_a_full_disk_stops_it_before_it_starts(launch):
     fetch = Fetch(launch, ModelReport(REPO, "remote", size_bytes=1 << 60))
     assert (fetch.reason, fetch.processes) == (Reason.DRAFT_UNAVAILABLE, [])

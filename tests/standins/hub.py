@@ -87,6 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
         match = re.fullmatch(route, unquote(urlsplit(self.path).path))
         if hub.status or not match:
             return self._send(hub.status or 404)
+        if authorization == "Bearer hf_lapsed":
+            return self._send(401)
         api, repo, verb, name = match.groups()
         if repo not in hub.repos:
             return self._send(404 if authorization else 401, {"X-Error-Code": "RepoNotFound"})

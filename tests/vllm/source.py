@@ -23,6 +23,7 @@ from jetspec.core.drafts.options import BATCH_LIMIT, Option, build_speculative
 from jetspec.core.facts import Deployment, Device, ModelReport
 from jetspec.core.rules.runtimes import (
     has_batch_limit,
+    has_quantized_head,
     is_older,
     lacks_async,
     lacks_method,
@@ -134,6 +135,8 @@ def check_keys(source):
     ]
     keys = {key for option in options for key in build_speculative(option, 3, {})}
     yield from (f"{SPECULATIVE} has no key {key}" for key in sorted(keys - fields))
+    if has_quantized_head(source.version) != (releases.QUANTIZED_HEAD in fields):
+        yield f"runtimes.py is wrong about {releases.QUANTIZED_HEAD}"
     if has_batch_limit(source.version) and BATCH_LIMIT not in fields:
         yield f"runtimes.py is wrong about {BATCH_LIMIT}"
     for key in NEWER_KEYS:

@@ -20,6 +20,7 @@ from jetspec.config import values
 from jetspec.config.values import BadValue, show
 from jetspec.tuning import loads_weights
 
+USUAL_RESERVE = 0.05
 KNOWN_METHODS = (
     *("auto", "eagle3", "draft_model", "mtp", "ngram", "ngram_gpu", "suffix"),
     *("eagle", "medusa", "mlp_speculator", "dflash", "dspark"),
@@ -116,6 +117,9 @@ def _key(default: object, description: str, rules: list[Any] | None = None) -> A
 
 
 Text = Annotated[str, BeforeValidator(values.parse_text)]
+Reserve = Annotated[
+    float, _number(float, 0, 0.5, values.parse_percentage), _number_or_text("number", 0, 0.5)
+]
 Share = Annotated[
     float, _number(float, 0.01, 1, values.parse_percentage), _number_or_text("number", 0.01, 1)
 ]
@@ -249,8 +253,10 @@ class Memory(_Table):
     gpu_memory_utilization: Share | None = _key(
         None, "The share without speculation. Unset: the unit's own, else the server's."
     )
-    draft_reserve: float = _key(
-        0.05, "Taken off the share when the method loads weights.", _fraction(0, 0.5)
+    draft_reserve: Reserve | None = _key(
+        None,
+        "Taken off the share when the method loads weights. Unset: 0.05, or a tenth of the share "
+        "if that is less.",
     )
     min_free_gib: float = _key(
         2.0,
@@ -260,6 +266,13 @@ class Memory(_Table):
     drop_caches: Annotated[bool | Literal["auto"], _or_auto(TypeAdapter(bool).validate_python)] = (
         _key("auto", 'Drop the kernel\'s caches between stop and start. "auto": on a Jetson.')
     )
+
+    @property
+    def stated_reserve(self) -> float:
+        return USUAL_RESERVE if self.draft_reserve is None else self.draft_reserve
+
+    def find_reserve(self, share: float) -> float:
+        return min(USUAL_RESERVE, share / 10) if self.draft_reserve is None else self.draft_reserve
 
 
 class Workload(_Table):
@@ -377,7 +390,7 @@ class Config(_Table):
     def _refuse_reserve_above_share(self) -> "Config":
         share, reserve = self.memory.gpu_memory_utilization, self.memory.draft_reserve
         drafting = self.speculation.enabled and loads_weights(self.speculation.method)
-        if drafting and share is not None and reserve >= share:
+        if drafting and share is not None and reserve is not None and reserve >= share:
             problem = f"is {share:g}, which draft_reserve ({reserve:g}) leaves nothing of"
             hint = "Raise it, or lower draft_reserve."
             raise BadValue(problem, hint, "memory", "gpu_memory_utilization")

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from jetspec.core.drafts.options import name_method
+from jetspec.core.drafts.options import QUANTIZED_HEAD, name_method
 from jetspec.core.ledger.conditions import CHOICE, holds, pick
+from jetspec.core.rules.runtimes import has_quantized_head
 from jetspec.core.run.shares import Shares
 from jetspec.core.state.model import Outcome, State
 from jetspec.core.state.observation import Observation, read_conditions
@@ -41,6 +42,9 @@ def pin_kept(state: State, obs: Observation) -> dict[str, dict[str, Any]]:
     method = name_method(tuning)
     # TOML has no null, which to vLLM is a key's default anyway.
     extra = {k: v for k, v in tuning.speculative.items() if k not in _OWN_KEYS and v is not None}
+    version = state.identity.version if state.identity else None
+    if method == "mtp" and has_quantized_head(version):
+        extra.setdefault(QUANTIZED_HEAD, False)
     speculation = {
         "method": method,
         "model": tuning.model if loads_weights(method) else None,

@@ -101,12 +101,16 @@ class Probe:
     """What its own request added to the counters."""
 
 
+Remedy = Literal["lower", "raise", "shallower", "again", "back"]
+"""What may mend a failure: a lower or a higher share, a lower depth, the same again, or nothing."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """Why a process ended, read from its log."""
 
     finding: Finding
-    remedy: Literal["lower", "raise", "again", "back"] = "back"
+    remedy: Remedy = "back"
     line: str | None = None
     """The decisive line of the log."""
 
@@ -152,6 +156,9 @@ class ModelConfig:
     shape: Shape | None = None
     min_vllm_version: str | None = None
     """The first release that runs a draft of this kind."""
+
+    shares_plain_head: bool = True
+    """Target and draft can use one unquantized 16-bit output head, as far as this config shows."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jetspec.core.drafts.options import Option, is_option
+from jetspec.core.drafts.options import QUANTIZED_HEAD, Option, get_head_format, is_option
 from jetspec.core.ledger.conditions import VERSION, holds
 from jetspec.core.ledger.entries import Verdict
 from jetspec.core.run.kept import has_asked_share
@@ -125,6 +125,12 @@ def _warn_of_untried(situation: Situation, options: list[Option]) -> Finding | N
         if loads_weights(option.method) or not rule_out_ngram(situation)
         if not situation.fetched.get(option.model or "")
         if expect_gain(situation, option, entrants) >= WORTH_A_RESTART
+    ]
+    names += [
+        f"{each.option.describe()} with {QUANTIZED_HEAD}"
+        for each in entrants
+        if each.option.head_format and kept and is_option(kept.tuning, each.option)
+        if not any(get_head_format(tuning) for tuning in tunings)
     ]
     if not names:
         return None

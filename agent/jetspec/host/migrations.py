@@ -313,7 +313,7 @@ def _list_hashes(obs: Observation, identity: Identity | None) -> dict[str, tuple
     request = digest(
         speculation.model_dump(include=keys) if speculation.enabled else None,
         speculation.enabled,
-        (memory.gpu_memory_utilization, memory.draft_reserve),
+        (memory.gpu_memory_utilization, memory.stated_reserve),
         verify.on_marginal,
     )
     thresholds = (verify.min_throughput_gain, verify.min_tpot_drop, verify.disable_below)

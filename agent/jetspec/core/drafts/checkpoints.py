@@ -35,6 +35,7 @@ def parse_model_config(config: Mapping[str, Any]) -> ModelConfig:
         or int(config.get("model_type") in _MTP_WITH_NO_KEY),
         shape=_read_shape(config, flat),
         min_vllm_version=_read_first_release(flat) if method == "dflash" else None,
+        shares_plain_head=_shares_plain_head(config, flat),
     )
 
 
@@ -117,6 +118,21 @@ def _read_block(method: str | None, flat: Mapping[str, Any]) -> int | None:
         # The first place of a DFlash block holds the token that is already known.
         block = _read_count(keys, "block_size", "dspark_block_size")
         return block - 1 if method == "dflash" and block and block > 1 else block
+
+
+def _shares_plain_head(config: Mapping[str, Any], flat: Mapping[str, Any]) -> bool:
+    dtype = flat.get("dtype") or flat.get("torch_dtype")
+    has_own = "draft_vocab_size" in flat or config.get("model_type") == "gemma4_assistant"
+    if has_own or "float32" in (dtype, flat.get("head_dtype")):
+        return False
+    quantized = flat.get("quantization_config")
+    if not isinstance(quantized, dict) or flat.get("tie_word_embeddings"):
+        return True
+    # These two formats quantize every linear layer that they do not list.
+    spared = quantized.get("ignore", quantized.get("exclude_modules"))
+    if spared is not None and quantized.get("quant_method") in ("compressed-tensors", "modelopt"):
+        return "lm_head" in str(spared)
+    return quantized.get("lm_head") is not True
 
 
 def _read_first_release(flat: Mapping[str, Any]) -> str | None:

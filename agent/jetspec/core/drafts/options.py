@@ -19,11 +19,12 @@ from jetspec.core.drafts.objections import (
 )
 from jetspec.core.facts import Deployment, Device, ModelReport
 from jetspec.core.rules.guards import lift_refusal
-from jetspec.core.rules.runtimes import lacks_async
+from jetspec.core.rules.runtimes import has_quantized_head, lacks_async
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning, loads_weights
 
 BATCH_LIMIT = "num_speculative_tokens_per_batch_size"
+QUANTIZED_HEAD = "draft_lm_head_quantization"
 
 _HEADS = ("mtp", "eagle3", "dflash", "dspark", "eagle")
 _ALWAYS_LISTED = ("mtp", "eagle3", "draft_model", "ngram")
@@ -63,6 +64,9 @@ class Option:
 
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Its publisher's keys for --speculative-config."""
+
+    head_format: str | None = None
+    """For a quantized copy of the output head, which makes drafting cheaper. It is optional."""
 
     source: str | None = None
     is_operators: bool = False
@@ -151,10 +155,20 @@ def build_speculative(
         config["prompt_lookup_min"] = least
         config["prompt_lookup_max"] = max(_LOOKUP_MAX, low if isinstance(low, int) else least)
     if own and own.speculative and name_method(own) == option.method:
-        theirs = _change_depth(own, depth)
+        theirs = change_depth(own, depth).speculative or {}
         shared = {key: value for key, value in theirs.items() if key not in _DRAFT_SPECIFIC_KEYS}
         config = theirs if is_option(own, option) else {**config, **shared}
-    return {**config, **extra}
+    # TOML has no null, so false stands for leaving this key out.
+    return {k: v for k, v in {**config, **extra}.items() if (k, v) != (QUANTIZED_HEAD, False)}
+
+
+def set_head_format(tuning: Tuning, head_format: str | None) -> Tuning:
+    config = {key: v for key, v in (tuning.speculative or {}).items() if key != QUANTIZED_HEAD}
+    return Tuning({**config, QUANTIZED_HEAD: head_format} if head_format else config, tuning.share)
+
+
+def get_head_format(tuning: Tuning) -> str | None:
+    return (tuning.speculative or {}).get(QUANTIZED_HEAD)
 
 
 def name_method(tuning: Tuning) -> str | None:
@@ -177,7 +191,10 @@ def allows(speculation: Speculation, tuning: Tuning) -> bool:
         speculative is not None
         and _allows_draft(speculation, tuning)
         and speculation.num_speculative_tokens in ("auto", tuning.depth)
-        and all(speculative.get(key) == value for key, value in speculation.extra.items())
+        and all(
+            {QUANTIZED_HEAD: False, **speculative}.get(key) == value
+            for key, value in speculation.extra.items()
+        )
     )
 
 
@@ -212,10 +229,10 @@ def _allows_draft(speculation: Speculation, tuning: Tuning) -> bool:
     return method is not None and speculation.method in ("auto", method) and named
 
 
-def _change_depth(tuning: Tuning, depth: int | None) -> dict[str, Any]:
+def change_depth(tuning: Tuning, depth: int | None) -> Tuning:
     config = dict(tuning.speculative or {})
     if depth is None or depth == tuning.depth:
-        return config
+        return tuning
     config["num_speculative_tokens"] = depth
     with suppress(KeyError, TypeError, ValueError):
         # Each range of batch sizes has a depth too, which may not be above the main one.
@@ -223,7 +240,7 @@ def _change_depth(tuning: Tuning, depth: int | None) -> dict[str, Any]:
             [least, most, depth if own == tuning.depth else min(own, depth)]
             for least, most, own in config[BATCH_LIMIT]
         ]
-    return config
+    return Tuning(config, tuning.share)
 
 
 def _find_matches(catalogue: Catalogue, served: ModelReport) -> dict[_Pair, Match]:
@@ -290,6 +307,7 @@ def _build_option(
         ceiling=find_depth_ceiling(setting, method),
         multiple=count_mtp_layers(method, draft or setting.served),
         is_doubtful=is_doubtful,
+        head_format=_choose_head_format(setting, method, draft),
     )
     if entry:
         option = replace(option, start=entry.depth, extra=entry.extra, source=entry.source)
@@ -311,6 +329,17 @@ def _build_option(
     fetch = draft is not None and draft.state == "remote"
     is_pinned = "revision" in speculation.extra or "revision" in option.extra
     return replace(option, warnings=tuple(warnings), needs_fetch=fetch and not is_pinned)
+
+
+def _choose_head_format(setting: Setting, method: str, draft: ModelReport | None) -> str | None:
+    """Choose nvfp4, whose kernel runs on every Jetson. fp8 needs a newer GPU than an Orin's."""
+    is_stated = QUANTIZED_HEAD in setting.config.speculation.extra
+    if method != "mtp" or is_stated or not has_quantized_head(setting.version):
+        return None
+    configs = [each.config for each in (setting.served, draft) if each and each.config]
+    # nvfp4 scales its weights in groups of 16.
+    fits = all(each.shares_plain_head and (each.hidden_size or 16) % 16 == 0 for each in configs)
+    return "nvfp4" if fits else None
 
 
 def _accept_as_running(option: Option, used: Tuning) -> Option:

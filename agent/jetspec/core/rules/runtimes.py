@@ -18,7 +18,10 @@ BOARD_NAMES: dict[Board, str] = {
 
 _FIRST_UPSTREAM_L4T = 39
 _FIRST_UPSTREAM_VLLM = (0, 20)
-_FIRST_WITH_BATCH_LIMIT = (0, 24)
+_FIRST_WITH_BATCH_LIMIT = (0, 32)
+"""The key is in 0.24, but until 0.32 the draft runs at its full depth whatever the limit says."""
+
+_FIRST_WITH_QUANTIZED_HEAD = (0, 33)
 # From vLLM's source. Only what is known to be missing is refused, so a method may be in neither.
 _FIRST_WITH = {
     "mtp": (0, 11),
@@ -43,8 +46,13 @@ def parse_version(version: str | None) -> tuple[int, int] | None:
 
 
 def has_batch_limit(version: str | None) -> bool:
-    """Whether this vLLM is known to take num_speculative_tokens_per_batch_size."""
+    """Whether this vLLM is known to obey num_speculative_tokens_per_batch_size."""
     return (parse_version(version) or (0, 0)) >= _FIRST_WITH_BATCH_LIMIT
+
+
+def has_quantized_head(version: str | None) -> bool:
+    """Whether this vLLM is known to take draft_lm_head_quantization."""
+    return (parse_version(version) or (0, 0)) >= _FIRST_WITH_QUANTIZED_HEAD
 
 
 def lacks_method(version: str | None, method: str) -> bool:

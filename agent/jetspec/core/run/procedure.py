@@ -19,8 +19,9 @@ from jetspec.core.run.kept import (
     has_asked_share,
     is_in_force,
 )
+from jetspec.core.run.ladder import repeat_once
 from jetspec.core.run.prospects import Entrant
-from jetspec.core.run.search import find_winner, mend_start
+from jetspec.core.run.search import find_winner
 from jetspec.core.run.situation import (
     Plan,
     Situation,
@@ -167,7 +168,7 @@ def _apply_share(situation: Situation, search: Plan | None) -> Generator[Plan, N
         )
 
         if verdict and not verdict.is_acceptable(situation.config.verify):
-            if again := mend_start(situation, found):
+            if again := repeat_once(situation, verdict):
                 yield from _offer(situation, Step((again,)), earlier)
             failure = outcomes.explain_rejected(verdict, situation.kept_tuning)
             continue

@@ -1,11 +1,17 @@
-"""The next thing to try with one method and draft: a first depth, another share, another depth."""
+"""The next thing to try with one method and draft: a first candidate, then its variations."""
 
 from dataclasses import replace
 
 from jetspec.config.model import Verify
-from jetspec.core.drafts.options import BATCH_LIMIT, Option, build_speculative, is_option
+from jetspec.core.drafts.options import (
+    BATCH_LIMIT,
+    Option,
+    build_speculative,
+    get_head_format,
+    is_option,
+    set_head_format,
+)
 from jetspec.core.ledger.entries import Candidate, Verdict
-from jetspec.core.ledger.evidence import Evidence
 from jetspec.core.rules.guards import starting_depth
 from jetspec.core.rules.runtimes import has_batch_limit
 from jetspec.core.run.depth import (
@@ -15,14 +21,17 @@ from jetspec.core.run.depth import (
     Depths,
     choose_depth,
 )
+from jetspec.core.run.ladder import follow_failure
 from jetspec.core.run.situation import Situation
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning, loads_weights
 
-MOST_ADJUSTMENTS = 2
 MOST_SEQUENCES = 256
-DEEP = 6
-"""From this depth, the depth itself takes much memory: CUDA graphs and cache for each token."""
+HEAD_GAIN = 0.13
+"""What a quantized head is expected to add: the least that has been reported for its like."""
+
+POOR_ACCEPTANCE = 0.5
+"""Of a draft's first token. An MTP head's is usually far higher, so quantizing may be the cause."""
 
 
 def find_winner(verdicts: list[Verdict], verify: Verify) -> Verdict | None:
@@ -36,7 +45,7 @@ def find_winner(verdicts: list[Verdict], verify: Verify) -> Verdict | None:
 
 
 def open_option(situation: Situation, option: Option) -> Candidate:
-    """The first candidate. A search begins where the incumbent, or the unit's own setting, is."""
+    """Return the first candidate: the incumbent or the unit's own setting, if it is this option."""
     known = next((t for t in (situation.incumbent, situation.own) if is_option(t, option)), None)
     asked = situation.config.speculation.num_speculative_tokens
     depth: int | None
@@ -45,7 +54,9 @@ def open_option(situation: Situation, option: Option) -> Candidate:
     else:
         depth = known.depth if known else _choose_start(situation, option)
     limited = bool(known and known.depth == depth and _is_limited(known) and _can_limit(situation))
-    candidate = _build(situation, option, depth, situation.shares.derive(option.method), limited)
+    head = get_head_format(known) if known else option.head_format
+    like = set_head_format(Tuning(share=situation.shares.derive(option.method)), head)
+    candidate = _build(situation, option, depth, like, limited)
     incumbent = situation.incumbent
     if situation.run.incumbent_has_share and candidate.tuning.speculative == incumbent.speculative:
         return replace(candidate, tuning=incumbent)
@@ -56,12 +67,18 @@ def open_option(situation: Situation, option: Option) -> Candidate:
 def continue_option(situation: Situation, option: Option, tried: list[Verdict]) -> Candidate | None:
     measured = [each for each in tried if each.verification]
     if not measured:
-        return _halve_depth_after_oom(situation, option, tried, mend_start(situation, tried))
+        return follow_failure(situation, option, tried)
     if any(each.finding.reason is Reason.BAD_OUTPUT for each in measured):
         return None
+    best = max(measured, key=lambda verdict: verdict.gain)
+    if other := _try_other_head(option, best, tried):
+        return other
+    # The search goes on with the better of the two heads.
+    head = get_head_format(best.tuning)
+    measured = [each for each in measured if get_head_format(each.tuning) == head]
     last = measured[-1]
     if last.tuning.depth and _should_limit_batch_size(situation, tried):
-        return _build(situation, option, last.tuning.depth, last.tuning.share, limited=True)
+        return _build(situation, option, last.tuning.depth, last.tuning, limited=True)
     if option.fixed_depth:
         return None
     limited = _is_limited(last.tuning)
@@ -72,43 +89,27 @@ def continue_option(situation: Situation, option: Option, tried: list[Verdict]) 
         for each in measured
         if each.verification and each.tuning.depth
     }
-    failed = {each.tuning.depth or 0 for each in tried} - set(points)
+    alike = (each.tuning for each in tried if get_head_format(each.tuning) == head)
+    failed = {tuning.depth or 0 for tuning in alike} - set(points)
     # The race asks for more where stopping would cost no restart.
     depths, least = _list_depths(situation, option), MIN_IMPROVEMENT_ON_THE_WAY
     choice = choose_depth(list(points.values()), situation.config.verify, failed, depths, least)
     if choice is None:
         return None
-    candidate = _build(situation, option, choice.depth, last.tuning.share, limited)
+    candidate = _build(situation, option, choice.depth, last.tuning, limited)
     return replace(candidate, predicted_gain=choice.predicted_gain)
 
 
-def mend_start(situation: Situation, tried: list[Verdict]) -> Candidate | None:
-    """The same command again, or with its share moved the way that the failure points."""
-    last = tried[-1]
-    if last.failure is None:
+def _try_other_head(option: Option, best: Verdict, tried: list[Verdict]) -> Candidate | None:
+    """Try once with a quantized head if none was, or once without one if acceptance is poor."""
+    if option.head_format is None or len({get_head_format(each.tuning) for each in tried}) > 1:
         return None
-    if last.failure.remedy == "again":
-        return last.candidate if _count_trials(situation.evidence, last.tuning) == 1 else None
-    if last.candidate.purpose != "speculate":
-        return None
-    shares = {each.tuning.share or situation.shares.default for each in tried}
-    share = situation.shares.adjust(last.tuning, last.failure, situation.device)
-    if share is None or share in shares or len(shares) > MOST_ADJUSTMENTS:
-        return None
-    return replace(last.candidate, tuning=replace(last.tuning, share=share))
-
-
-def _halve_depth_after_oom(
-    situation: Situation, option: Option, tried: list[Verdict], mended: Candidate | None
-) -> Candidate | None:
-    """A deep start that lacks memory is tried at half the depth, unless a higher share may do."""
-    last, depth = tried[-1], tried[-1].tuning.depth or 0
-    remedy = last.failure.remedy if last.failure else None
-    is_short = remedy == "lower" or (remedy == "raise" and mended is None)
-    if not is_short or depth < DEEP or option.fixed_depth or last.candidate.purpose != "speculate":
-        return mended
-    half = _round_down(situation, option, depth // 2)
-    return _build(situation, option, half, (mended or last).tuning.share, limited=False)
+    if get_head_format(best.tuning) is None:
+        tuning = set_head_format(best.tuning, option.head_format)
+        return Candidate(tuning, "speculate", (1 + best.gain) * (1 + HEAD_GAIN) - 1)
+    counts = best.verification.acceptance if best.verification else None
+    is_poor = counts and any(n < POOR_ACCEPTANCE for n in counts.acceptance_per_position[:1])
+    return Candidate(set_head_format(best.tuning, None), "speculate") if is_poor else None
 
 
 def _list_depths(situation: Situation, option: Option) -> Depths:
@@ -124,11 +125,7 @@ def _choose_start(situation: Situation, option: Option) -> int:
     """A DSpark draft can stop early by itself, and is the one that starts below its block."""
     whole = None if option.method == "dspark" else option.block
     start = option.start or whole or starting_depth(situation.device, option.method)
-    return _round_down(situation, option, start)
-
-
-def _round_down(situation: Situation, option: Option, depth: int) -> int:
-    return max(filter(_list_depths(situation, option).allows, range(1, depth + 1)))
+    return max(filter(_list_depths(situation, option).allows, range(1, start + 1)))
 
 
 def _reuse_share(situation: Situation, candidate: Candidate) -> Candidate:
@@ -146,10 +143,6 @@ def _reuse_share(situation: Situation, candidate: Candidate) -> Candidate:
     measured = (entry.tuning for entry in entries if entry.measurement)
     mended = (each for each in measured if (each.method, each.model) in unfit)
     return replace(candidate, tuning=replace(tuning, share=next(mended, tuning).share))
-
-
-def _count_trials(evidence: Evidence, tuning: Tuning) -> int:
-    return sum(entry.tuning == tuning for entry in evidence.list_this_run())
 
 
 def _should_limit_batch_size(situation: Situation, tried: list[Verdict]) -> bool:
@@ -182,11 +175,14 @@ def _count_small_batch(situation: Situation) -> int:
 
 
 def _build(
-    situation: Situation, option: Option, depth: int | None, share: float | None, limited: bool
+    situation: Situation, option: Option, depth: int | None, like: Tuning, limited: bool
 ) -> Candidate:
+    """Build the option's candidate at this depth, with the share and the head of `like`."""
     extra = situation.config.speculation.extra
     speculative = build_speculative(option, depth, extra, situation.own)
     if limited and BATCH_LIMIT not in speculative:
         small = _count_small_batch(situation)
         speculative[BATCH_LIMIT] = [[1, small, depth], [small + 1, MOST_SEQUENCES, 0]]
-    return Candidate(Tuning(speculative, share), "speculate")
+    tuning, head = Tuning(speculative, like.share), get_head_format(like)
+    # With no format of ours, the key is the operator's or the unit's, and is there already.
+    return Candidate(set_head_format(tuning, head) if option.head_format else tuning, "speculate")

@@ -9,6 +9,9 @@ from jetspec.tuning import Tuning, loads_weights
 
 SHARE_STEP = 0.05
 LEAST_SHARE = 0.05
+UNSIZED_SHARE = 0.9
+"""Stands in where vLLM, given no share, takes what is free and reports none, as from 0.34."""
+
 MARGIN = 0.01
 """Free memory drifts between one start and the next."""
 
@@ -46,19 +49,21 @@ class Shares:
             return own.share
         if plain is None or not loads_weights(method) or self.deployment.fixed_kv_cache:
             return self.plain.share
-        return round(max(plain - self.memory.draft_reserve, min(plain, LEAST_SHARE)), 4)
+        return round(max(plain - self.memory.find_reserve(plain), min(plain, LEAST_SHARE)), 4)
 
     def adjust(self, tuning: Tuning, failure: Failure, device: Device) -> float | None:
         """The share moved the way that the failure points; None if it cannot help."""
         share, highest = tuning.share or self.default, self.plain.share or self.default
         fitting = failure.fitting_share
-        if share is None or highest is None:
-            return None
-        if failure.remedy == "lower":
+        # vLLM checks the share against free memory even where the share does not size the cache.
+        if failure.remedy == "lower" and (fitting or not self.deployment.fixed_kv_cache):
+            share = share or UNSIZED_SHARE
             lower = fitting if fitting and fitting < share else share - SHARE_STEP
             lower = math.floor(lower * 100 + 1e-6) / 100
             return lower if lower >= LEAST_SHARE else None
-        if failure.remedy == "raise" and not self.deployment.fixed_kv_cache and share < highest:
+        if share is None or highest is None or self.deployment.fixed_kv_cache:
+            return None
+        if failure.remedy == "raise" and share < highest:
             # Only on a Jetson is the GPU's memory known: it is the system's.
             if failure.missing_gib and device.memory_total_gib and device.board != "unknown":
                 fitting = share + failure.missing_gib / device.memory_total_gib + MARGIN

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from jetspec.core.facts import Failure, ServerFacts
 from jetspec.core.rules.guards import SHORTER_ANSWERS
+from jetspec.core.run.ladder import blame_depth
 from jetspec.core.state.effects import Measure, Summary, waiting
 from jetspec.core.state.model import State, Trial, update_run
 from jetspec.core.state.observation import Observation, UnitView
@@ -64,7 +65,8 @@ def advance_trial(state: State, obs: Observation) -> State:
     state = update_trial(state, trial)
     ending = unit.ending
     if ending and not ending.asked and ending.invocation == trial.invocation:
-        return fail_trial(state, obs, ending.failure.finding, ending.failure)
+        failure = blame_depth(ending.failure) if trial.ready_at is None else ending.failure
+        return fail_trial(state, obs, failure.finding, failure)
     if trial.invocation and unit.invocation not in ("", trial.invocation):
         # Someone else has restarted it. The same command starts over, but the deadline stays.
         restarts = trial.outside_restarts + 1

@@ -213,7 +213,7 @@ def read_conditions(obs: Observation, identity: Identity | None) -> Conditions:
         "speculation.force": speculation.force,
         **(asked if speculation.enabled else {}),
         "memory.gpu_memory_utilization": memory.gpu_memory_utilization,
-        "memory.draft_reserve": memory.draft_reserve,
+        "memory.draft_reserve": memory.stated_reserve,
         "memory.min_free_gib": memory.min_free_gib,
         "workload.concurrency": workload.concurrency,
         "workload.output_tokens": workload.output_tokens,

@@ -42,6 +42,7 @@ def record_entry(state: State, obs: Observation, candidate: Candidate, **facts: 
     """`facts` are the fields of the entry that say what happened."""
     number = state.ledger[-1].number + 1 if state.ledger else 1
     entry = Entry(number, state.runs, candidate, {}, obs.now_unix, obs.device.power_mode, **facts)
+    entry = _aim_memory_hint(entry) if obs.deployment.fixed_kv_cache else entry
     present, reason = read_conditions(obs, state.identity), entry.problem and entry.problem.reason
     conditions = pick(present, MEASUREMENT + (TIMEOUTS if reason in _TIMED_OUT else ()))
     if reason in (Reason.BENCHMARK_FAILED, Reason.ASLEEP):
@@ -53,6 +54,16 @@ def record_entry(state: State, obs: Observation, candidate: Candidate, **facts: 
     needed = [number for proof in proofs for number in (*proof.entries, *proof.compared_with)]
     ledger = add_entry(state.ledger, replace(entry, conditions=conditions), needed)
     return replace(state, ledger=ledger)
+
+
+def _aim_memory_hint(entry: Entry) -> Entry:
+    """Name the flag that sizes a fixed KV cache, since the share then frees nothing."""
+    problem, failure = entry.problem, entry.failure
+    if not (problem and failure and failure.remedy in ("lower", "raise")) or failure.fitting_share:
+        return entry
+    verb = "Lower" if failure.remedy == "lower" else "Raise"
+    hint = f"{verb} --kv-cache-memory-bytes in the unit, or lower --max-model-len."
+    return replace(entry, problem=replace(problem, hint=hint))
 
 
 def publish_verdicts(state: State, verdicts: tuple[Verdict, ...]) -> State:

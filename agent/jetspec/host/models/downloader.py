@@ -51,7 +51,9 @@ def watch(folder: Path) -> None:
         time.sleep(0.5)
 
 
-def download(repo: str, files: "list[str]", download_dir: "str | None") -> None:
+def download(
+    repo: str, files: "list[str]", download_dir: "str | None", token: "bool | None" = None
+) -> None:
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")
     try:
         hub = importlib.import_module("huggingface_hub")
@@ -64,12 +66,16 @@ def download(repo: str, files: "list[str]", download_dir: "str | None") -> None:
     threading.Thread(target=watch, args=(folder,), daemon=True).start()
     try:
         # vLLM reads the config from the default cache, and the weights from --download-dir.
-        hub.hf_hub_download(repo, "config.json")
+        hub.hf_hub_download(repo, "config.json", token=token)
         patterns = [glob.escape(name) for name in files]
-        snapshot = hub.snapshot_download(repo, allow_patterns=patterns, cache_dir=download_dir)
+        snapshot = hub.snapshot_download(
+            repo, allow_patterns=patterns, cache_dir=download_dir, token=token
+        )
     except Exception as error:
         # Only the kind of error: its text can hold signed addresses.
         status = getattr(getattr(error, "response", None), "status_code", None)
+        if status == 401 and token is None:  # The service's token may have lapsed.
+            return download(repo, files, download_dir, token=False)
         reason = f"HTTP {status}" if status else getattr(error, "strerror", None)
         remove_partial_files()
         return tell("failed", reason or type(error).__name__)

@@ -73,7 +73,7 @@ class Hub:
 
     def _fetch(self, path: str) -> bytes:
         try:
-            return self._download(f"{self.endpoint.rstrip('/')}/{path}")
+            return self._download(f"{self.endpoint.rstrip('/')}/{path}", self.token)
         except httpx.TimeoutException:
             raise HubError("unknown", "the hub did not answer in time") from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError) as error:
@@ -81,13 +81,16 @@ class Hub:
             detail = f"the hub could not be reached ({cause or type(error).__name__})"
             raise HubError("unknown", detail) from None
 
-    def _download(self, url: str) -> bytes:
+    def _download(self, url: str, token: str | None) -> bytes:
         # httpx drops this header when a redirect leads to another origin.
-        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
         with (
             httpx.Client(transport=_ServiceTransport(self), trust_env=False) as client,
             client.stream("GET", url, headers=headers, follow_redirects=True) as reply,
         ):
+            if token and reply.status_code == httpx.codes.UNAUTHORIZED:
+                # A token that has lapsed is refused even for a public repository.
+                return self._download(url, None)
             if reply.status_code != httpx.codes.OK:
                 raise self._explain(reply)
             body = bytearray()
@@ -104,8 +107,6 @@ class Hub:
             return HubError("gated", why)
         if code == "EntryNotFound":
             return HubError("absent", f"its repository has no {reply.url.path.rpartition('/')[2]}")
-        if status == httpx.codes.UNAUTHORIZED and self.token and code is None:
-            return HubError("gated", "the hub turned the service's token down")
         # The hub answers 401 for a missing repository too, so as not to reveal private ones.
         if code in ("RepoNotFound", "RevisionNotFound") or status in (401, 404):
             return HubError("absent", "the hub has no such repository, or it is private")
