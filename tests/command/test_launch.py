@@ -118,7 +118,8 @@ def test_a_containers_python_shares_its_files_but_not_its_name_ports_or_gpu():
         f"--network n -e HF_TOKEN=t0ken -e HF_HOME=/hf -v /srv/hf:/hf {UPSTREAM} m"
     )
     assert " ".join(launch.python) == (
-        "/usr/bin/docker run --rm --name jetspec-fetch --pull never --user 1000 --network n "
+        "/usr/bin/docker run --rm --name jetspec-fetch --pull never --memory 512M "
+        "--user 1000 --network n "
         f"--env HF_TOKEN --env HF_HOME=/hf --volume /srv/hf:/hf --entrypoint python3 {UPSTREAM}"
     )
     assert launch.python_environment["HF_TOKEN"] == "t0ken"

@@ -15,6 +15,7 @@ from jetspec.command.words import UNKNOWN, Word, list_texts, make_word
 ENGINES = frozenset({"docker", "podman", "nvidia-docker"})
 COMPOSE_LABEL = "com.docker.compose."
 FETCH_CONTAINER = "jetspec-fetch"
+FETCH_MEMORY = "512M"
 
 _GLOBAL = Grammar(
     valued="""--config -c|--context -H|--host -l|--log-level --tlscacert --tlscert --tlskey
@@ -190,6 +191,7 @@ def find_published(mappings: Sequence[str], port: int) -> tuple[str, int] | None
 def build_python(container: Container) -> tuple[tuple[str, ...], dict[str, str]] | None:
     """Build a command that runs the image's Python with the same mounts, and its environment."""
     argv = [*container.client, "run", "--rm", "--name", FETCH_CONTAINER, "--pull", "never"]
+    argv += ["--memory", FETCH_MEMORY]
     environment = dict(container.client_environment)
     for name, value in container.options:
         variable, _, text = value.partition("=")

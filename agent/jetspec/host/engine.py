@@ -52,7 +52,9 @@ class Engine:
         """List a container's exits. The engine keeps only its latest events."""
         span = (f"--since={since:.6f}", f"--until={time.time():.6f}")
         text = self.ask("events", *span, f"--filter=container={name}", "--format={{json .}}")
-        return list_ends([json.loads(line) for line in text.splitlines() if line[:1] == "{"], since)
+        events = [json.loads(line) for line in text.splitlines() if line[:1] == "{"]
+        # Docker's filter also matches every name that begins with this one.
+        return list_ends([event for event in events if name in _list_names(event)], since)
 
     def read_log(self, name: str, end: End) -> str:
         """Return the end of one start's log; empty once the container is gone."""
@@ -92,3 +94,9 @@ class Engine:
             raise EngineError(f"`{self.client[-1]} {arguments[0]}` did not answer.") from None
         except OSError as error:
             raise EngineError(f"{self.client[0]} could not be run: {error.strerror}.") from None
+
+
+def _list_names(event: Document) -> tuple[str | None, ...]:
+    """Return the id and the name of an event's container, as Docker or Podman gives them."""
+    actor = event.get("Actor") or event
+    return actor.get("ID"), actor.get("Name") or actor.get("Attributes", {}).get("name")
