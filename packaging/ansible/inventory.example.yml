@@ -4,7 +4,7 @@ jetsons:
     second.example.org:
     third.example.org:
   vars:
-    jetspec_version: 0.2.0
+    jetspec_version: 0.3.0
     jetspec_search_on_canary: true
     jetspec_config: |
       [speculation]
