@@ -56,30 +56,30 @@ def test_a_hook_defers_allows_and_encloses_and_cannot_keep_a_rejected_command(bo
     assert take_calls(box)[-2:] == ["before|trial||1", "after|trial|serving|2"]
     kept = scene.read_process()
 
-    # A candidate that starts, and is rejected while the hook hangs.
+    # The trial and the way back are one outage, so the hook is not asked again and cannot refuse.
     scene.hold_trial(hooks=HOOKS)
-    wait_until(lambda: "after" in box.read("/srv/calls"))
-    box.write("/srv/answer", "sleep 1000")
+    box.write("/srv/answer", "exit 1")
     scene.jetspec("abort")
     assert scene.wait_for(phase="settled")["reason"] == "Aborted"
-    assert (scene.read_process(), take_calls(box)[2:]) == (
-        kept,
-        ["before|revert||3", "after|revert|serving|4"],
-    )
-    assert box.run("pgrep", "-x", "sleep", check=False).stdout == ""
+    assert scene.read_process() == kept
+    assert take_calls(box) == ["before|trial||2", "after|trial|serving|4"]
 
-    # With the agent killed and none to follow it, the way back has both hooks all the same.
+    # With the agent killed and none to follow it, after_restart still waits for the way back.
     box.write("/srv/answer", "")
     scene.hold_trial(hooks=HOOKS)
-    wait_until(lambda: "after" in box.read("/srv/calls"))
     box.write("/run/systemd/system/jetspec.service.d/once.conf", "[Service]\nRestart=no\n")
     scene.systemctl("daemon-reload")
     scene.kill("jetspec")
-    wait_until(lambda: box.read("/srv/calls").count("after") == 2)
-    assert (scene.read_process(), take_calls(box)[2:]) == (
-        kept,
-        ["before|revert||5", "after|revert|serving|6"],
-    )
+    wait_until(lambda: "after" in box.read("/srv/calls"))
+    assert scene.read_process() == kept
+    assert take_calls(box) == ["before|trial||4", "after|trial|serving|6"]
+
+    # A release does not wait for a hook that hangs.
+    box.write("/srv/answer", "sleep 1000")
+    scene.jetspec("release", "--restart")
+    wait_until(lambda: "after" in box.read("/srv/calls"))
+    assert take_calls(box) == ["before|revert||6", "after|revert|serving|7"]
+    assert box.run("pgrep", "-x", "sleep", check=False).stdout == ""
 
 
 def test_two_instances_take_turns_through_a_kill_and_keep_to_their_own_units(box):

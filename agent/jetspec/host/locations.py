@@ -49,9 +49,32 @@ class Locations(NamedTuple):
     def history_dir(self) -> Path:
         return self.state_dir / "runs"
 
+    @property
+    def events(self) -> Path:
+        return self.state_dir / "events.json"
+
+    def find_invocation_link(self, unit: str) -> Path:
+        """Return the link that systemd makes as a unit starts, and removes as it ends."""
+        return self.runtime_unit_dir.parent / "units" / f"invocation:{unit}"
+
 
 def name_agent(instance: str) -> str:
     return f"jetspec@{instance}.service" if instance else "jetspec.service"
+
+
+def list_instances(locations: Locations) -> list[Locations]:
+    """List the instances that a command covers: the one named, or else all that are in use.
+
+    One is in use if it has run since the boot, and its file has not been removed.
+    """
+    if locations.instance:
+        return [locations]
+    names = sorted(
+        path.parent.name for path in locations.runtime_dir.glob("instances/*/status.json")
+    )
+    others = (find_locations(locations.user, instance=name) for name in names)
+    found = [each for each in others if os.access(each.config, os.F_OK)]
+    return [locations, *found] if os.access(locations.status, os.F_OK) or not found else found
 
 
 def aim_commands(text: str, instance: str) -> str:

@@ -68,13 +68,16 @@ class Outage:
 
     def _await_result(self) -> str:
         """Wait for the agent to say how the outage ended, or find out while there is no agent."""
-        late = time.monotonic() + self._job["start_timeout"]
+        attended_at = time.monotonic()
         while not self._stopped:
             with suppress(OSError):
                 return (self._folder / "result").read_text()
             with self._try_lock() as unattended:
                 pass
-            if unattended and (result := self._observe_result(time.monotonic() > late)):
+            # A search can outlast start_timeout, so that counts from the agent's end.
+            attended_at = attended_at if unattended else time.monotonic()
+            is_late = time.monotonic() - attended_at > self._job["start_timeout"]
+            if unattended and (result := self._observe_result(is_late)):
                 # Under the lock, so that nobody restarts vLLM in the belief that this still waits.
                 with self._try_lock() as unattended:
                     if unattended:
@@ -94,12 +97,13 @@ class Outage:
             yield free
 
     def _observe_result(self, is_late: bool) -> str | None:
-        """Return the result as systemd and vLLM tell it, or None while vLLM is starting."""
+        """Return the result as systemd and vLLM tell it, or None while it may still change."""
         job = self._job
-        argv = ["systemctl", job["scope"], "show", "--property=ActiveState,Job,InvocationID"]
+        argv = ["systemctl", job["scope"], "show", "-pActiveState,Job,InvocationID,DropInPaths"]
         shown = run_program([*argv, "--", job["unit"]], timeout=None).stdout
         unit = dict(line.partition("=")[::2] for line in shown.splitlines())
-        if not unit.get("Job"):
+        # After a kill of the agent, `recover` has yet to take the lock and end the trial.
+        if not unit.get("Job") and (is_late or job["trial"] not in unit.get("DropInPaths", "")):
             if _is_healthy(job["url"]):
                 return "cancelled" if unit.get("InvocationID") == job["invocation"] else "serving"
             if unit.get("ActiveState") in ("inactive", "failed"):

@@ -14,6 +14,7 @@ from jetspec.core.state.observation import HookView
 from jetspec.host.files import describe_error, read_text, write_file
 from jetspec.host.locations import Locations
 from jetspec.host.service import HookSettings
+from jetspec.host.systemd.dropins import TRIAL
 from jetspec.host.systemd.manager import Systemd, SystemdError, run_tool
 from jetspec.host.systemd.transient import name_transient, stop_transient
 
@@ -116,6 +117,8 @@ class HookControl:
         return replace(view, stage="closing") if concluded else view
 
     def _is_running(self) -> bool:
+        if self._locations.find_invocation_link(self._unit).is_symlink():
+            return True
         return self._systemd.read_unit(self._unit)["ActiveState"] not in ("inactive", "failed")
 
     def _start_runner(self, effect: Announce, invocation: str) -> None:
@@ -130,6 +133,7 @@ class HookControl:
         }
         job = asdict(settings) | {"variables": variables, "patience": effect.patience}
         job |= {"invocation": invocation, "lock": str(locations.lock), "scope": self._systemd.scope}
+        job["trial"] = TRIAL
         # The last refusal stands until there is another answer, so that the status does too.
         refusal = self._read_view().refusal if effect.why == "trial" else None
         stage = {"stage": "asking", "since": time.monotonic(), "refusal": refusal}
