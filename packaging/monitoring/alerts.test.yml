@@ -81,11 +81,12 @@ tests:
               summary: "vLLM on slow serves, but not as asked: NoGain."
               hint: "`jetspec status` has the figures and what to do."
 
-  - name: a day without settling fires, through changes of reason; a pause does not
+  - name: a day without settling fires, through changes of reason; a pause, a hook or a window does not
     interval: 1m
     input_series:
-      - {series: 'jetspec_status_info{instance="stuck", phase="waiting", reason="OutsideWindow"}', values: 1x799 stale}
+      - {series: 'jetspec_status_info{instance="stuck", phase="waiting", reason="UnitEdited"}', values: 1x799 stale}
       - {series: 'jetspec_status_info{instance="stuck", phase="waiting", reason="Busy"}', values: _x800 1x900}
+      - {series: 'jetspec_status_info{instance="driving", phase="waiting", reason="Deferred"}', values: 1x1700}
       - {series: 'jetspec_status_info{instance="held", phase="paused", reason="Paused"}', values: 1x1700}
     alert_rule_test:
       - {alertname: JetspecNotSettling, eval_time: 25h, exp_alerts: []}
@@ -96,6 +97,20 @@ tests:
             exp_annotations:
               summary: jetspec on stuck has not settled for over a day.
               hint: "`jetspec status` says what it waits for."
+
+  - name: three deaths in a week fire; two do not
+    interval: 1m
+    input_series:
+      - {series: 'jetspec_kept_deaths{instance="frail"}', values: 3x5}
+      - {series: 'jetspec_kept_deaths{instance="fine"}', values: 2x5}
+    alert_rule_test:
+      - alertname: JetspecKeptCommandDies
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: frail}
+            exp_annotations:
+              summary: vLLM on frail has died 3 times in 7 days.
+              hint: "`jetspec history` has the cause of each."
 
   - name: one full run's restarts are fine; a steady stream is not
     interval: 5m

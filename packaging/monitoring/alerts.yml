@@ -51,15 +51,24 @@ groups:
           summary: Speculation on {{ $labels.instance }} has stopped paying on live traffic.
           hint: "`jetspec status` has the figures, and says whether it still runs."
 
-      # Longer than a day, because waiting for the nightly restart window is normal.
+      # Waiting for a hook or the restart window is what was asked for, however long it takes.
       - alert: JetspecNotSettling
-        expr: max without (phase, reason) (jetspec_status_info{phase!~"settled|paused|stopped"})
+        expr: max without (phase, reason) (jetspec_status_info{phase!~"settled|paused|stopped", reason!~"Deferred|OutsideWindow"})
         for: 26h
         labels:
           severity: warning
         annotations:
           summary: jetspec on {{ $labels.instance }} has not settled for over a day.
           hint: "`jetspec status` says what it waits for."
+
+      # jetspec itself drops a command only for three deaths within an hour.
+      - alert: JetspecKeptCommandDies
+        expr: jetspec_kept_deaths >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: vLLM on {{ $labels.instance }} has died {{ $value }} times in 7 days.
+          hint: "`jetspec history` has the cause of each."
 
       # Twice what one run may spend by default.
       - alert: JetspecManyRestarts

@@ -35,6 +35,7 @@ def check(tmp_path):
             text = content if isinstance(content, str) else json.dumps(content)
             (tmp_path / "status.json").write_text(text)
         variables = {"JETSPEC_RUNTIME_DIR": str(tmp_path), "JETSPEC_SYSROOT": str(tmp_path)}
+        variables["JETSPEC_CONFIG"] = str(tmp_path / "jetspec.toml")
         command = [sys.executable, "-c", MAIN, "check", *options]
         return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
@@ -86,6 +87,28 @@ def test_what_cannot_be_trusted_is_unknown(check, content):
     done = check(content)
     assert (done.returncode, done.stderr) == (3, "")
     assert done.stdout.startswith("JETSPEC UNKNOWN - ")
+
+
+@pytest.mark.parametrize(
+    ("reason", "hint", "code"),
+    [("Deferred", "It asks again.", 0), ("OutsideWindow", None, 0), ("OutsideWindow", "Widen", 1)],
+)
+def test_waiting_for_the_hook_or_a_usable_window_is_no_alert(check, reason, hint, code):
+    done = check(make_status(phase="waiting", health=1, reason=reason, hint=hint))
+    assert done.returncode == code and "health=1;" in done.stdout
+
+
+def test_the_worst_instance_in_use_decides(check, tmp_path):
+    for name, health in (("vlm", 1), ("removed", 2)):
+        (tmp_path / "instances" / name).mkdir(parents=True)
+        status = json.dumps(make_status(health=health))
+        (tmp_path / "instances" / name / "status.json").write_text(status)
+    (tmp_path / "vlm.toml").touch()
+    assert check(None).returncode == 1
+    assert "vlm_health=1;" in check(make_status()).stdout
+    result = json.loads(check(None, "--json").stdout)
+    assert (result["code"], result["performance"]["health"]) == (1, 0)
+    assert list(result["instances"]) == ["vlm"]
 
 
 def test_a_usage_error_is_unknown_and_not_critical(check):

@@ -1,4 +1,4 @@
-"""`jetspec history`: the latest runs, or one of them candidate by candidate."""
+"""`jetspec history`: the latest runs and events, or one run candidate by candidate."""
 
 import argparse
 import json
@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 
 from jetspec.cli.views import Document, describe_changes, describe_tuning, format_gain, make_console
-from jetspec.host.history import read_records
+from jetspec.host.history import read_events, read_records
 from jetspec.reasons import Reason, Refusal
 from jetspec.report.document import RunRecord
-from jetspec.tuning import Tuning
+from jetspec.tuning import Tuning, count
 
 _BAR_WIDTH = 20
 
@@ -23,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     records = read_records(args.locations.history_dir)
+    events = read_events(args.locations.events)
+    for record in records:
+        own = [event for event in events if event.run == record["id"]]
+        record["outage_seconds"] = round(sum(event.seconds for event in own), 1)
+        record["events"] = [event.model_dump(exclude={"command", "invocation"}) for event in own]
     chosen = next((record for record in records if record["id"] == args.run), None)
     if args.run is not None and chosen is None:
         message = f"There is no record of run {args.run}."
@@ -31,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(chosen or records, indent=2))
     elif chosen:
         # The model fills in the fields that a record may leave out.
-        _show_run(make_console(), RunRecord(**chosen).model_dump(mode="json"))
+        _show_run(make_console(), chosen | RunRecord(**chosen).model_dump(mode="json"))
     elif records:
         _show_runs(make_console(), records)
     else:
@@ -40,16 +45,36 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show_runs(console: Console, records: list[Document]) -> None:
-    table = Table("run", "started", "restarts", "reason", "", box=box.SIMPLE_HEAD, pad_edge=False)
-    for column in table.columns[:4]:
+    headings = ("run", "UTC", "restarts", "outage", "reason", "")
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in table.columns[:-1]:
         column.no_wrap = True
     for record in records:
-        unfinished = "under way" if record is records[-1] else "superseded"
+        unfinished = "Under way." if record is records[-1] else "Superseded."
         outcome = record["outcome"] or {"reason": "-", "message": unfinished}
-        started = record["started_at"][:16].replace("T", " ")
-        cells = (record["id"], started, record["restarts"], outcome["reason"], outcome["message"])
-        table.add_row(*map(str, cells))
+        cause, seconds = describe_changes(record), record["outage_seconds"]
+        table.add_row(
+            str(record["id"]),
+            _format_minute(record["started_at"]),
+            str(record["restarts"]),
+            f"{seconds:.0f} s" if seconds else "-",
+            outcome["reason"],
+            f"Began as {cause}. {outcome['message']}" if cause else outcome["message"],
+        )
+        for event in record["events"]:
+            if event["kind"] != "outage":
+                when = _format_minute(event["at"])
+                table.add_row("", when, "", "", event["reason"], _describe_event(event))
     console.print(table)
+
+
+def _format_minute(time: str) -> str:
+    return time[:16].replace("T", " ")
+
+
+def _describe_event(event: Document) -> str:
+    repeats = f" ({count(event['count'], 'time')} within an hour)" if event["count"] > 1 else ""
+    return f"{event['message']}{repeats}"
 
 
 def _show_run(console: Console, record: Document) -> None:
@@ -62,6 +87,8 @@ def _show_run(console: Console, record: Document) -> None:
         console.print(f"It began as {changes}.")
     if outcome:
         console.print(f"{outcome['reason']}: {outcome['message']}")
+    for event in record["events"]:
+        console.print(f"{_format_minute(event['at'])} {event['reason']}: {_describe_event(event)}")
     if measurements := record["measurements"]:
         console.print(_tabulate_measurements(measurements))
     if len(record["attempts"]) > 1:

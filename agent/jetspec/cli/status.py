@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from jetspec.cli.views import make_console, show_status
-from jetspec.host.locations import aim_commands
+from jetspec.host.locations import aim_commands, list_instances
 from jetspec.report.reader import StatusUnreadable, is_stale, read_status
 
 UNKNOWN = 3
@@ -18,16 +18,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        status = read_status(args.locations.status)
-        print_status(status, args.json)
-    except StatusUnreadable as problem:
-        hint = aim_commands("See `systemctl status jetspec`.", args.locations.instance)
-        print(f"jetspec: {problem}\n{hint}", file=sys.stderr)
-        return UNKNOWN
-    if is_stale(status, time.time()) and status["phase"] != "stopped":
-        print(f"jetspec: the agent has been silent since {status['updated_at']}.", file=sys.stderr)
-    return 0
+    statuses, asked = {}, args.locations.instance
+    instances = list_instances(args.locations)
+    for locations in instances:
+        try:
+            status = statuses[locations.instance] = read_status(locations.status)
+            if not args.json:
+                if locations.instance != asked:
+                    print(f"\n{locations.agent}")
+                print_status(status, as_json=False)
+        except StatusUnreadable as problem:
+            statuses.pop(locations.instance, None)
+            hint = aim_commands("See `systemctl status jetspec`.", locations.instance)
+            print(f"jetspec: {problem}\n{hint}", file=sys.stderr)
+            continue
+        if is_stale(status, time.time()) and status["phase"] != "stopped":
+            silence = f"{locations.agent} has been silent since {status['updated_at']}"
+            print(f"jetspec: {silence}.", file=sys.stderr)
+    if args.json and statuses:
+        others = {name: status for name, status in statuses.items() if name != asked}
+        print_status(statuses.get(asked, {}) | ({"instances": others} if others else {}), True)
+    return 0 if len(statuses) == len(instances) else UNKNOWN
 
 
 def print_status(status: dict[str, Any], as_json: bool) -> None:

@@ -19,9 +19,12 @@ PIPED_WIDTH = 4000
 _COLOURS = ("green", "yellow", "red")
 _CHANGES = {
     "retry": "`jetspec retry` was run",
-    "command": "the unit's command changed",
+    "command": "the unit's command, or a variable or file that it reads, changed",
     "unit_files": "the unit's files changed",
     "endpoint": "the server's address or key changed",
+    "settings": "a setting or the unit changed while jetspec was being upgraded",
+    "workload.prompts": "the prompts changed",
+    "workload.prompts.fields": "the prompts' request fields changed",
     "shared_failure": "the kept command's failure turned out not to be its own",
     "drop_in": "vLLM was started while jetspec's drop-in was missing",
     "manageable": "whether the unit can be managed changed",
@@ -66,7 +69,7 @@ def format_gain(gain: float | None) -> str:
 
 def describe_changes(run: Document) -> str:
     """Say why a run began; empty for a first run."""
-    return "; ".join(map(_describe_change, run["changes"]))
+    return "; ".join(map(_describe_change, run.get("changes", ())))
 
 
 def _describe_change(change: Document) -> str:

@@ -13,16 +13,18 @@ from rich.progress import BarColumn, Progress, TextColumn
 from jetspec.cli.status import UNKNOWN, print_status
 from jetspec.cli.views import Document, describe_progress
 from jetspec.config.values import BadValue, parse_duration
+from jetspec.core.state.effects import preparing
 from jetspec.host.locations import Locations, aim_commands
 from jetspec.host.requests import Requests
 from jetspec.reasons import Reason, Refusal
-from jetspec.report.reader import StatusUnreadable, read_status
+from jetspec.report.reader import STALE_SECONDS, StatusUnreadable, read_status
 
 LINES_A_STEP = 5
 _NO_COUNTS = dict.fromkeys(("done", "total", "seconds_left"))
 
 POLL_SECONDS = 0.1
-SILENCE_SECONDS = 30.0
+STOPPED_SECONDS = 10.0
+"""How long a stopped agent is given, in case it is only being restarted."""
 
 
 class ProgressView:
@@ -38,7 +40,8 @@ class ProgressView:
         self._said, self._part, self._longest = "", 0, 0
 
     def show(self, status: Document) -> None:
-        if status["message"] != self._said:
+        # It is said for a moment between any two steps, and tells nothing.
+        if status["message"] not in (self._said, preparing().finding.message):
             self._said, self._part, self._longest = status["message"], 0, 0
             self._console.print(f"{status['phase']}: {self._said}")
         progress = status["progress"] or {"step": status["phase"], **_NO_COUNTS}
@@ -73,13 +76,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    view = ProgressView()
+    view, deadline = ProgressView(), time.monotonic() + args.timeout
 
     def is_settled(status: Document) -> bool:
         if args.config:
             _check_file(args.locations.config, status)
         done = status["phase"] in ("settled", "paused")
-        if not done and not args.json:
+        if not done and not args.json and status["phase"] != "stopped":
             view.show(status)
         return done
 
@@ -91,32 +94,36 @@ def run(args: argparse.Namespace) -> int:
         print(f"jetspec: {problem}", file=sys.stderr)
     if status:
         return int(status["health"])
-    print(f"jetspec: not settled after {args.timeout:g} s.", file=sys.stderr)
+    why = f"not settled after {args.timeout:g} s"
+    if time.monotonic() < deadline:
+        why = "the agent is not running; see `systemctl status jetspec`"
+    print(f"jetspec: {aim_commands(why, args.locations.instance)}.", file=sys.stderr)
     return UNKNOWN
 
 
 def await_status(
     locations: Locations, timeout: float, accept: Callable[[Document], bool]
 ) -> Document | None:
-    """Return the first accepted status whose inputs were read after this call began."""
+    """Return the first accepted status whose inputs were read after this call began.
+
+    Return None after `timeout`, or once the agent has stopped or is silent.
+    """
     began_unix, began = time.time(), time.monotonic()
     Requests(locations).wake_daemon()
-    heard = False
+    last: Document = {}
+    heard_at = 0.0
     while True:
         waited = time.monotonic() - began
         with suppress(StatusUnreadable):
             status = read_status(locations.status)
             # Measured from now, since NTP may set the clock while we wait.
             fresh = status["observed_at_unix"] >= min(began_unix, time.time() - waited + 1)
-            heard = heard or fresh
+            last, heard_at = status, heard_at if status == last else waited
             if fresh and accept(status):
                 return status
-        if waited >= timeout:
+        patience = STOPPED_SECONDS if last.get("phase") == "stopped" else STALE_SECONDS
+        if waited >= timeout or waited - heard_at > patience:
             return None
-        if not heard and waited > SILENCE_SECONDS:
-            heard = True
-            hint = aim_commands("see `systemctl status jetspec`", locations.instance)
-            print(f"jetspec: the agent is silent; {hint}.", file=sys.stderr)
         time.sleep(POLL_SECONDS)
 
 

@@ -59,7 +59,7 @@ class Agent:
         self._last: tuple[Decision, Observation] | None = None
         self._blocker: Finding | None = None
         self._blocked_until = 0.0
-        self._settled = True
+        self._is_polling = False
 
     def run_cycle(self, reread: bool) -> tuple[Status, float]:
         """Run one cycle. Return the status, and how long to sleep if nothing happens."""
@@ -69,8 +69,8 @@ class Agent:
         # The unit that we have disturbed is put right before another is taken on.
         stay = self._state.unit and (not self._state.is_resting or reader.loaded is None)
         unit = self._state.unit if stay else loaded.config.service.unit
-        # `jetspec wait` returns a settled status, which must not rest on an earlier look.
-        reading = self._service.observe(unit, loaded.config.service.inject, not self._settled)
+        # A status that may stand for long must not rest on an earlier look.
+        reading = self._service.observe(unit, loaded.config.service.inject, self._is_polling)
         obs, endpoint = self._observer.observe(reading, reader.loaded, reader.api_key)
         obs = replace(
             obs,
@@ -89,6 +89,7 @@ class Agent:
         if obs.has_config and not self._migrated:
             self._state, self._migrated = name_conditions(self._state, obs), True
         decision, obs = self._decide_durably(obs)
+        self._publisher.record_events(self._state, decision, obs)
         self._state, self._last = decision.state, (decision, obs)
         if self._reinstalled and not obs.blocker:
             self._reinstalled = False
@@ -106,7 +107,7 @@ class Agent:
         if decision.look:
             self._worker.probe(decision.look, endpoint)
         status = self._publish(decision, obs)
-        self._settled = status.phase in ("settled", "paused")
+        self._is_polling = status.phase not in ("settled", "paused", "waiting")
         if decision.effect:
             return status, 0.0 if self._apply(decision.effect, obs) else AFTER_ERROR_SECONDS
         return status, find_pause(decision.state, obs, working=decision.work is not None)

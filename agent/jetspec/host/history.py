@@ -1,13 +1,17 @@
-"""One JSON record for each of the latest runs."""
+"""One JSON record for each of the latest runs, and one file of the events among them."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from jetspec.host.files import write_file
 from jetspec.report.document import RunRecord
+from jetspec.report.events import Event
 
 MOST_RECORDS = 50
+_EVENTS = TypeAdapter(list[Event])
 
 
 def save_record(folder: Path, run: int, record: bytes) -> None:
@@ -26,6 +30,18 @@ def read_records(folder: Path) -> list[dict[str, Any]]:
         except (ValueError, RecursionError, FileNotFoundError, IsADirectoryError):
             continue
     return records
+
+
+def save_events(path: Path, events: list[Event]) -> None:
+    write_file(path, _EVENTS.dump_json(events))
+
+
+def read_events(path: Path) -> list[Event]:
+    """Return the events, oldest first; none if their file is missing or damaged."""
+    try:
+        return _EVENTS.validate_json(path.read_bytes())
+    except (ValueError, FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return []
 
 
 def find_last_run(folder: Path) -> int:

@@ -8,11 +8,12 @@ from prometheus_client.registry import Collector
 
 from jetspec.reasons import Reason
 from jetspec.report.document import Status
+from jetspec.report.events import DEATH_DAYS
 
 
 class _StatusCollector(Collector):
-    def __init__(self, status: Status, instance: str) -> None:
-        self._status = status
+    def __init__(self, status: Status, instance: str, deaths: int) -> None:
+        self._status, self._deaths = status, deaths
         # Prometheus has its own use for the label "instance".
         self._labels = {"jetspec_instance": instance} if instance else {}
 
@@ -36,6 +37,7 @@ class _StatusCollector(Collector):
             ("speculating", "1 while vLLM runs with speculation.", speculating),
             ("updated_timestamp_seconds", "When the agent wrote this.", status.updated_at_unix),
             ("regressed", "1 if speculation has stopped paying.", Reason.REGRESSED in reasons),
+            ("kept_deaths", f"Deaths of the kept command in {DEATH_DAYS} days.", self._deaths),
         ]
         if result:
             gauges += [
@@ -67,7 +69,7 @@ class _StatusCollector(Collector):
         )
 
 
-def render_metrics(status: Status, instance: str = "") -> bytes:
+def render_metrics(status: Status, instance: str = "", deaths: int = 0) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_StatusCollector(status, instance))
+    registry.register(_StatusCollector(status, instance, deaths))
     return generate_latest(registry)
