@@ -25,7 +25,7 @@ def test_a_download_that_is_cut_short_leaves_no_container_and_no_partial_file(ma
     box.bind(sysconfig.get_path("purelib"), "/opt/library")
     scene = Docked(box.boot(), board="orin-agx", l4t="36.4.3")
     start_hub(box)
-    box.write("/etc/hub.env", f"HF_TOKEN={TOKEN}\nHF_HUB_DISABLE_XET=1\n", mode=0o600)
+    box.write("/etc/hub.env", f"HF_TOKEN={TOKEN}\n", mode=0o600)
     scene.start(render_unit(RUN))
 
     def list_blobs():
@@ -37,6 +37,7 @@ def test_a_download_that_is_cut_short_leaves_no_container_and_no_partial_file(ma
     scene.ask(speculation={"enabled": True, "method": "eagle3", "num_speculative_tokens": 3})
     scene.wait_for(is_downloading)
     wait_until(lambda: len(list_blobs()) == 2, what="the config, and part of the weights")
+    assert box.show("jetspec-fetch", "MemoryMax") == str(512 << 20)
     scene.jetspec("abort")
     wait_until(is_clean, what="the download to end")
 

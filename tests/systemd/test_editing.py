@@ -44,12 +44,13 @@ def test_an_edit_in_a_trial_or_with_a_restart_in_one_breath_runs_as_written(box)
     rig.start(profile={"faults": [{"kind": "never_ready", "starts": [2]}]})
     rig.write_config(speculation=NGRAM)
     wait_until(lambda: rig.count_restarts() == 1)
-    # In the middle of a trial, going back comes first, and takes the edit with it.
+    # Going back starts what served, and the edit waits for the operator's restart.
     box.write(UNIT, serve("example/first"))
-    wait_until(lambda: rig.count_restarts() >= 2)
-    assert rig.list_starts()[2][-3:] == ["example/first", "--gpu-memory-utilization", "0.8"]
-    check_running(rig, rig.wait(), "Passed", 3, "ngram")
-    assert not box.exists(TRIAL)
+    rig.wait_for(reason="UnitEdited", serving=1)
+    assert rig.list_starts()[2:] == rig.list_starts()[:1] and not box.exists(TRIAL)
+    box.sh(BREATH)
+    check_running(rig, rig.wait(), "Passed", 4, "ngram")
+    assert "example/first" in rig.list_starts()[3]
 
     for agent_down, model in ((False, "example/second"), (True, "example/third")):
         before = rig.count_restarts()

@@ -99,11 +99,23 @@ def check_power_cut(scene, good, tables):
     assert status["service"]["speculative_config"] == good[0] and not scene.box.exists(BOOT)
 
 
+def check_restart_by_engine(scene, good, tables):
+    """Its client stays, so systemd sees nothing, and it takes more than three probes to load."""
+    before = scene.read_status()
+    scene.set_profile(start_seconds=5)
+    scene.engine("restart", "vllm")
+    scene.wait_for(reason="Starting")
+    scene.set_profile()
+    status = scene.wait_for(phase="settled", serving=1)
+    assert (status["reason"], scene.read_process()) == ("Passed", good)
+    assert status["restarts_total"] == before["restarts_total"]
+
+
 # A failed start is read from the journal or from the engine. A hung container is found by its name,
 # without one, or through Compose. After a power cut its name is taken, or the engine starts it.
 # The next test has the failed start of a detached container.
 CHECKS = {
-    "foreground": [check_power_cut],
+    "foreground": [check_restart_by_engine, check_power_cut],
     "unnamed": [check_failed_start, check_hang],
     "detached": [check_hang],
     "compose": [check_failed_start, check_hang, check_power_cut],

@@ -95,7 +95,7 @@ def find_probe_interval(state: State, obs: Observation) -> float:
     health, interval = state.live.health, obs.config.verify.watch_interval
     if health.ready_at is None and health.condition not in ("asleep", "foreign"):
         eager = _is_moving(state) or obs.unit.uptime < 60
-        return EAGER_SECONDS if eager else min(interval, IMPATIENT_SECONDS)
+        return _find_eager_pause(obs) if eager else min(interval, IMPATIENT_SECONDS)
     if state.live.drain_since is not None:
         return BUSY_SECONDS if is_busy(state, obs) else EAGER_SECONDS
     if not health.answering:
@@ -130,7 +130,8 @@ def request_probe(state: State, obs: Observation, measuring: bool) -> SendProbe 
 def find_pause(state: State, obs: Observation, working: bool) -> float:
     """How long the loop may sleep. A file, a probe or a result wakes it sooner."""
     if obs.settling or (_is_moving(state) and not working):
-        return EAGER_SECONDS
+        is_loading = state.live.health.ready_at is None and not obs.settling
+        return _find_eager_pause(obs) if is_loading else EAGER_SECONDS
     if working or obs.hook.stage != "idle" or obs.unit.state in ("stopping", "launching"):
         return 1.0
     if obs.unit.state != "up":
@@ -140,6 +141,11 @@ def find_pause(state: State, obs: Observation, working: bool) -> float:
     due = min(due, asks_again) if obs.hook.refusal and asks_again > 0 else due
     # A probe that is overdue is under way.
     return min(due, LONGEST_PAUSE) if due > 0 else IMPATIENT_SECONDS
+
+
+def _find_eager_pause(obs: Observation) -> float:
+    """Return the pause between looks at a server that loads: a fortieth of its time so far."""
+    return min(max(obs.unit.uptime / 40, EAGER_SECONDS), 1.0)
 
 
 def _is_moving(state: State) -> bool:

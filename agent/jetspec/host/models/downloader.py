@@ -55,6 +55,8 @@ def download(
     repo: str, files: "list[str]", download_dir: "str | None", token: "bool | None" = None
 ) -> None:
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")
+    # These two buffer gigabytes, which a board that is serving does not have.
+    os.environ.update(HF_HUB_DISABLE_XET="1", HF_HUB_ENABLE_HF_TRANSFER="0")
     try:
         hub = importlib.import_module("huggingface_hub")
         default = importlib.import_module("huggingface_hub.constants").HF_HUB_CACHE

@@ -1,17 +1,17 @@
-"""The unit's container, by its engine's account.
+"""When a container's latest start began, and who ended the last one.
 
 systemd sees only the engine's client. Under `run -d` or compose the unit stays active while the
-container fails, and a restart policy starts the container again with no word to systemd, even at
-a boot that does not start the unit. So there the container's life stands in for the unit's: each
-start of it is an invocation of its own, and its ends are read from the engine. Whenever the engine
-cannot be asked, systemd's account stands.
+container fails. A restart policy, or `docker restart`, starts it again with no word to systemd,
+even at a boot that does not start the unit. So each start of a container is an invocation of its
+own, timed by the kernel's clock and not the engine's, and its ends are read from the engine.
+The engine is not asked while the container's process lives. If it cannot be asked, systemd's
+account stands.
 
 A container is found by its name; under compose, by the labels of its project and service; and with
 no name, by its image, model and address among those made since the unit started.
 """
 
 import os
-import posixpath
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,14 +23,13 @@ from jetspec.command.launch import Launch
 from jetspec.command.restarts import add_image_variables, check_caches
 from jetspec.core.state.observation import Ending
 from jetspec.host.engine import Engine, EngineError
+from jetspec.host.files import read_text
 from jetspec.host.systemd.journal import Exit, Journal
 from jetspec.host.systemd.lifecycle import Life, explain_exit, explain_stop
-from jetspec.host.systemd.manager import Properties, Systemd, SystemdError
+from jetspec.host.systemd.manager import FRESH_SECONDS, Properties, Systemd, SystemdError
 from jetspec.reasons import Finding
 
 _RETRY_SECONDS = 5.0
-_FRESH_SECONDS = 1.0
-"""A look starts the engine's client, which costs several times what the rest of a cycle does."""
 _CLIENT_VARIABLES = ("DOCKER_", "CONTAINER_", "CONTAINERS_", "XDG_", "HOME")
 _DOCKER_SOCKET = "/run/docker.sock"
 _DOCKER_RUNS = "/run/systemd/units/invocation:docker.service"
@@ -48,12 +47,20 @@ class _Followed:
     witnessed: bool
     """The agent saw this invocation begin, so each end in it is news."""
 
+    began: float
+    """When the latest start began on the boot clock or, if its process is hidden, was seen."""
+
     looked: tuple[object, float] = (None, 0.0)
     answered: bool = False
     container: Inspected | None = None
     exists: bool = False
     end: End | None = None
     """Of the latest start."""
+
+    @property
+    def is_running(self) -> bool:
+        """The process of the latest start still lives."""
+        return self.container is not None and _read_start(self.container) == self.began
 
 
 class Containers:
@@ -80,16 +87,22 @@ class Containers:
     ) -> tuple[Life, Ending | None]:
         """Return systemd's `life` and latest `ending`, corrected by what the engine knows."""
         spec, began = launch.container, properties["InactiveExitTimestamp"] / 1e6
-        followed = self._followed
+        followed = last = self._followed
         if followed is None or followed.unit != life.invocation:
             witnessed = followed is not None and bool(life.invocation)
-            followed = _Followed(life.invocation, began, life.invocation, witnessed)
+            followed = _Followed(
+                life.invocation, began, life.invocation, witnessed, _read_boot_clock()
+            )
             self._followed = followed
         by_engine = spec is not None and _is_up_to_engine(spec, properties, life)
+        is_attached = spec is not None and life.state == "up" and not _is_detached(spec)
         unnamed = spec is not None and not (spec.name or spec.is_composed or followed.container)
         moment, now = properties["StateChangeTimestampMonotonic"], time.monotonic()
-        fresh = followed.looked[0] == moment and now - followed.looked[1] < _FRESH_SECONDS
-        if (by_engine or (unnamed and life.state == "up")) and not (frequent and fresh):
+        fresh = (
+            frequent and followed.looked[0] == moment and now - followed.looked[1] < FRESH_SECONDS
+        )
+        is_wanted = by_engine or is_attached or (unnamed and life.state == "up")
+        if is_wanted and not (fresh or (followed.answered and followed.is_running)):
             followed.looked, followed.answered = (moment, now), False
             with suppress(EngineError):
                 self._look(followed, open_engine(launch, self._user), launch, began, by_engine)
@@ -99,9 +112,11 @@ class Containers:
             self._unit_ending = ending
             # The end of a client says less than that of its container, which may still run.
             if ending and not (by_engine and seen and ending.invocation == life.invocation):
-                self._ending = ending
+                self._ending = self._check_ending(ending, last or followed, life, launch)
         life = replace(life, invocation=followed.invocation)
-        return _combine(life, followed, properties) if by_engine and seen else life, self._ending
+        return _combine(life, followed, properties) if seen and (
+            by_engine or is_attached
+        ) else life, self._ending
 
     def complete(self, launch: Launch, life: Life) -> tuple[Launch, list[Finding]]:
         """Add what only the engine knows to a launch, and return the warnings that follow."""
@@ -117,6 +132,20 @@ class Containers:
             return launch, []
         launch = add_image_variables(launch, variables)
         return launch, check_caches(launch)
+
+    def _check_ending(
+        self, ending: Ending, followed: _Followed, life: Life, launch: Launch
+    ) -> Ending:
+        """Return the end of an attached client, which is no death if its container was stopped."""
+        if followed.unit != ending.invocation:
+            return ending
+        comes_back = life.retrying or life.invocation != ending.invocation
+        if ending.clean and comes_back and followed.container and launch.container:
+            with suppress(EngineError):
+                engine = open_engine(launch, self._user)
+                ends = engine.read_ends(followed.container.id, followed.container.started)
+                ending = explain_stop("") if ends and ends[0].asked else ending
+        return replace(ending, invocation=followed.invocation)
 
     def _read_image(self, launch: Launch, image: str, life: Life) -> Mapping[str, str] | None:
         """Return the image's variables. They are read at each start, as a pull can change them."""
@@ -139,8 +168,12 @@ class Containers:
             found = found if before and before.id == found.id else None
         changed = found != before if found else followed.exists or not (before or followed.end)
         name = before.id if before else found.id if found else launch.container.name
-        if by_engine and changed and name:
+        is_new = found and found.running and not (before and before.started == found.started)
+        is_restarted = is_new and before and found and before.id == found.id
+        if (by_engine or is_restarted) and changed and name:
             self._note_ends(followed, engine, name, found, launch)
+        if found and is_new:
+            followed.began = _read_start(found) or _read_boot_clock()
         followed.container, followed.exists = found or before, found is not None
 
     def _note_ends(
@@ -189,7 +222,30 @@ class Containers:
         out_of_memory = found is not None and found.out_of_memory
         exit = Exit(False, end.status, None, out_of_memory)
         ending = explain_exit(followed.invocation, exit, log, launch.secrets)
+        # Podman logs no stop of a container that it removes meanwhile.
+        if ending.clean and found is None and _is_podman(launch):
+            followed.end = replace(end, asked=True)
+            return explain_stop(followed.invocation)
         return replace(ending, count=len(deaths))
+
+
+def _is_detached(spec: Container) -> bool:
+    return spec.detached or spec.is_composed
+
+
+def _is_podman(launch: Launch) -> bool:
+    return launch.container is not None and launch.container.client[0].endswith("podman")
+
+
+def _read_boot_clock() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _read_start(container: Inspected) -> float | None:
+    """Return when a container's process began on the boot clock, or None if none is seen."""
+    stat = read_text(f"/proc/{container.document['State'].get('Pid')}/stat") or ""
+    fields = stat.rpartition(")")[2].split()
+    return int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields and fields[0] != "Z" else None
 
 
 def _is_up_to_engine(spec: Container, properties: Properties, life: Life) -> bool:
@@ -197,7 +253,7 @@ def _is_up_to_engine(spec: Container, properties: Properties, life: Life) -> boo
         # With no invocation, nobody has stopped it: this boot has not started it.
         return not life.invocation and spec.restarts
     is_settled = properties["ActiveState"] != "activating" and not life.retrying
-    outlives = spec.detached or spec.is_composed or (spec.restarts and life.state == "dead")
+    outlives = _is_detached(spec) or (spec.restarts and life.state == "dead")
     return life.state in ("up", "dead") and is_settled and outlives
 
 
@@ -232,8 +288,7 @@ def _infer_end(container: Inspected | None) -> End:
 def _combine(life: Life, followed: _Followed, properties: Properties) -> Life:
     container, end = followed.container, followed.end
     if end is None:
-        assert container is not None
-        return Life("up", life.invocation, max(0.0, time.time() - container.started))
+        return Life("up", life.invocation, _read_boot_clock() - followed.began)
     retrying = followed.exists and container is not None and container.restarting
     if properties["MainPID"] and not retrying:
         return life  # The client is still there, and it ends too, or starts another.
@@ -248,7 +303,7 @@ def open_engine(launch: Launch, user: bool) -> Engine:
         for name, value in launch.python_environment.items()
         if name.startswith(_CLIENT_VARIABLES)
     }
-    is_docker = posixpath.basename(spec.client[0]) != "podman"
+    is_docker = not _is_podman(launch)
     if is_docker:
         _check_docker_runs()
     if (is_docker and launch.user in ("", "root", "0")) or not (user or os.geteuid() == 0):

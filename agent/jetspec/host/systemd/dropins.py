@@ -1,7 +1,8 @@
 """Our drop-ins on disk, and the stamp that they leave when a process starts under them.
 
     /run  zz-jetspec-0-prepare.conf  in a run: before each start, removes the old container, drops
-                                     caches and waits for memory
+                                     caches and waits for memory; after it, starts the units that
+                                     went down with vLLM
     /etc  zz-jetspec-0-boot.conf     in a run on a container with a restart policy: has the next
                                      boot start the unit, which replaces the trial's container
     /etc  zz-jetspec-1-kept.conf     the kept command, with enough to rebuild a lost state
@@ -37,6 +38,7 @@ TRIAL = f"{OUR_PREFIX}2-trial.conf"
 
 _WRITER = re.compile(r"# Written by jetspec(?:@([\w-]+))?\. ")
 _RECORD = "# record: "
+_DEPENDENTS = "# dependents:"
 _STAMP_PREFIX = "started-"
 _IN_BACKGROUND = '"$0" "$@" &'
 _WITH_LINK_TARGET = 'target=$(readlink "$0") && exec "$@" "$target"'
@@ -98,6 +100,11 @@ class Dropins:
         except (OSError, ValueError):
             return None
 
+    def list_dependents(self) -> list[str]:
+        """List the units that the run's latest restart was to bring back."""
+        lines = (read_text(self.prepare) or "").splitlines()
+        return next((line.split()[2:] for line in lines if line.startswith(_DEPENDENTS)), [])
+
     def mark_proven(self) -> None:
         self._restamp(" trial ", " kept ")
 
@@ -134,12 +141,21 @@ class Dropins:
 
 
 def render_prepare(
-    locations: Locations, drop_caches: bool, need_kib: int, tries: int, for_container: list[str]
+    locations: Locations, drop_caches: bool, need_kib: int, tries: int, more: list[str]
 ) -> str:
-    sysroot, lines = locations.sysroot, [_write_notice(locations), "[Service]", *for_container]
+    sysroot, lines = locations.sysroot, [_write_notice(locations), "[Service]", *more]
     drop = str(sysroot / "proc/sys/vm/drop_caches") if drop_caches else ""
     words = (str(sysroot / "proc/meminfo"), drop, str(need_kib), str(tries))
     return "\n".join([*lines, _format_script(scripts.PREPARE, words, optional=True)]) + "\n"
+
+
+def list_dependent_directives(scope: str, units: list[str]) -> list[str]:
+    """List the lines that start these units after vLLM. systemd leaves them down if it fails."""
+    # Not Wants=, which systemd drops for a unit that is still stopping. They must not pull vLLM
+    # in either, in case someone is stopping it.
+    start = ("systemctl", scope, "start", "--no-block", "--job-mode=ignore-requirements", "--")
+    line = format_optional("/usr/bin/env", *start, *units)
+    return [" ".join([_DEPENDENTS, *units]), f"ExecStartPost=+{line}"] if units else []
 
 
 def list_container_directives(container: Container, id_file: Path, lasts: bool) -> list[str]:

@@ -21,7 +21,7 @@ from jetspec.core.state.effects import (
     SetOverride,
 )
 from jetspec.core.state.model import Kept
-from jetspec.core.state.observation import HookView
+from jetspec.core.state.observation import HookView, UnitView
 from jetspec.host.files import check_room, read_text, write_file
 from jetspec.host.locations import Locations
 from jetspec.host.process import Running
@@ -29,6 +29,7 @@ from jetspec.host.service import HookSettings, UnitReading
 from jetspec.host.systemd.dropins import (
     Dropins,
     list_container_directives,
+    list_dependent_directives,
     list_touched_units,
     remove_dropin,
     render_boot,
@@ -50,7 +51,10 @@ class ManagedUnit:
         self._locations = locations
         self._survey = Survey(locations, "")
         self._hooks = HookControl(locations)
-        self._invocation = ""
+        self._view = UnitView("", "missing")
+        self._is_restarting = False
+        """A restart of ours is queued, or has yet to start the main process."""
+
         self._dirty = False
         self._locked_until = 0.0
 
@@ -58,8 +62,9 @@ class ManagedUnit:
         first = unit != self._survey.unit
         if first:
             self._survey = Survey(self._locations, unit)
-        reading = self._survey.look(inject, frequent)
-        view, self._invocation = reading.view, reading.view.invocation
+        reading = self._survey.look(inject, frequent and self._runs_on())
+        view = self._view = reading.view
+        self._is_restarting &= view.state in ("stopping", "launching")
         if not view.edited and view.state != "missing":
             self._dirty |= self._needs_reload(first)
         locked = view.kept_locked or time.monotonic() < self._locked_until
@@ -75,6 +80,8 @@ class ManagedUnit:
         survey = self._survey
         self._hooks.note_settings(hooks)
         survey.edits.save()
+        if self._view.state != "missing" and not self._view.orphaned:
+            survey.holdback.save_copy(survey.properties, survey.watched, self._view)
         if container := survey.containers.current:
             with suppress(OSError):
                 survey.dropins.note_container(container.id)
@@ -102,11 +109,12 @@ class ManagedUnit:
                 self._set_dropin(survey.dropins.prepare, None)
                 self._set_dropin(survey.dropins.boot, None)
             case Reload():
-                self._reload()
+                self._dirty = True
+                self._reload(for_start=self._is_restarting)
             case Restart():
                 self._restart(effect, config, device)
             case Announce():
-                self._hooks.announce(effect, self._invocation)
+                self._hooks.announce(effect, self._view.invocation)
             case Conclude():
                 self._hooks.conclude(effect)
 
@@ -123,12 +131,19 @@ class ManagedUnit:
 
     def list_paths(self) -> list[Path]:
         survey = self._survey
-        unit = survey.properties.get("Id", survey.unit)
-        # systemd makes and removes this link as a unit starts and ends, which saves polling it.
-        invocation = self._locations.runtime_unit_dir.parent / "units" / f"invocation:{unit}"
         theirs = map(Path, survey.source.files) if survey.source else ()
         ours = (survey.dropins.kept, *self._hooks.list_paths())
-        return [invocation, self._locations.unit_dir / survey.unit, *ours, *theirs]
+        return [self._find_link(), self._locations.unit_dir / survey.unit, *ours, *theirs]
+
+    def _find_link(self) -> Path:
+        return self._locations.find_invocation_link(self._survey.properties.get("Id", ""))
+
+    def _runs_on(self) -> bool:
+        """Return whether the start that was last seen up has not ended, without asking systemd."""
+        with suppress(OSError):
+            is_same = self._view.invocation.startswith(str(self._find_link().readlink()))
+            return is_same and self._view.state == "up"
+        return False
 
     def _set_dropin(self, path: Path, text: str | None) -> None:
         if text is None:
@@ -154,8 +169,13 @@ class ManagedUnit:
         changed = on_disk != loaded or (on_disk and survey.properties["NeedDaemonReload"])
         return bool(loaded - on_disk or (first and changed))
 
-    def _reload(self) -> None:
+    def _reload(self, for_start: bool) -> None:
+        """Load our drop-ins. For a start of ours, an edit that is only saved stays out."""
         survey = self._survey
+        if for_start and survey.holdback.load_copy(self._view.invocation.partition("@")[0]):
+            self._dirty = False
+        if not self._dirty:
+            return
         try:
             survey.systemd.reload()
         except SystemdError:
@@ -177,20 +197,24 @@ class ManagedUnit:
             text = self._render_prepare(effect.share, config, device)
             if read_text(survey.dropins.prepare) != text:
                 self._set_dropin(survey.dropins.prepare, text)
-        if self._dirty:
-            self._reload()
+        self._reload(for_start=True)
         # A container can serve while systemd has its unit down as inactive or failed.
         unaware = survey.properties["ActiveState"] in ("inactive", "failed")
         survey.systemd.restart(survey.unit, effect.revive or unaware)
+        self._is_restarting = True
         survey.lifecycle.expect_end(bytes(survey.properties["InvocationID"]).hex())
 
     def _render_prepare(self, share: float | None, config: Config, device: Device) -> str:
         survey, setting = self._survey, config.memory.drop_caches
         assert survey.source is not None
-        for_container = []
+        dependents = set(survey.systemd.list_dependents(survey.unit))
+        # Beside a vLLM that runs, a unit that is down was stopped by someone else.
+        if survey.properties["ActiveState"] != "active":
+            dependents.update(survey.dropins.list_dependents())
+        more = list_dependent_directives(survey.systemd.scope, sorted(dependents))
         if container := survey.source.launch.container:
             lasts = survey.properties["RemainAfterExit"] or not container.detached
-            for_container = list_container_directives(container, survey.dropins.container_id, lasts)
+            more += list_container_directives(container, survey.dropins.container_id, lasts)
         return render_prepare(
             self._locations,
             drop_caches=device.board != "unknown" or bool(device.l4t)
@@ -199,7 +223,7 @@ class ManagedUnit:
             need_kib=int((share or 0) * (device.memory_total_gib or 0) * (1 << 20)),
             # A try takes half a second, and the unit's own start timeout applies to them all.
             tries=max(1, min(MOST_MEMORY_TRIES, survey.properties["TimeoutStartUSec"] // 10**6)),
-            for_container=for_container,
+            more=more,
         )
 
 

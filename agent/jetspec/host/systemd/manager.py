@@ -5,6 +5,7 @@ import json
 import os
 import pwd
 import shutil
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from jetspec.command.unit import ExecLine, UnitCommand
 from jetspec.host.process import run_program
 
 Properties = dict[str, Any]
+
+FRESH_SECONDS = 1.0
+"""Asking systemd or an engine starts a program, which costs more than all the rest of a cycle."""
 
 _BUS = "org.freedesktop.systemd1"
 _ROOT = "/org/freedesktop/systemd1"
@@ -30,16 +34,24 @@ class Systemd:
     def __init__(self, user: bool = False) -> None:
         self.user = user
         self.scope = "--user" if user else "--system"
+        self._last: tuple[str, float, Properties] | None = None
 
-    def read_unit(self, unit: str) -> Properties:
-        """Read a unit's properties from the bus: `systemctl show` loses a command's quoting."""
+    def read_unit(self, unit: str, frequent: bool = False) -> Properties:
+        """Read a unit's properties from the bus: `systemctl show` loses a command's quoting.
+
+        With `frequent`, they may be a second old, unless systemd was told anything since.
+        """
+        last, now = self._last, time.monotonic()
+        if frequent and last and last[0] == unit and now - last[1] < FRESH_SECONDS:
+            return last[2]
         label = "".join(
             chr(byte) if chr(byte).isalnum() and byte < 128 and (n or byte > 57) else f"_{byte:02x}"
             for n, byte in enumerate(unit.encode())
         )
         path = f"{_ROOT}/unit/{label}"
         reply = self._ask_bus("call", path, "org.freedesktop.DBus.Properties", "GetAll", "s", "")
-        return {name: value["data"] for name, value in reply[0].items()}
+        self._last = (unit, now, {name: value["data"] for name, value in reply[0].items()})
+        return self._last[2]
 
     def read_command(self, unit: str) -> UnitCommand | None:
         properties = self.read_unit(unit)
@@ -81,7 +93,8 @@ class Systemd:
         for properties in queue:
             for name in {name for link in _PASSES_RESTART for name in properties[link]} - found:
                 found.add(name)
-                if (each := self.read_unit(name))["ActiveState"] not in ("inactive", "failed"):
+                each = self.read_unit(name)
+                if each["ActiveState"] not in ("inactive", "failed") or each["Job"][0]:
                     queue.append(each)
         return sorted(properties["Id"] for properties in queue[1:])
 
@@ -96,6 +109,7 @@ class Systemd:
         self.control(verb, "--no-block", "--job-mode=fail", "--", unit)
 
     def control(self, *arguments: str) -> str:
+        self._last = None
         return run_tool(["systemctl", self.scope, "--no-ask-password", *arguments])
 
     def _ask_bus(self, verb: str, *arguments: str) -> Any:

@@ -11,6 +11,7 @@ from jetspec.host.systemd.dropins import (
     read_record,
     remove_dropin,
 )
+from jetspec.host.systemd.holdback import Holdback
 from jetspec.host.systemd.hooks import HookControl
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
@@ -69,6 +70,8 @@ def _recover_unit(
 ) -> bool:
     """End a unit's trial, and return whether it is restarted. `evict` ends a kept command too."""
     systemd, dropins = Systemd(locations.user), Dropins(locations, unit)
+    holdback = Holdback(locations, unit)
+    holdback.remove_layout()  # An agent that was killed in a reload has left it.
     record = read_record(dropins.trial)
     stands_in = record is not None and record.kind == "kept" and not evict
     had_trial = not stands_in and remove_dropin(dropins.trial)
@@ -79,7 +82,10 @@ def _recover_unit(
     had_trial = had_trial or (any(path.endswith(TRIAL) for path in loaded) and not stands_in)
     # A run that was cut short may have removed the file, and not told systemd.
     if had_trial or reload or (str(dropins.kept) in loaded and not dropins.kept.exists()):
-        systemd.reload()
+        life = _read_life(systemd, unit)
+        is_starting = had_trial and life.state in ("stopping", "launching")
+        if not (is_starting and holdback.load_copy(life.invocation)):
+            systemd.reload()
     life = _read_life(systemd, unit)
     started = dropins.read_started()
     stamp = started.stamp if started and started.invocation == life.invocation else None
@@ -90,6 +96,7 @@ def _recover_unit(
         HookControl(locations).warn_of_recovery(unit, life.invocation, command)
         # Someone may have stopped it while the hook ran.
         dead = life.state == "dead" and _read_life(systemd, unit).state == "dead"
+        holdback.load_copy(life.invocation)
         systemd.restart(unit, revive=dead)
         return True
     if stamp and stamp.kind == "trial" and life.state == "up":

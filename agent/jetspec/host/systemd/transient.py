@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from jetspec.command.container import FETCH_CONTAINER
+from jetspec.command.container import FETCH_CONTAINER, FETCH_MEMORY
 from jetspec.command.launch import Launch
 from jetspec.command.unit import escape_literal, format_environment_file, format_optional
 from jetspec.host.files import write_file
@@ -31,6 +31,7 @@ def spawn_transient(
     text = format_environment_file(environment)
     write_file(variables, text.encode(errors="surrogateescape"), durable=False)
     properties = [f"EnvironmentFile={variables}", "Nice=10", "TimeoutStopSec=10"]
+    properties.append(f"MemoryMax={FETCH_MEMORY}")
     properties.append(f"WorkingDirectory=-{launch.working_directory or '/'}")
     properties += [f"User={launch.user}"] if launch.user else []
     properties += launch.rights
