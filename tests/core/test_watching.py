@@ -7,7 +7,7 @@ import pytest
 from jetspec.core.facts import Probe
 from jetspec.core.state.effects import Measure, Restart, SetKept
 from jetspec.core.state.observation import Ending, Stamp
-from jetspec.core.unit.health import EAGER_SECONDS, LONGEST_PAUSE, find_pause, find_probe_interval
+from jetspec.core.unit.health import LONGEST_PAUSE, find_pause, find_probe_interval
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -219,7 +219,7 @@ def test_a_slow_start_is_watched_closely_only_if_jetspec_waits_for_it(ours):
     driver.run_until(lambda: len(driver.world.starts) > 1) if ours else driver.world.start()
     driver.world.advance(90)
     driver.turn()
-    eager = find_probe_interval(driver.state, driver.observe()) == EAGER_SECONDS
+    eager = find_probe_interval(driver.state, driver.observe()) <= 1
     assert eager == ours
 
 

@@ -177,6 +177,14 @@ class World:
         if self.override and self.override[2] == self.files:
             self.loaded = self.override[:2]
 
+    def restart_as_served(self):
+        """jetspec's restarts leave a saved edit out, and the unit then loads it again."""
+        saved, self.files = self.files, self.process.files
+        self.reload()
+        self.start()
+        self.files = saved
+        self.reload()
+
     def edit_unit(self, restart):
         self.files += 1
         if restart:
@@ -205,7 +213,7 @@ class World:
         return "stopped" if self.stopped else "up" if self.is_up() else "dead"
 
     def is_edited(self):
-        return (self.process.files if self.is_up() else self.loaded_files) != self.files
+        return (self.loaded_files if self.stopped else self.process.files) != self.files
 
     def view(self):
         process, stamp = self.process, self.process.stamp
@@ -319,8 +327,7 @@ class World:
                 self.reload()
             case Restart():
                 self.prepared = True
-                self.reload()
-                self.start()
+                self.restart_as_served()
         self.dirty |= isinstance(effect, SetKept | SetOverride | RemovePreparation)
 
     def recover(self):
@@ -332,6 +339,6 @@ class World:
             self.reload()
         kept = self.kept[0].tuning.token if self.kept else None
         if needs_restart(self.find_state(), self.process.stamp, kept, had_trial):
-            self.start()
+            self.restart_as_served()
         elif self.process.stamp and self.is_up():
             self.apply(Restamp("kept"))

@@ -86,7 +86,8 @@ class Agent:
             work_is_busy=self._worker.progress.busy,
             done=self._worker.take_result(),
         )
-        if obs.has_config and not self._migrated:
+        has_command = obs.unit.state != "missing" and not obs.unit.orphaned
+        if obs.has_config and has_command and not self._migrated:
             self._state, self._migrated = name_conditions(self._state, obs), True
         decision, obs = self._decide_durably(obs)
         self._publisher.record_events(self._state, decision, obs)

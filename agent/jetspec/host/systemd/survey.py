@@ -17,6 +17,7 @@ from jetspec.host.locations import Locations
 from jetspec.host.service import UnitReading, study_command
 from jetspec.host.systemd.containers import Containers, suggest_adoption
 from jetspec.host.systemd.dropins import KEPT, TRIAL, DropinRecord, Dropins, is_newer, parse_record
+from jetspec.host.systemd.holdback import Holdback, is_held
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.logfiles import LogFile, find_logs
@@ -154,23 +155,24 @@ class Survey:
         self.properties: Properties = {}
         self.source: UnitSource | None = None
         self.edits = Edits(locations.runtime_dir / f"files-{unit}")
+        self.holdback = Holdback(locations, unit)
         self._search_path: list[str] = []
-        self._watched: list[str] = []
+        self.watched: list[str] = []
         self._checked: tuple[object, bool] = (None, False)
         self._blocked_boot = False
         """The boot would have started the unit, but for a damaged drop-in of ours."""
 
     def look(self, inject: Inject, frequent: bool = False) -> UnitReading:
         """Observe the unit now."""
-        properties = self.properties = self.systemd.read_unit(self.unit)
+        properties = self.properties = self.systemd.read_unit(self.unit, frequent)
         # Under any of its names, since an alias has the same process and drop-ins.
         owners = (Dropins(self._locations, name).find_other_owner() for name in self.list_names())
         if owner := next(filter(None, owners), None):
             return UnitReading(UnitView(self.unit, "missing", claimed_by=owner))
         life = self.lifecycle.read_life(properties)
         self._search_path = self._search_path or self.systemd.read_manager("UnitPath")
-        self._watched = list_watched(properties, self._search_path)
-        files = read_files(self._watched)
+        self.watched = list_watched(properties, self._search_path)
+        files = read_files(self.watched)
         files_hash = hash_files(files)
         kept_text, trial_text = read_text(self.dropins.kept), read_text(self.dropins.trial)
         kept, trial = parse_record(kept_text or ""), parse_record(trial_text or "")
@@ -228,7 +230,7 @@ class Survey:
             kind, kept, files, source.inject, command.lines, variables, source.basis
         )
         directives = source.build_directives(kept.tuning)
-        return self.dropins.render(record, self._watched, directives)
+        return self.dropins.render(record, self.watched, directives)
 
     def list_names(self) -> list[str]:
         return list(dict.fromkeys((self.unit, *self.properties["Names"])))
@@ -307,7 +309,9 @@ class Survey:
         texts = {path: text for path, text in source.texts.items() if text is not None}
         hashes = {UNIT_FILES: files_hash} | {p: hash_files({p: text}) for p, text in texts.items()}
         paths = {UNIT_FILES: list(files)} | {path: [path] for path in texts}
-        edited = self.edits.is_pending(life, hashes, paths, self._needs_reload(files))
+        unread = self.holdback.list_held(life.invocation)
+        unread += [UNIT_FILES] if self._needs_reload(files) else []
+        edited = is_held(self.properties) or self.edits.is_pending(life, hashes, paths, unread)
         # Until the edit is taken up, the old port and key are the ones that answer.
         if edited and record and not last:
             last = read_source(

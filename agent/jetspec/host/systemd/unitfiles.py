@@ -81,21 +81,21 @@ class Edits:
             self._invocation, self._started_from = json.loads(read_text(path) or "")
 
     def is_pending(
-        self, life: Life, hashes: dict[str, str], paths: dict[str, list[str]], unloaded: bool
+        self, life: Life, hashes: dict[str, str], paths: dict[str, list[str]], unread: list[str]
     ) -> bool:
         """Return whether a file differs from what the running process was started from.
 
         `hashes` and `paths` have an entry for the unit's files, and one for each that it reads.
-        `unloaded`: systemd has not read the unit's files as they are now.
+        `unread` names those that systemd has not loaded, or that the latest start was denied.
         """
-        if life.state not in ("up", "stopping"):
-            # The next start takes up whatever is loaded.
-            return unloaded and self._started_from.get(UNIT_FILES) != hashes[UNIT_FILES]
         fresh = life.invocation != self._invocation
+        if life.state == "stopped" or (fresh and life.state not in ("up", "stopping")):
+            # The next start takes up whatever is loaded.
+            return any(self._started_from.get(name) != hashes.get(name) for name in unread)
         started_from = {} if fresh else dict(self._started_from)
         for name, now in hashes.items():
             if name not in started_from:
-                late = (name == UNIT_FILES and unloaded) or changed_within(paths[name], life.uptime)
+                late = name in unread or changed_within(paths[name], life.uptime)
                 started_from[name] = self._started_from.get(name, "") if late else now
         if fresh or started_from != self._started_from:
             self._invocation, self._started_from = life.invocation, started_from
