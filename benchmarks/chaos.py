@@ -204,10 +204,12 @@ class Device:
     def _find_proven(self):
         """The latest command that passed, by the records of the runs."""
         for path in sorted(self.box.path("/var/lib/jetspec/runs").glob("*.json"), reverse=True):
-            for attempt in json.loads(path.read_text())["attempts"]:
-                if attempt["reason"] == "Passed":
-                    assert attempt["speculative_config"]["num_speculative_tokens"] == 3
-                    return attempt["speculative_config"], attempt["gpu_memory_utilization"]
+            attempts = json.loads(path.read_text())["attempts"]
+            # If the machine's speed has changed, the command that ran before passes again too.
+            if passed := [each for each in attempts if each["reason"] == "Passed"]:
+                newest = max(passed, key=lambda a: a["speculative_config"]["prompt_lookup_max"])
+                assert all(a["speculative_config"]["num_speculative_tokens"] == 3 for a in passed)
+                return newest["speculative_config"], newest["gpu_memory_utilization"]
         return self.good
 
     def _read_state(self):
