@@ -62,6 +62,7 @@ class DriftingWorld(World):
         device.chance, device.speed = random.Random(f"{self.seed} {self.now}"), speed
         device.prefill_time = prefill * (1 + machine.prefill_cost * bool(tuning.speculative))
         measurement = take_measurement(device, work.baseline, request=GREEDY)
+        measurement = replace(measurement, counts=device.time_long())
         self.requests += device.requests
         if not tuning.speculative:
             return measurement

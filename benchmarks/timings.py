@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from jetspec.bench.sampling import SamplePlan, Sampler, Taken
 from jetspec.bench.summary import find_prefill_fraction, summarize
 from jetspec.config.model import Verify, Workload
-from jetspec.core.verdict.measurement import Level, Measurement, Sample
+from jetspec.core.usage import Usage
+from jetspec.core.verdict.measurement import Counts, Level, Measurement, Sample
 
 VERIFY = Verify()
 GREEDY = {"temperature": 0}
 """It allows the smallest sample, and so gives the most errors."""
 
 NOISE = 0.05
-TTFT, TPOT = 0.1, 0.04
+TTFT, TPOT, LONG_TTFT = 0.1, 0.04, 3.0
 UNTIMED = VERIFY.load_concurrency + 9
 """Each side also sends a warm-up wave, six more probes with tools on, and three greedy prompts."""
 
@@ -56,6 +57,11 @@ class Device:
             samples = [self._time(tokens, TPOT, scale) for tokens in lengths]
         self.requests += len(samples)
         return Taken(tuple(samples))
+
+    def time_long(self):
+        """Only the long prompt's prefill, which is as noisy as any request."""
+        seconds = LONG_TTFT * self.prefill_time * self._draw()
+        return Counts(long=Usage(requests=1, prompt_tokens=8000, prefill_seconds=seconds))
 
     def is_late(self):
         return False

@@ -8,9 +8,10 @@ from itertools import count
 
 from benchmarks.clients import STEP_COST, VERIFY, Clients, Server, find_yield, measure_traffic
 from jetspec.core.unit.metering import MOST_SLICES
+from jetspec.core.verdict.cost import fit_costs
 from jetspec.core.verdict.judge import judge_speculation
 from jetspec.core.verdict.machine import Side
-from jetspec.core.verdict.payoff import find_draft_cost, find_regression
+from jetspec.core.verdict.payoff import find_regression
 from jetspec.reasons import Reason
 
 USUAL = Clients()
@@ -47,7 +48,7 @@ def measure_kept_cost(seed):
     """A true +60% is tried until it passes, since only a kept change can be `Regressed`."""
     trials = (judge_once(USUAL, USUAL, 0.6, f"{seed} {n}" if n else seed) for n in count())
     verdict, candidate = next(each for each in trials if each[0].finding.reason == Reason.PASSED)
-    return find_draft_cost(verdict, candidate.prefill_fraction)
+    return fit_costs(verdict, candidate.prefill_fraction)
 
 
 def count_looks_until_regressed(decoding_gain, looks, seed):

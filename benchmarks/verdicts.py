@@ -13,6 +13,8 @@ import argparse
 import random
 import sys
 from dataclasses import replace
+from functools import partial
+from multiprocessing import Pool
 from statistics import mean
 
 from benchmarks.drift import Machine, run_once
@@ -22,19 +24,17 @@ from jetspec.core.verdict.machine import Side
 from jetspec.reasons import Reason
 
 
-def run_case(case, runs):
-    """Each run's verification and its count of requests."""
-    results = []
-    for seed in range(runs):
-        before, after = make_devices(case, random.Random(f"{case} {seed}"))
-        baseline = take_measurement(before, request=GREEDY)
-        sides = (
-            Side((baseline,)),
-            Side((take_measurement(after, baseline, request=GREEDY),), "eagle3"),
-        )
-        verification = judge_speculation(*sides, VERIFY)
-        results.append((verification, before.requests + after.requests))
-    return results
+def judge_once(case, seed):
+    """The verification and its count of requests."""
+    before, after = make_devices(case, random.Random(f"{case} {seed}"))
+    baseline = take_measurement(before, request=GREEDY)
+    sides = Side((baseline,)), Side((take_measurement(after, baseline, request=GREEDY),), "eagle3")
+    return judge_speculation(*sides, VERIFY), before.requests + after.requests
+
+
+def repeat(work, subject, runs):
+    with Pool() as pool:
+        return pool.map(partial(work, subject), range(runs))
 
 
 def find_share(results, holds):
@@ -48,18 +48,18 @@ def list_steady_rows(runs):
     variants = [(f"{d:.0%} drift", {"drift": d}, None if d else 1) for d in (0, 0.01, 0.02)]
     for label, changes, most in [*variants, ("3 prompts", {"prompts": 3}, 1)]:
         for case in (replace(each, **changes) for each in near):
-            results = run_case(case, runs)
+            results = repeat(judge_once, case, runs)
             above = find_share(results, lambda v: v.throughput_gain >= threshold)
             wrong = 100 - above if case.gain > threshold else above
             yield f"wrong side, true gain {case.gain:.0%}, {label}", wrong, "%", None, most
             if case == near[0]:
                 yield from list_close_rows(case, results)
-    for change, least, most in ((0, None, 3), (-0.1, None, None), (-0.2, 90, None)):
-        results = run_case(Case(0.5, change), runs)
+    for change, least, most in ((0, None, 3), (-0.1, 90, None), (-0.2, 90, None)):
+        results = repeat(judge_once, Case(0.5, change), runs)
         rate = find_share(results, lambda v: v.finding.reason is Reason.LOAD_REGRESSION)
         yield f"LoadRegression, true change {change:+.0%}", rate, "%", least, most
     for label, case in (("pass (+52%, +4% loaded)", Case(0.52)), ("fail (-10%)", Case(-0.1))):
-        results = run_case(case, runs)
+        results = repeat(judge_once, case, runs)
         yield f"mean requests, clear {label}", count_requests(results), "", None, 130
 
 
@@ -87,13 +87,13 @@ def list_drift_rows(runs):
         ("-20%, 2.0 tokens a step", replace(drifting, gain=-0.2, step_cost=2.5), 1),
         ("10% slower than what ran", replace(drifting, gain=0.8, incumbent=1.0), 1),
         ("+60%", replace(drifting, gain=0.6), 5),
-        ("-5%, a whole draft model", replace(drifting, gain=-0.05, step_cost=2.5, **whole), None),
+        ("-5%, a whole draft model", replace(drifting, gain=-0.05, step_cost=2.5, **whole), 1),
         ("+60%, a whole draft model", replace(drifting, gain=0.6, **whole), None),
         ("-5%, prefill strays by 20%", replace(loose, gain=-0.05, step_cost=2.5), None),
         ("+60%, prefill strays by 20%", replace(loose, gain=0.6), None),
     ]
     for label, machine, most in cases:
-        results = [run_once(machine, seed) for seed in range(runs)]
+        results = repeat(run_once, machine, runs)
         faster = machine.gain > (machine.incumbent or 0)
         wrong = 100 * mean(result.kept != faster for result in results)
         yield f"drifting, true {label}: {'lost' if faster else 'kept'}", wrong, "%", None, most
@@ -104,7 +104,7 @@ def list_drift_rows(runs):
         ("-10%", replace(steady, gain=-0.1), 2.01),
         ("-10%, a whole draft model", replace(steady, gain=-0.1, step_cost=2.5, **whole), 2.01),
     ):
-        results = [run_once(machine, seed) for seed in range(runs)]
+        results = repeat(run_once, machine, runs // 10)
         yield (
             f"steady, true {label}: restarts",
             mean(r.restarts for r in results),

@@ -162,7 +162,7 @@ def test_auto_turns_to_traffic_and_still_probes_and_loads_the_server():
     with run_simulator(profile=QUICK, speculative=NGRAM) as server:
         quiet = measure(write_live_job(server, baseline=found, budget_seconds=0)).measurement
     assert quiet.source == "benchmark"
-    assert judge_as_measured(found, quiet, Verify()).source == "traffic"
+    assert judge_as_measured(found, quiet, Verify()).source == "benchmark"
 
 
 def test_traffic_as_the_source_notices_a_hang():

@@ -64,7 +64,7 @@ def list_reasons(warnings):
 
 
 def test_a_baseline(baseline):
-    assert [(e.concurrency, len(e.rounds)) for e in baseline.levels] == [(1, 2), (8, 3)]
+    assert [(e.concurrency, len(e.rounds)) for e in baseline.levels] == [(1, 2), (8, 4)]
     assert {sample.tokens for sample in baseline.levels[0].rounds[0]} == {24}
     assert {each.probe for each in baseline.answers} == {
         None,

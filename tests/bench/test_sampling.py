@@ -42,19 +42,19 @@ def count(source, baseline=None, **options):
     return source.sent, source.waves
 
 
-@pytest.mark.parametrize(("prompts", "requests"), [(12, 24), (5, 25), (1, 24)])
+@pytest.mark.parametrize(("prompts", "requests"), [(12, 24), (10, 20), (5, 25), (1, 24)])
 def test_a_baseline_takes_its_whole_sample(prompts, requests):
-    assert count(Scripted(prompts=prompts)) == (requests, 3)
+    assert count(Scripted(prompts=prompts)) == (requests, 4)
 
 
 @pytest.mark.parametrize(
     ("speed", "options", "expected"),
     [
-        (1.6, {}, (24, 2)),
-        (1.6, {"request": {"temperature": 0}}, (12, 2)),
+        (1.6, {}, (24, 1)),
+        (1.6, {"request": {"temperature": 0}}, (12, 1)),
         (0.9, {"request": {"temperature": 0}}, (12, 1)),
-        (1.3, {}, (48, 2)),
-        (1.6, {"full": True}, (24, 3)),
+        (1.3, {}, (48, 1)),
+        (1.6, {"full": True}, (24, 4)),
         (1.3, {"soundness_only": True}, (12, 1)),
     ],
 )
@@ -63,7 +63,7 @@ def test_a_candidate_stops_when_clear_or_at_the_cap(speed, options, expected):
 
 
 def test_out_of_time_a_close_call_is_left_to_the_estimate():
-    assert count(Scripted(lambda n: 1.3, late=True), take_measurement(Scripted())) == (24, 2)
+    assert count(Scripted(lambda n: 1.3, late=True), take_measurement(Scripted())) == (24, 1)
 
 
 @pytest.mark.parametrize("prompts", [12, 3])
@@ -99,9 +99,9 @@ def test_the_simulated_devices_have_the_gain_that_they_claim():
     assert speeds[1] / speeds[0] == pytest.approx(1.35, abs=0.001)
 
 
-@pytest.mark.parametrize(("change", "least", "most"), [(0, 0, 5), (-0.2, 90, 100)])
+@pytest.mark.parametrize(("change", "least", "most"), [(0, 0, 5), (-0.1, 85, 100)])
 def test_a_quick_share_of_the_load_benchmark(change, least, most):
-    results = verdicts.run_case(Case(0.5, change), 150)
+    results = [verdicts.judge_once(Case(0.5, change), seed) for seed in range(150)]
     rate = verdicts.find_share(results, lambda v: v.finding.reason is Reason.LOAD_REGRESSION)
     assert least <= rate <= most
 

@@ -77,6 +77,17 @@ def test_it_goes_no_higher_at_low_acceptance_though_that_would_pay():
     assert choose_depth([point], VERIFY) is None
 
 
+def test_filler_where_a_lookup_finds_nothing_does_not_hold_the_depth_down():
+    point = measure(3, 0.92, 0.01, fixed=0.1)
+    counts = point.verification.acceptance
+    # Two steps in three find no match, and draft three tokens that are rejected.
+    drafts, generated = 3 * counts.drafts, counts.generated_tokens + 2 * counts.drafts
+    filled = counts._replace(drafts=drafts, draft_tokens=3 * drafts, generated_tokens=generated)
+    point = change(point, acceptance=filled, throughput_gain=filled.tokens_per_step / 1.13 - 1)
+    assert filled.acceptance_rate < 0.33
+    assert choose_depth([point], VERIFY).depth > 3
+
+
 def test_cutting_a_wasted_tail_turns_marginal_into_a_pass():
     point = measure(5, 0.6, 0.2)
     choice = choose_depth([point], VERIFY)
@@ -166,9 +177,7 @@ def test_the_rules_hold_even_for_counters_that_make_no_sense(points, excluded):
         return
     assert 1 <= choice.depth <= MAX_DEPTH
     assert choice.depth not in excluded | {point.depth for point in points}
-    assert any(
-        p.depth > choice.depth or p.verification.acceptance.acceptance_rate > 0.6 for p in points
-    )
+    assert any(p.depth > choice.depth or p.verification.acceptance.accepted_tokens for p in points)
 
 
 def test_no_prediction_is_above_what_the_tokens_of_a_step_allow():

@@ -104,8 +104,8 @@ def test_a_slow_prefill_never_turns_a_loss_into_a_pass():
     assert judge([measure(), measure(machine=0.93)], [candidate] * 3).verdict == "fail"
 
 
-@pytest.mark.parametrize("prefill", [0.7, 1.0])
-def test_a_whole_draft_model_may_slow_prefill_much_or_not_at_all(prefill):
+@pytest.mark.parametrize("prefill", [0.7, 0.88])
+def test_a_whole_draft_model_may_slow_prefill_much_or_by_just_one_draft(prefill):
     result = judge([measure()], [measure(1.2, tokens_per_step=2.5, prefill=prefill)], "draft_model")
     assert (result.finding.reason, result.machine_change) == (Reason.MARGINAL, None)
 
@@ -120,6 +120,12 @@ def test_repeats_narrow_a_doubt_until_it_is_a_pass():
     candidates = [measure(1.5, speed, 2.5) for speed in (1.1, 0.8, 1.0)]
     assert judge(baselines[:1], candidates[:1]).finding.reason is Reason.INCONCLUSIVE
     assert judge(baselines, candidates).finding.reason is Reason.PASSED
+
+
+def test_doubt_about_the_machine_does_not_excuse_a_fall_under_load():
+    candidate, fallen = measure(3, 1.2, tokens_per_step=4), measure(0.8, 1.2)
+    candidate = replace(candidate, levels=(candidate.levels[0], fallen.levels[1]))
+    assert judge([measure()], [candidate]).finding.reason is Reason.INCONCLUSIVE
 
 
 def test_without_counters_the_chunks_show_the_steps():

@@ -52,6 +52,23 @@ def test_sides_with_nothing_in_common_give_no_figure(heavy):
     assert judge_soundness(before, after).finding.reason is Reason.APPLIED
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(("cached", "reason"), [(0, Reason.NO_GAIN), (2200, Reason.PASSED)])
+def test_cache_hits_that_are_lost_are_charged_to_the_change(batch, cached, reason):
+    def hit(usage, tokens):
+        return usage._replace(cached_tokens=tokens, prefill_seconds=(2300 - tokens) / 250)
+
+    after = [hit(serve(2300, batch, tokens_per_step=4), cached)] * 24
+    result, *_ = judge([hit(serve(2300, batch), 2200)] * 24, after)
+    assert result.finding.reason is reason
+
+
+def test_a_first_token_that_cannot_be_compared_is_not_taken_as_unchanged():
+    before = [serve()._replace(prefill_seconds=0)] * 24
+    result, *_ = judge(before, [serve(tokens_per_step=4)._replace(prefill_seconds=1)] * 24)
+    assert result.finding.reason is Reason.INCONCLUSIVE
+
+
 @pytest.mark.parametrize("gain", [0.1, 0.5])
 def test_whole_measurements_of_varied_clients(gain):
     assert count_verdicts(*SIDES["more bursts before"], gain, 10)[0] == 0

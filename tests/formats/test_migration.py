@@ -3,6 +3,7 @@
 Each file in 1/states is what that release's core saved in the virtual world of tests/core.
 """
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from jetspec.core.state.recording import gather_evidence
 from jetspec.core.warnings import find_proof
 from jetspec.daemon.state_file import open_store
 from jetspec.host.locations import find_locations
-from jetspec.host.migrations import name_conditions
+from jetspec.host.migrations import migrate_state, name_conditions
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
@@ -47,6 +48,14 @@ def upgrade(name, fates=None, **tables):
 def restart_agent(driver):
     driver.saved = name_conditions(driver.saved, driver.observe())
     driver.start_agent()
+
+
+def test_a_proof_of_format_2_learns_how_long_its_prompts_were():
+    old = json.loads((Path(__file__).parent / "2/state.json").read_text())["data"]
+    entry = next(e for e in old["ledger"] if e["number"] in old["kept"]["proof"]["entries"])
+    entry["measurement"]["slices"] = [[2.0, 1, 6000, 0, 16, 1.0, 0.5, 6, 5, 15, 10]]
+    counts = migrate_state(old, 2)["kept"]["proof"]["verification"]["acceptance"]
+    assert counts["prompt_tokens"] == 6000 * counts["requests"]
 
 
 def test_a_kept_command_keeps_its_run_and_its_proof():

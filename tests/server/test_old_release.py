@@ -31,8 +31,8 @@ def test_a_stream(version, name, chunks):
 
 def test_the_metrics_of_a_speculating_server():
     metrics = parse_metrics(read("0.21.0", "metrics-ngram.prom"))
-    assert metrics == Metrics(0, 1996, 584, 19, True, 0.25, 32 * 128, has_timings=True)
-    assert metrics.usage.is_timed and metrics.usage[-4:] == (79, 395, 296, (63, 60, 59, 58, 56))
+    assert metrics == Metrics(0, 1996, 584, 19, True, 0.25, 32 * 128, 128, has_timings=True)
+    assert metrics.usage.is_timed and metrics.usage[-5:-1] == (79, 395, 296, (63, 60, 59, 58, 56))
 
 
 @each_release

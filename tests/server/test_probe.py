@@ -83,7 +83,7 @@ def test_a_probes_own_request_can_be_told_from_the_clients():
     with run_simulator() as server:
         first = probe_server(Endpoint(server.url), True, 30)
         others = first.facts.usage.minus(first.own)
-        assert (first.own.generated_tokens, set(others[1:-1])) == (8, {0})
+        assert (first.own.generated_tokens, any(others[1:])) == (8, False)
         # To the next look that request is a client's, which shows that the server generates.
         second = probe_server(Endpoint(server.url), True, 30, unless_past=0)
         assert (second.state, second.own.generated_tokens, second.facts.usage.generated_tokens) == (

@@ -55,8 +55,8 @@ def test_a_stream_that_breaks_off(end):
 
 def test_the_metrics_of_a_speculating_server():
     metrics = parse_metrics((RECORDINGS / "metrics-ngram.prom").read_text())
-    assert metrics == Metrics(0, 45, 13, 1, True, 0.25, 43520, has_timings=True)
-    assert metrics.counters[-4:] == (2, 10, 10, (2,) * 5)
+    assert metrics == Metrics(0, 45, 13, 1, True, 0.25, 43520, 128, has_timings=True)
+    assert metrics.counters[-5:-1] == (2, 10, 10, (2,) * 5)
 
 
 @pytest.mark.parametrize(

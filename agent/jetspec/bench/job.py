@@ -1,6 +1,6 @@
 """What the benchmark's child process is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from jetspec.config.model import Verify, Workload
@@ -38,6 +38,10 @@ class MeasureJob:
 
     seen: tuple[Usage, ...] = ()
     """Slices of this server's traffic that are known already."""
+
+    clients: Usage = field(default_factory=Usage)
+    counted: Usage | None = None
+    """What clients have sent, and this server's counters when that was last added up."""
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from jetspec.bench.prompts import name_prompt
 from jetspec.bench.sampling import BASELINE_SLICES, SamplePlan, Sampler
 from jetspec.bench.sender import Overfull
 from jetspec.bench.session import Recorded, Session
-from jetspec.core.usage import Usage
-from jetspec.core.verdict.measurement import Level, Measurement
+from jetspec.core.usage import Usage, add_usage
+from jetspec.core.verdict.measurement import Counts, Level, Measurement
+from jetspec.core.verdict.soundness import find_refusals
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Rejected, ServerError, TimedOut
 from jetspec.server.probe import probe_server
@@ -21,6 +22,7 @@ from jetspec.server.probe import probe_server
 SLICES_AN_INTERVAL = 4
 """Of `watch_interval`."""
 
+LEAST_REFUSED_SHARE = 0.1
 LOG_HINT = "vLLM's log should say why."
 _ASLEEP = Finding(Reason.ASLEEP, "vLLM was put to sleep", "Wake it, then run `jetspec retry`.")
 
@@ -99,7 +101,17 @@ def _measure_as_admitted(
         return _measure_as_admitted(job, replace(plan, admitted=full.admitted), tell)
     session.take_greedy()
     probes.follow_up()
-    return replace(_assemble(session, sampler, traffic), cache_hit=probes.cache_hit)
+    return _assemble(session, probes, sampler, traffic)
+
+
+def _check_clients(session: Session) -> Usage:
+    """Count the clients' requests so far, and raise if they are refused as they were not before."""
+    beside, baseline = session.sender.count_others(), session.job.baseline
+    if baseline:
+        before = add_usage([baseline.counts.clients, baseline.counts.beside])
+        if found := find_refusals(before, beside, LEAST_REFUSED_SHARE):
+            raise Refusal(found.reason, found.message, found.hint)
+    return beside
 
 
 def _time_single(session: Session, probes: Probes, sampler: Sampler) -> TrafficTimer | None:
@@ -114,17 +126,20 @@ def _time_single(session: Session, probes: Probes, sampler: Sampler) -> TrafficT
     )
     session.pacing.may_use_traffic &= not only_traffic
     while not (by_traffic and timer.gather()):
+        _check_clients(session)
         if only_traffic:
             probes.check_life()
             continue
         try:
             sampler.sample_single()
+            probes.time_long()
             return None
         except Crowded:
             by_traffic = True
     sampler.kept.clear()
     session.go_beside_traffic()
     session.take(1)  # For its answers.
+    probes.time_long()
     return timer
 
 
@@ -137,12 +152,21 @@ def _time_loads(session: Session, sampler: Sampler) -> None:
     session.pacing.may_use_traffic = False
 
 
-def _assemble(session: Session, sampler: Sampler, traffic: TrafficTimer | None) -> Measurement:
+def _assemble(
+    session: Session, probes: Probes, sampler: Sampler, traffic: TrafficTimer | None
+) -> Measurement:
     levels = tuple(Level(level, sampler.get_rounds(level)) for level in sampler.kept)
     records = {
         level: [record for each in kept if isinstance(each, Recorded) for record in each.records]
         for level, kept in sampler.kept.items()
     }
+    counts = Counts(
+        summary.add_counters(records.get(1, ())),
+        probes.long,
+        probes.repeated,
+        session.count_clients(),
+        _check_clients(session),
+    )
     common = Measurement(
         runs=tuple(
             summary.summarize(e.concurrency, e.rounds, [r.reply for r in records[e.concurrency]])
@@ -156,6 +180,9 @@ def _assemble(session: Session, sampler: Sampler, traffic: TrafficTimer | None) 
         requests=session.sender.sent,
         warnings=(*sampler.warnings, *_warn(session.job, session)),
         max_model_len=session.model.max_model_len,
+        cache_hit=probes.cache_hit,
+        counts=counts,
+        long_words=probes.long_words,
         admitted=session.plan.admitted,
         has_fields=any(prompt.request for prompt in session.job.prompts or ()),
     )
@@ -168,7 +195,7 @@ def _assemble(session: Session, sampler: Sampler, traffic: TrafficTimer | None) 
         common,
         # In case the other side has to be measured by its traffic.
         slices=(*session.job.seen, *summary.list_slices(single)[-BASELINE_SLICES:]),
-        acceptance=summary.add_counters(single),
+        acceptance=counts.single if all(each.after.has_drafts for each in single) else None,
         prefill_fraction=summary.find_prefill_fraction(levels[0].rounds),
         ngram_ceiling=summary.find_ngram_ceiling(single),
     )

@@ -1,4 +1,4 @@
-"""Untimed requests that use what the server has switched on.
+"""Requests that use what the server has switched on. Only the long prompt is timed.
 
 A probe that the baseline's server turns down is passed over. One that it answered, the
 candidate's server must answer too.
@@ -11,7 +11,7 @@ Crashed. Each probe looks for one thing:
     two calls at once the same, where only one of the calls is broken
     response_format   errors, and answers that are not JSON
     image, adapters   errors and crashes
-    a long prompt     a crash past the window of a head
+    a long prompt     a crash past the window of a head, and what a long context costs
     the same again    an answer that is broken only on a prefix-cache hit, or a lost hit
 """
 
@@ -21,10 +21,11 @@ from typing import Any, NamedTuple
 
 from jetspec.bench import prompts
 from jetspec.bench.prompts import name_prompt
-from jetspec.bench.sender import Exchange, draw_salt
+from jetspec.bench.sender import Exchange
 from jetspec.bench.session import GREEDY, Session
 from jetspec.bench.summary import read_answer
 from jetspec.config.records import Prompt
+from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Answer, ProbeKind
 from jetspec.reasons import Finding, Reason
 from jetspec.server.client import Rejected, ServerError
@@ -40,6 +41,16 @@ HEAD_WINDOW = 2048
 """Many draft heads are trained to this length, and some crash the server past it."""
 
 LONG_TOKENS = 48
+USUAL_LONG = 8000
+"""Tokens of the long prompt, unless clients send long ones or the window is under twice this."""
+
+LENGTH_STEP = 500
+"""The clients' length is rounded to this, so that a second baseline is sent the same prompt."""
+
+CACHE_BLOCKS = 3
+"""A method may give up one block of a hit, which must not look like the loss of all."""
+
+WORDS_A_TOKEN = 0.93
 LEAST_LONG_WORDS = 72
 LEAST_HIT = 0.25
 """The share of a repeated prompt that the cache must have had. It holds only whole blocks."""
@@ -76,9 +87,11 @@ class Probes:
         self._session, self._pacing = session, session.pacing
         self._known = session.job.baseline.answers if session.job.baseline else ()
         self.cache_hit: bool | None = None
+        self.long_words = self._count_long_words()
+        self.long = self.repeated = Usage()
 
     def count_requests(self) -> int:
-        has_long = self._count_long_words() >= LEAST_LONG_WORDS
+        has_long = self.long_words >= LEAST_LONG_WORDS
         return len(self._list_wave()) + len(self._list_features()) + 2 * has_long
 
     def run(self) -> None:
@@ -87,8 +100,23 @@ class Probes:
             outcome = self._send([probe])[0].outcomes[0]
             if probe.kind == "json" and isinstance(outcome, Reply) and outcome.finish == "length":
                 self._session.warnings.append(_NO_JSON)
-        if (words := self._count_long_words()) >= LEAST_LONG_WORDS:
-            self._probe_long(words)
+
+    def time_long(self) -> None:
+        """Send a long prompt twice, resizing it until the server's count of its tokens fits."""
+        baseline, timed = self._session.job.baseline, not self._session.beside_traffic
+        passes_head = self.long_words > HEAD_WINDOW and not (baseline and baseline.long_words)
+        for _ in range(6 if self.long_words >= LEAST_LONG_WORDS else 0):
+            exchange, cold = self._send([_write_long("long", self.long_words)], timed=timed)
+            outcome = exchange.outcomes[0]
+            if isinstance(outcome, Rejected):
+                self.long_words = self.long_words * 4 // 5
+            elif not (isinstance(outcome, Reply) and cold):
+                return
+            elif passes_head and 0 < (tokens := outcome.prompt_tokens or 0) <= HEAD_WINDOW:
+                self.long_words = self.long_words * (HEAD_WINDOW + LONG_TOKENS) // tokens
+            else:
+                self._probe_cache(exchange, cold, outcome.prompt_tokens or self.long_words, timed)
+                return
 
     def check_life(self) -> None:
         """Send one short request, since a server that has hung looks like one with no clients."""
@@ -158,52 +186,47 @@ class Probes:
         ]
 
     def _count_long_words(self) -> int:
-        length = self._session.model.max_model_len
-        if length is None or length > HEAD_WINDOW + 2 * LONG_TOKENS:
-            return HEAD_WINDOW + LONG_TOKENS
-        return length // 3  # It is then only for the prefix cache.
+        session, baseline = self._session, self._session.job.baseline
+        if baseline and baseline.long_words:
+            return baseline.long_words
+        clients, window = session.count_clients(), session.model.max_model_len or 2 * USUAL_LONG
+        theirs = round((clients.cached + clients.uncached) / LENGTH_STEP) * LENGTH_STEP
+        tokens = theirs if theirs >= HEAD_WINDOW else min(USUAL_LONG, window // 2)
+        words = int(min(tokens, window - 2 * LONG_TOKENS) * WORDS_A_TOKEN)
+        # A word is at least a token, so these many words are sure to be enough.
+        floors = (HEAD_WINDOW, CACHE_BLOCKS * session.sender.first.block_size)
+        fitting = (each + LONG_TOKENS for each in floors if each + 2 * LONG_TOKENS < window)
+        return max([words, *fitting])
 
-    def _probe_long(self, words: int) -> None:
-        """Send a long prompt twice, resizing it until the server's count of its tokens fits."""
-        wanted = HEAD_WINDOW if words > HEAD_WINDOW else 0
-        for _ in range(6):
-            salt = draw_salt()
-            exchange, cold = self._send([_write_long("long", words)], salt)
-            outcome = exchange.outcomes[0]
-            if isinstance(outcome, Rejected):
-                words = words * 9 // 10
-            elif not (isinstance(outcome, Reply) and cold):
-                return
-            elif outcome.prompt_tokens and outcome.prompt_tokens <= wanted:
-                words = words * (HEAD_WINDOW + LONG_TOKENS) // outcome.prompt_tokens
-            else:
-                self._probe_cache(words, salt, cold, outcome.prompt_tokens or words)
-                return
-
-    def _probe_cache(self, words: int, salt: str, cold: Answer, tokens: int) -> None:
-        exchange, again = self._send([_write_long("cached", words)], salt)
-        before, after = exchange.before.usage, exchange.after.usage
-        if before and after:
-            self.cache_hit = after.cached_tokens - before.cached_tokens >= LEAST_HIT * tokens
+    def _probe_cache(self, first: Exchange, cold: Answer, tokens: int, timed: bool) -> None:
+        words = self.long_words
+        exchange, again = self._send([_write_long("cached", words)], first.salts, timed)
+        if exchange.after.usage:
+            self.cache_hit = exchange.rise.cached_tokens >= LEAST_HIT * tokens
+            if timed and again:
+                self.long, self.repeated = first.rise, exchange.rise
         if again is None or set(again.flaws) <= set(cold.leanings):
             return
         # One flawed answer may be chance, so it is followed up.
         for fewer in (words - prompts.LINE_WORDS, words - 2 * prompts.LINE_WORDS):
-            salt = draw_salt()
-            self._send([_write_long("long", fewer)], salt)
-            self._send([_write_long("cached", fewer)], salt)
+            salts = self._send([_write_long("long", fewer)])[0].salts
+            self._send([_write_long("cached", fewer)], salts)
 
     def _send(
-        self, probes: Sequence[_Probe], salt: str | None = None
+        self, probes: Sequence[_Probe], salts: Sequence[str] = (), timed: bool = False
     ) -> tuple[Exchange, Answer | None]:
         self._pacing.begin(f"checking {_NAMES[probes[0].kind]}")
-        exchange = self._exchange(probes, salt)
+        exchange = self._exchange(probes, salts, timed)
         return exchange, self._note(probes, exchange)[0]
 
-    def _exchange(self, probes: Sequence[_Probe], salt: str | None = None) -> Exchange:
+    def _exchange(
+        self, probes: Sequence[_Probe], salts: Sequence[str] = (), timed: bool = False
+    ) -> Exchange:
         session = self._session
         bodies = [session.write(each.prompt, each.tokens, each.fields) for each in probes]
-        return session.sender.exchange(session.route, bodies, timed=False, salt=salt)
+        return session.sender.exchange(
+            session.route, bodies, timed, (lambda: salts) if salts else None
+        )
 
     def _note(self, probes: Sequence[_Probe], exchange: Exchange) -> list[Answer | None]:
         answers: list[Answer | None] = []

@@ -5,7 +5,7 @@ It has no I/O of its own, so that the error rates in docs/figures.md come from t
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from jetspec.config.model import Verify, Workload
@@ -17,15 +17,14 @@ from jetspec.core.verdict.judge import (
     is_traffic_clear,
 )
 from jetspec.core.verdict.measurement import Measurement, Round
-from jetspec.core.verdict.rounds import find_drift, find_step_drift
+from jetspec.core.verdict.rounds import find_drift, find_recall, find_step_drift
 from jetspec.reasons import Finding, Reason
 
 BASELINE_REQUESTS = 24
 LEAST_REQUESTS = 8
 MOST_REQUESTS = 48
-BASELINE_WAVES = 3
-LEAST_WAVES = 2
-MOST_WAVES = 6
+BASELINE_WAVES = 4
+MOST_WAVES = 12
 SPARE_REQUESTS = 24
 SPARE_WAVES = 2
 """What may be measured again for drift or throttling, before a warning has to do."""
@@ -77,15 +76,13 @@ class SamplePlan:
         if self.soundness_only:
             return math.ceil(LEAST_REQUESTS / prompts)
         if not self.stops_early:
-            return math.ceil(BASELINE_REQUESTS / prompts)
+            return max(round(BASELINE_REQUESTS / prompts), 2)
         # Sampled answers speculate unevenly, which the baseline's noise says nothing about.
         least = 2 if self.workload.request.get("temperature") != 0 else 1
         return max(least, math.ceil(LEAST_REQUESTS / prompts))
 
     def count_waves(self) -> int:
-        if self.soundness_only:
-            return 1
-        return LEAST_WAVES if self.stops_early else BASELINE_WAVES
+        return 1 if self.soundness_only or self.stops_early else BASELINE_WAVES
 
     def count_slices(self) -> int:
         if self.soundness_only:
@@ -126,6 +123,9 @@ class Sampler:
         least = self.plan.count_rounds(size)
         spare = 0 if self.plan.soundness_only else math.ceil(SPARE_REQUESTS / size)
         while True:
+            if len(kept) > 1 and find_recall(kept[0].samples, kept[-1].samples):
+                del kept[1:]  # The method remembers answers, and clients do not ask twice.
+                return
             if len(kept) >= least:
                 if self.source.is_late():
                     return
@@ -169,7 +169,14 @@ class Sampler:
             if wave.throttled and spare and not self.source.is_late():
                 spare -= 1
             else:
-                kept.append(wave)
+                kept.append(self._discount_recall(wave))
+
+    def _discount_recall(self, wave: Taken) -> Taken:
+        """Return the wave's times as if its steps had yielded what they did on unseen prompts."""
+        first = self.kept[1][0].samples if self.kept.get(1) else ()
+        factor = find_recall(first[: len(wave.samples)], wave.samples) or 1.0
+        slowed = (replace(e, latency=e.ttft + (e.latency - e.ttft) * factor) for e in wave.samples)
+        return replace(wave, samples=tuple(slowed))
 
     def _wants_wave(self, concurrency: int) -> bool:
         before = self.plan.baseline.get_rounds(concurrency) if self.plan.baseline else ()

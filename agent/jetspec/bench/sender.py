@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import anyio
 import httpx
 
+from jetspec.core.usage import Usage
 from jetspec.server.client import Broken, Endpoint, ServerError, TimedOut, call_server, fetch
 from jetspec.server.metrics import Metrics, fetch_metrics
-from jetspec.server.stream import Reply, Route, generate
+from jetspec.server.stream import Reply, Route, encode_body, generate
 
 POLL = 0.02
 LAG = 0.5
@@ -42,6 +43,11 @@ class Exchange:
 
     before: Metrics
     after: Metrics
+    salts: Sequence[str]
+
+    @property
+    def rise(self) -> Usage:
+        return self.after.counters.minus(self.before.counters)
 
 
 class Overfull(Exception):
@@ -52,7 +58,7 @@ class Overfull(Exception):
 
 
 def draw_salt() -> str:
-    """Return a new cache salt. It defeats the prefix cache, which is warm on one side only."""
+    """Return a new cache salt. A request hits the prefix cache only of those with its salt."""
     return secrets.token_hex(16)
 
 
@@ -156,24 +162,38 @@ class Sender:
         self._endpoint, self._stall_seconds, self._on_busy = endpoint, stall_seconds, on_busy
         self.traffic = IdleWatch(lambda: self._call(fetch_metrics), on_busy)
         self._was_timed = False
-        self.sent = 0
+        self.sent = self._refused = 0
+        self.first = self.traffic.metrics
+
+    def count_others(self) -> Usage:
+        """Return how many requests of others were served and refused since the first reading."""
+        rise = self.traffic.refresh().counters.minus(self.first.counters)
+        served = rise.requests - (self.sent - self._refused)
+        return Usage(requests=max(served, 0), refused=max(rise.refused - self._refused, 0))
 
     def exchange(
-        self, route: Route, bodies: Sequence[Body], timed: bool, salt: str | None = None
+        self,
+        route: Route,
+        bodies: Sequence[Body],
+        timed: bool,
+        choose_salts: Callable[[], Sequence[str]] | None = None,
     ) -> Exchange:
         """Send the requests at once, and return their outcomes with the counters around them.
 
         Timed ones are sent again until no other request overlaps them, or `on_busy` raises.
+        `choose_salts` is called for each try, and may send requests. By default each salt is new.
         """
-        follows_timed, self._was_timed = self._was_timed, False
-        if not (timed and follows_timed):
-            self.traffic.refresh()
-            self.traffic.begin(idle=timed)
         is_repeat = False
         while True:
+            salts = choose_salts() if choose_salts else [draw_salt() for _ in bodies]
+            follows_timed, self._was_timed = self._was_timed, False
+            if not (timed and follows_timed):
+                self.traffic.refresh()
+                self.traffic.begin(idle=timed)
             before = self.traffic.metrics
-            outcomes = self._call(self._send, route, bodies, salt)
+            outcomes = self._call(self._send, route, bodies, salts)
             errors = [each for each in outcomes if isinstance(each, ServerError)]
+            self._refused += len(errors)
             if any(isinstance(each, Broken) for each in errors):
                 self._call(fetch, "/health")
             replies = [each for each in outcomes if isinstance(each, Reply)]
@@ -182,35 +202,34 @@ class Sender:
                     raise Overfull(len(bodies) - turned_away)
                 self._on_busy()
                 time.sleep(QUIET)
-                self.traffic.refresh()
-                self.traffic.begin(idle=timed)
                 continue
             if not timed:
                 self.traffic.wait_for_counters(replies)
             if not timed or not self.traffic.was_touched(replies):
                 self._was_timed = timed
-                return Exchange(outcomes, before, self.traffic.metrics)
+                return Exchange(outcomes, before, self.traffic.metrics, salts)
             took = max((each.ended - each.started for each in replies), default=0.0)
             if is_repeat and took > QUIET:
                 # Trying on in gaps that are too short would only slow the server's real users.
                 self.traffic.wait_until_idle(min(took, LONGEST_QUIET))
-            is_repeat = True
+            is_repeat = self._was_timed = True
 
     def _call(self, work: Callable[..., Awaitable[T]], *args: Any) -> T:
         return call_server(self._endpoint, self._stall_seconds, work, *args)
 
     async def _send(
-        self, client: httpx.AsyncClient, route: Route, bodies: Sequence[Body], salt: str | None
+        self, client: httpx.AsyncClient, route: Route, bodies: Sequence[Body], salts: Sequence[str]
     ) -> list[Reply | ServerError]:
         """Send all the requests at once. Raise if the server dies or hangs."""
         replies = [Reply() for _ in bodies]
         outcomes: list[Reply | ServerError] = list(replies)
         fatal: list[ServerError] = []
+        encoded = {key: encode_body(body) for key, body in {id(e): e for e in bodies}.items()}
 
         async def send_one(index: int) -> None:
-            body = {**bodies[index], "cache_salt": salt or draw_salt()}
+            body, reply = bodies[index], replies[index]
             try:
-                await generate(client, route, body, replies[index])
+                await generate(client, route, body, reply, None, encoded[id(body)], salts[index])
             except ServerError as error:
                 outcomes[index] = error
                 if not error.status:
@@ -234,15 +253,15 @@ class Sender:
     async def _extend_while_generating(
         self, client: httpx.AsyncClient, replies: list[Reply], stall: anyio.CancelScope
     ) -> None:
-        """Move the deadline on whenever the server has generated a token, for us or for others."""
-        chunks, tokens = 0, self.traffic.metrics.tokens
+        """Move the deadline on whenever the server has made progress, for us or for others."""
+        chunks, seen = 0, self.traffic.metrics
         while True:
             await anyio.sleep(self._stall_seconds / 4)
-            last = chunks, tokens
+            last = chunks, seen.tokens, seen.cache_usage
             chunks = sum(len(reply.arrivals) for reply in replies)
             # A page of metrics would disturb the timing, so only a silent server is asked.
             if chunks == last[0]:
                 with suppress(ServerError):
-                    tokens = (await fetch_metrics(client)).tokens
-            if (chunks, tokens) != last:
+                    seen = await fetch_metrics(client)
+            if (chunks, seen.tokens, seen.cache_usage) != last:
                 stall.deadline = anyio.current_time() + self._stall_seconds

@@ -10,11 +10,13 @@ from typing import Any
 from jetspec.bench import prompts
 from jetspec.bench.job import MeasureJob, Progress
 from jetspec.bench.pacing import Pacing
+from jetspec.bench.prefixes import SharedPrefixes
 from jetspec.bench.sampling import SamplePlan, Taken
 from jetspec.bench.sender import Body, Exchange, Sender
 from jetspec.bench.summary import TimedRequest, read_answer, time_reply
 from jetspec.command.redact import redact
 from jetspec.config.records import Prompt
+from jetspec.core.usage import Usage, add_usage
 from jetspec.core.verdict.measurement import Answer, Round
 from jetspec.host.board import is_throttled
 from jetspec.reasons import Finding, Reason, Refusal
@@ -23,6 +25,9 @@ from jetspec.server.stream import CHAT, Route, build_body
 
 GREEDY = {"temperature": 0}
 GREEDY_PROMPTS = 3
+DISPLACED = 2
+"""A shared prefix takes a request before each round and wave, so a round has this many fewer
+prompts, and one fewer is asked at temperature 0."""
 
 
 @dataclass(frozen=True)
@@ -43,17 +48,29 @@ class Session:
         self.output_tokens = self.fit(job.workload.output_tokens)
         self.pacing = Pacing(job, tell)
         self.sender = Sender(job.endpoint, job.stall_seconds, self._note_waiting)
-        self._beside_traffic = False
+        self.beside_traffic = False
+        self._prefixes = SharedPrefixes(self._spares[: prompts.ROUND_SIZE], self._send_prefix)
+        self._size = prompts.ROUND_SIZE - DISPLACED * bool(self._prefixes)
+        if job.baseline and job.baseline.prompts:
+            self._size = len(job.baseline.prompts)
+        self._greedy = GREEDY_PROMPTS - bool(self._prefixes)
+
+    def count_clients(self) -> Usage:
+        """Return what clients had sent when the measurement began."""
+        job, now = self.job, self.sender.first.usage
+        if not (now and job.counted) or now.generated_tokens < job.counted.generated_tokens:
+            return job.clients
+        return add_usage([job.clients, now.minus(job.counted)])
 
     def go_beside_traffic(self) -> None:
         """Stop waiting for an idle server before each request."""
-        self._beside_traffic, self.pacing.may_use_traffic = True, False
+        self.beside_traffic, self.pacing.may_use_traffic = True, False
 
     def count_requests(self) -> int:
         """Return the fewest requests that are sent after the probes."""
-        plan, size = self.plan, min(len(self._spares), prompts.ROUND_SIZE)
+        plan, size = self.plan, min(len(self._spares), self._size)
         timed = size * plan.count_rounds(size) + sum(plan.loads) * plan.count_waves()
-        return timed + sum(map(self._is_sampled, self._spares[:GREEDY_PROMPTS]))
+        return timed + sum(map(self._is_sampled, self._spares[: self._greedy]))
 
     def take(self, concurrency: int) -> Recorded:
         self.pacing.begin(f"measuring at concurrency {concurrency}")
@@ -67,7 +84,7 @@ class Session:
 
     def take_greedy(self) -> None:
         """Ask a few prompts again at temperature 0, since sampled answers differ by chance."""
-        for prompt in filter(self._is_sampled, self.prompts[:GREEDY_PROMPTS]):
+        for prompt in filter(self._is_sampled, self.prompts[: self._greedy]):
             self.pacing.begin("checking answers")
             self._ask([prompt], GREEDY, timed=False)
 
@@ -114,7 +131,7 @@ class Session:
         taken: list[Recorded] = []
         self.skipped = []
         for prompt in self._spares:
-            if len(taken) == prompts.ROUND_SIZE:
+            if len(taken) == self._size:
                 break
             try:
                 taken.append(self._measure([prompt]))
@@ -144,18 +161,27 @@ class Session:
         )
 
     def _measure(self, batch: Sequence[Prompt]) -> Recorded:
-        exchange, records = self._ask(batch, {}, timed=not self._beside_traffic)
+        exchange, records = self._ask(batch, {}, timed=not self.beside_traffic)
         samples = tuple(time_reply(record.reply) for record in records)
-        if self._beside_traffic:
+        if self.beside_traffic:
             samples = _allow_for_others(samples, exchange)
         return Recorded(samples, is_throttled(Path(self.job.sysroot)), records)
 
     def _ask(
         self, batch: Sequence[Prompt], override: Mapping[str, Any], timed: bool
     ) -> tuple[Exchange, tuple[TimedRequest, ...]]:
-        fields = [{**self._list_fields(prompt), **override} for prompt in batch]
-        bodies = [self.write(p, self.output_tokens, f) for p, f in zip(batch, fields, strict=True)]
-        exchange = self.sender.exchange(self.route, bodies, timed)
+        written = {
+            id(each): self.write(each, self.output_tokens, {**self._list_fields(each), **override})
+            for each in batch
+        }
+        bodies = [written[id(each)] for each in batch]
+
+        def choose_salts() -> list[str]:
+            return [self._prefixes.choose_salt(each) for each in batch]
+
+        exchange = self.sender.exchange(
+            self.route, bodies, timed, None if override else choose_salts
+        )
         records = []
         for prompt, body, outcome in zip(batch, bodies, exchange.outcomes, strict=True):
             if isinstance(outcome, ServerError):
@@ -169,6 +195,11 @@ class Session:
             len(batch), max(each.reply.ended - each.reply.started for each in records)
         )
         return exchange, tuple(records)
+
+    def _send_prefix(self, prefix: Prompt, salt: str) -> None:
+        """Put a prefix in the cache. If it is turned down, the prompts are timed uncached."""
+        fields = {**self._list_fields(prefix), "max_tokens": 1, "min_tokens": 0}
+        self.sender.exchange(self.route, [self.write(prefix, 1, fields)], False, lambda: [salt])
 
     def _list_fields(self, prompt: Prompt) -> dict[str, Any]:
         return {**self.job.workload.request, **prompt.request}

@@ -76,6 +76,7 @@ def add_traffic(loads: Measurement, slices: Sequence[Usage], has_drafts: bool) -
         source="traffic",
         runs=(_summarize_traffic(slices), *loads.runs),
         slices=tuple(slices),
+        counts=replace(loads.counts, single=total),
         acceptance=total if has_drafts else None,
         prefill_fraction=round(total.prefill_fraction, 4),
     )
@@ -85,7 +86,7 @@ def _summarize_traffic(slices: Sequence[Usage]) -> RunSummary:
     """Summarize traffic as one client saw it, with percentiles over the slices."""
     total = add_usage(slices)
     ttfts = [max(each.prefill_seconds, 0.0) / each.requests for each in slices]
-    steps = [each.decode_seconds / each.steps for each in slices]
+    steps = [each.step_seconds for each in slices]
     latencies = [max(e.prefill_seconds, 0.0) + e.decode_seconds for e in slices]
     return RunSummary(
         concurrency=1,
@@ -117,10 +118,8 @@ def find_prefill_fraction(rounds: Sequence[Round]) -> float:
     return round(waiting / seconds, 4) if seconds else 0.0
 
 
-def add_counters(records: Sequence[TimedRequest]) -> Usage | None:
-    """Add up the counters' rise over these requests; None if the server does not draft."""
-    if not all(record.after.has_drafts for record in records):
-        return None
+def add_counters(records: Sequence[TimedRequest]) -> Usage:
+    """Add up the counters' rise over these requests."""
     rise = add_usage(record.after.counters.minus(record.before.counters) for record in records)
     generated = sum(record.reply.tokens or 0 for record in records)
     return rise._replace(requests=len(records), generated_tokens=generated)

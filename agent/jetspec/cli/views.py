@@ -89,7 +89,7 @@ def describe_live(live: Document) -> str:
         "tpot_ms": "TPOT {:.1f} ms",
         "acceptance_rate": "acceptance {:.2f}",
         "tokens_per_step": "{:.2f} tokens a step",
-        "gain": "decoding {:+.0%}",
+        "gain": "throughput {:+.0%}",
         "seconds_saved": "{:,.0f} s saved",
     }
     parts += [text.format(live[key]) for key, text in wordings.items() if live[key] is not None]

@@ -31,6 +31,8 @@ class Usage(NamedTuple):
     draft_tokens: float = 0
     accepted_tokens: float = 0
     accepted_per_position: tuple[float, ...] = ()
+    refused: float = 0
+    """Requests that got an HTTP error. They are not among `requests`."""
 
     @property
     def decoded(self) -> float:
@@ -73,6 +75,19 @@ class Usage(NamedTuple):
         return (self.prompt_tokens + self.generated_tokens / 2) / max(self.requests, 1)
 
     @property
+    def cached(self) -> float:
+        """A request's tokens that were in the prefix cache, on average."""
+        return self.cached_tokens / max(self.requests, 1)
+
+    @property
+    def uncached(self) -> float:
+        return max(self.prompt_tokens - self.cached_tokens, 0) / max(self.requests, 1)
+
+    @property
+    def step_seconds(self) -> float:
+        return self.decode_seconds / self.steps if self.is_timed else 0.0
+
+    @property
     def prefill_fraction(self) -> float:
         """Time to first token, as a share of all request time."""
         waiting = max(self.prefill_seconds, 0.0)
@@ -88,6 +103,9 @@ class Usage(NamedTuple):
     def minus(self, other: "Usage") -> "Usage":
         return _combine([self, other], lambda pair: pair[0] - pair[1])
 
+    def times(self, factor: float) -> "Usage":
+        return _combine([self], lambda column: column[0] * factor)
+
 
 def add_usage(parts: Iterable[Usage]) -> Usage:
     return _combine(list(parts) or [Usage()], sum)
@@ -96,15 +114,15 @@ def add_usage(parts: Iterable[Usage]) -> Usage:
 def find_own_part(rise: Usage, tokens: int, prompt_tokens: int) -> Usage:
     """Return one request's part of the rise that was seen while it ran; exact if it ran alone."""
     share = tokens / max(rise.generated_tokens, tokens, 1)
-    part = _combine([rise], lambda column: column[0] * share)
-    return part._replace(
+    return rise.times(share)._replace(
         seconds=0.0, requests=1, generated_tokens=tokens, prompt_tokens=prompt_tokens
     )
 
 
 def _combine(parts: list[Usage], merge: Callable[[tuple[float, ...]], float]) -> Usage:
     """Apply `merge` to each counter's values across `parts`."""
-    *counters, positions = zip(*parts, strict=True)
+    *counters, positions, refused = zip(*parts, strict=True)
     merged: list[Any] = [round(merge(column), 4) for column in counters]
     merged.append(tuple(round(merge(each), 4) for each in zip_longest(*positions, fillvalue=0)))
+    merged.append(round(merge(refused), 4))
     return Usage(*merged)

@@ -171,6 +171,8 @@ def _write_job(work: Measure, context: WorkContext) -> MeasureJob:
         source=config.verify.source,
         patience_seconds=config.service.drain_timeout,
         seen=work.seen,
+        clients=work.clients,
+        counted=work.counted,
     )
 
 

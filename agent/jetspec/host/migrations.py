@@ -32,6 +32,7 @@ from jetspec.core.ledger.conditions import (
 from jetspec.core.ledger.entries import Entry, Verdict
 from jetspec.core.state.model import Identity, Kept, State
 from jetspec.core.state.observation import Observation, read_conditions
+from jetspec.core.usage import Usage, add_usage
 from jetspec.reasons import Refusal
 from jetspec.tuning import Tuning, digest
 
@@ -100,7 +101,20 @@ def _state_to_3(old: Json) -> Json:
     if activity["kind"] == "trial":
         activity = {"kind": "trial", "intent": activity["intent"], "trial": activity}
     state: Json = _verdicts_to_3(_hashes_to_3({**old, "activity": activity}))
+    if proof := state["kept"] and state["kept"]["proof"]:
+        _add_lengths(proof, state["ledger"])
     return {**state, "ledger": [*map(_entry_to_3, state["ledger"])]}
+
+
+def _add_lengths(proof: Json, ledger: list[Json]) -> None:
+    """Give a proof's counters the context and batch of its trial, which only its slices had."""
+    counts = proof["verification"] and proof["verification"]["acceptance"]
+    measured = [e.get("measurement") or {} for e in ledger if e["number"] in proof["entries"]]
+    if counts and measured and (slices := measured[-1].get("slices")):
+        total = add_usage(Usage(*each) for each in slices)
+        counts["prompt_tokens"] = total.prompt_tokens * counts["requests"] / max(total.requests, 1)
+        steps = counts["generated_tokens"] - counts["accepted_tokens"]
+        counts["iterations"] = steps / total.batch
 
 
 def _entry_to_3(entry: Json) -> Json:

@@ -91,7 +91,7 @@ class LiveStatus(_Part):
     tpot_ms: float | None = Field(description="The mean time per output token.")
     acceptance_rate: float | None
     tokens_per_step: float | None
-    gain: float | None = Field(description="In decoding speed, over no speculation; 0.5 is +50%.")
+    gain: float | None = Field(description="Of whole requests, over no speculation; 0.5 is +50%.")
     seconds_saved: float | None = Field(description="Of the clients' waiting; negative if lost.")
 
 

@@ -53,7 +53,7 @@ class _StatusCollector(Collector):
                 ("live_tpot_seconds", "Clients' mean time per output token.", tpot),
                 ("live_acceptance_ratio", "Accepted over drafted tokens.", live.acceptance_rate),
                 ("live_tokens_per_step", "The tokens that a step yields.", live.tokens_per_step),
-                ("live_gain_ratio", "In decoding speed, over no speculation.", live.gain),
+                ("live_gain_ratio", "Of whole requests, over no speculation.", live.gain),
                 ("live_saved_seconds", "Clients' waiting that was saved.", live.seconds_saved),
             ]
             yield CounterMetricFamily("jetspec_live_requests", "Clients' requests.", live.requests)

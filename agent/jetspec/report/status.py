@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jetspec.core.run.regression import find_draft_cost
+from jetspec.core.run.regression import find_costs
 from jetspec.core.state.effects import Decision, Summary
 from jetspec.core.state.model import Run, State
 from jetspec.core.state.observation import Observation
@@ -125,12 +125,13 @@ def _build_baseline(state: State) -> SideSummary | None:
 
 
 def _build_live(state: State) -> LiveStatus | None:
-    tally, cost = add_up_tally(state), find_draft_cost(state)
+    tally, costs = add_up_tally(state), find_costs(state)
     if tally is None or state.kept is None or tally.token != state.kept.tuning.token:
         return None
     usage = tally.usage
     timed = usage.is_timed and usage.decoded > 0
-    gain = estimate_gain(usage, cost.likely) if cost and timed else None
+    gain = estimate_gain(costs, usage, state.live.traffic.slices) if costs and timed else None
+    waited = usage.prefill_seconds + usage.decode_seconds
     drafted = timed and usage.draft_tokens >= 1
     return LiveStatus(
         since_unix=int(tally.since_unix),
@@ -140,7 +141,7 @@ def _build_live(state: State) -> LiveStatus | None:
         acceptance_rate=round(usage.acceptance_rate, 4) if drafted else None,
         tokens_per_step=round(usage.tokens_per_step, 4) if timed else None,
         gain=None if gain is None else round(gain, 4),
-        seconds_saved=None if gain is None else round(gain * usage.decode_seconds, 1),
+        seconds_saved=None if gain is None else round(gain * waited, 1),
     )
 
 

@@ -39,7 +39,10 @@ NAMES = (
     "request_generation_tokens_sum",
 )
 # The page is 50 kB of histograms, and the parser is slow: it gets only these lines.
-WANTED = re.compile(rf"\n(vllm:(?:{'|'.join(NAMES)})[{{ ].{{,8192}})$", re.M)
+WANTED = re.compile(
+    rf"\n((?:vllm:(?:{'|'.join(NAMES)})|http_requests_total)[{{ ].{{,8192}})$", re.M
+)
+GENERATING_ROUTES = ("/completions", "/responses", "/messages")
 MOST_BYTES = 2 << 20
 MOST_LINES = 1000
 
@@ -55,6 +58,9 @@ class Metrics:
     has_drafts: bool = False
     share: float | None = None
     kv_cache_tokens: int | None = None
+    block_size: int = 0
+    """Of the prefix cache, in tokens."""
+
     asleep: bool = False
     cache_usage: float = 0.0
     """It moves during a long prefill, whose tokens are counted only at its end."""
@@ -110,6 +116,10 @@ def parse_metrics(text: str) -> Metrics:
                 continue
             elif name == "engine_sleep_state":
                 asleep |= sample.labels.get("sleep_state") == "awake" and not sample.value
+            elif name == "http_requests":
+                route, status = (sample.labels.get(key, "") for key in ("handler", "status"))
+                if route.endswith(GENERATING_ROUTES) and status.startswith(("4", "5")):
+                    totals["refused"] += int(sample.value)
             elif name == "kv_cache_usage_perc":
                 cache_usage += sample.value
             elif name == "spec_decode_num_accepted_tokens_per_pos":
@@ -127,6 +137,7 @@ def parse_metrics(text: str) -> Metrics:
         has_drafts=any(name.startswith("spec_decode") for name in totals),
         share=_read_number(cache, "gpu_memory_utilization"),
         kv_cache_tokens=_read_cache_tokens(cache),
+        block_size=int(_read_number(cache, "block_size") or 0),
         asleep=asleep,
         cache_usage=cache_usage,
         has_timings=_has_step_times(seconds) or "request_decode_time" in seconds,
@@ -164,6 +175,7 @@ def _read_counters(
         totals["spec_decode_num_draft_tokens"],
         totals["spec_decode_num_accepted_tokens"],
         positions,
+        totals["refused"],
     )
 
 

@@ -67,8 +67,10 @@ async def _probe(
         problem = error
     after, tokens = await _try_metrics(client), reply.tokens or len(reply.arrivals)
     own = Usage()
-    if before.usage and after.usage and tokens:
-        own = find_own_part(after.usage.minus(before.usage), tokens, reply.prompt_tokens or 0)
+    if before.usage and after.usage:
+        rise = after.usage.minus(before.usage)
+        own = find_own_part(rise, tokens, reply.prompt_tokens or 0) if tokens else own
+        own = own._replace(refused=rise.refused)  # A base model refuses the first try.
     moved = (after.tokens, after.cache_usage) != (before.tokens, before.cache_usage)
     state = _classify(problem, tokens, moved)
     detail = problem.describe() if problem else f"it generated {tokens} of {TOKENS} tokens"

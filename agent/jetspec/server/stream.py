@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncIterable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -25,6 +25,7 @@ COMPLETIONS: Route = "/v1/completions"
 Messages = Sequence[Mapping[str, Any]]
 
 MOST_LINE_BYTES = 1 << 20
+SEND_BYTES = 64 << 10
 BYTES_A_TOKEN = 8 << 10
 """Ample for a chunk with log probabilities."""
 
@@ -62,7 +63,7 @@ def build_body(
     route: Route, model: str, messages: Messages, max_tokens: int, extra: Mapping[str, Any]
 ) -> dict[str, Any]:
     # These would change what is counted.
-    dropped = ("n", "max_completion_tokens", "messages", "prompt", "echo")
+    dropped = ("n", "max_completion_tokens", "messages", "prompt", "echo", "cache_salt")
     return {
         **{key: value for key, value in extra.items() if key not in dropped},
         **({"messages": list(messages)} if route == CHAT else {"prompt": flatten(messages)}),
@@ -85,17 +86,34 @@ def flatten(messages: Messages) -> str:
     return "\n\n".join(texts) + "\n\n"
 
 
+def encode_body(body: Mapping[str, Any]) -> bytes:
+    return json.dumps(body, default=str).encode()
+
+
 async def generate(
     client: httpx.AsyncClient,
     route: Route,
     body: Mapping[str, Any],
     reply: Reply,
     timeout: float | None = None,
+    encoded: bytes | None = None,
+    salt: str | None = None,
 ) -> None:
-    """Send one request, and fill in `reply`. `timeout` is for the whole answer."""
-    content = json.dumps(body, default=str).encode()
-    headers = {"Content-Type": "application/json"}
+    """Send one request, and fill in `reply`. `timeout` is for the whole answer.
+
+    Requests with one body can share its `encoded` form, each with a cache `salt` of its own.
+    """
+    data = encoded or encode_body(body)
+    opening = encode_body({"cache_salt": salt})[:-1] + b"," if salt else b"{"
+    length = len(opening) + len(data) - 1
+    headers = {"Content-Type": "application/json", "Content-Length": str(length)}
     most = MOST_LINE_BYTES + BYTES_A_TOKEN * body["max_tokens"]
+
+    async def write_content() -> AsyncIterator[bytes]:
+        # In pieces, so that a wave of requests with images holds no copy for each.
+        yield opening + data[1:SEND_BYTES]
+        for start in range(SEND_BYTES, len(data), SEND_BYTES):
+            yield data[start : start + SEND_BYTES]
 
     async def start_clock(event: str, _: object) -> None:
         # Not sooner: a wave's connections are set up in turn, which is no delay of the server's.
@@ -106,7 +124,7 @@ async def generate(
         request = client.stream(
             "POST",
             route,
-            content=content,
+            content=write_content(),
             headers=headers,
             timeout=None,
             extensions={"trace": start_clock},

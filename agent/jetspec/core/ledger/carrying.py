@@ -10,12 +10,11 @@ from jetspec.config.model import Verify
 from jetspec.core.drafts.options import name_method
 from jetspec.core.ledger.conditions import REQUESTS, holds, pick
 from jetspec.core.ledger.entries import Entry, Verdict
+from jetspec.core.verdict.cost import fit_costs
 from jetspec.core.verdict.judge import format_change, grade_speed, judge_soundness, judge_upgrade
 from jetspec.core.verdict.machine import Side, find_ceiling
 from jetspec.core.verdict.measurement import Measurement
-from jetspec.core.verdict.payoff import estimate_gain, find_draft_cost
 from jetspec.core.verdict.result import Verification
-from jetspec.core.verdict.speedup import served_speedup
 from jetspec.reasons import Finding, Reason
 
 
@@ -59,15 +58,17 @@ def _compare_with_earlier(
 
 def _estimate_from_acceptance(proof: Verdict, now: Measurement) -> Verification | None:
     """On other requests, the gain follows from their acceptance and a step's measured cost."""
-    cost = proof.verification and find_draft_cost(proof.verification, proof.prefill_fraction)
-    alone = judge_soundness(None, now)
-    if not (cost and now.acceptance and now.acceptance.steps) or alone.verdict == "fail":
+    costs = proof.verification and fit_costs(proof.verification, proof.prefill_fraction)
+    alone, served = judge_soundness(None, now), now.acceptance
+    if not (costs and served and served.steps) or alone.verdict == "fail":
         return None
-    decoding = 1 + estimate_gain(now.acceptance, cost.likely)
-    gain = round(served_speedup(decoding, now.prefill_fraction) - 1, 4)
+    if not costs.covers(served) or costs.may_hide_lost_hits(served):
+        return None
+    decoding = served.tokens_per_step / costs.find_step_cost(served)
+    gain = round(costs.estimate_speedup(served, now.prefill_fraction) - 1, 4)
     message = (
         f"throughput {format_change(gain)} on the new requests, estimated from the "
-        f"{now.acceptance.tokens_per_step:.2f} tokens that a step yields and its cost as "
+        f"{served.tokens_per_step:.2f} tokens that a step yields and its cost as "
         "measured earlier"
     )
     finding, drop = replace(proof.finding, message=message), round(1 - 1 / decoding, 4)

@@ -11,8 +11,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from jetspec.config.model import Verify
+from jetspec.core.verdict.cost import infer_decoding, request_speedup
 from jetspec.core.verdict.result import Verification
-from jetspec.core.verdict.speedup import decoding_speedup, infer_step_cost, request_speedup
 from jetspec.reasons import Reason
 
 MAX_DEPTH = 16
@@ -99,6 +99,9 @@ class _Fit:
     prefill: float
     """As a share of a baseline request's time."""
 
+    first_token: float
+    """How many times sooner it came."""
+
     tpot_drop: float | None
 
     @property
@@ -184,19 +187,25 @@ def _fit(point: DepthPoint) -> _Fit | None:
     if not survival:
         chance = _solve_ratio(1 + counts.accepted_tokens / counts.drafts, point.depth + 1)
         survival = tuple(chance ** (position + 1) for position in range(point.depth))
-    prefill = min(max(point.prefill_fraction, 0.0), 0.99) / max(1 + gain, 1)
-    mean_cost = infer_step_cost(counts.tokens_per_step, 1 + gain, prefill)
+    sooner = point.verification.first_token_speedup
+    fraction = min(max(point.prefill_fraction, 0.0), 0.99, 0.99 * (1 + gain) / sooner)
+    decoding = infer_decoding(1 + gain, fraction, sooner)
+    mean_cost = counts.tokens_per_step / decoding
+    # Where a lookup finds nothing, vLLM may draft filler, which fails at the first position. That
+    # lowers the acceptance rate, but not the chance of going on from one position to the next.
+    onward = _find_onward_chance(survival) if len(survival) > 1 else 0.0
     drafting = counts.drafts / counts.steps
     return _Fit(
         depth=point.depth,
-        rate=counts.acceptance_rate,
+        rate=max(counts.acceptance_rate, onward * _sum_powers(onward, point.depth) / point.depth),
         survival=survival,
         reach=_solve_ratio(counts.draft_tokens / counts.drafts, point.depth),
         plain_steps=(1 - drafting) / counts.tokens_per_step,
         drafting_steps=drafting / counts.tokens_per_step,
         step_cost=1 + (mean_cost - 1) / drafting - _pad(point.depth),
-        decoding=decoding_speedup(counts.tokens_per_step, mean_cost),
-        prefill=prefill,
+        decoding=decoding,
+        prefill=fraction * sooner / (1 + gain),
+        first_token=sooner,
         tpot_drop=point.verification.tpot_drop,
     )
 
@@ -209,11 +218,9 @@ def _predict(fits: list[_Fit], depth: int, depths: Depths) -> tuple[float, float
     growth = _sum_powers(fits[-1].reach, depth) - _sum_powers(fits[-1].reach, near.depth)
     # No step is cheaper than a plain one, so no prediction is above the tokens that steps yield.
     cost = near.step_cost + _find_slope(fits, near, depth, depths) * growth + _pad(depth)
-    all_steps = near.plain_steps + steps
-    mean_cost = (near.plain_steps + steps * max(cost, 1)) / all_steps
-    decoding = min(decoding_speedup(1 / all_steps, mean_cost), near.decoding * MAX_DEPTH)
+    decoding = min(1 / (near.plain_steps + steps * max(cost, 1)), near.decoding * MAX_DEPTH)
     drop = None if near.tpot_drop is None else 1 - (1 - near.tpot_drop) * near.decoding / decoding
-    return request_speedup(decoding, near.prefill) - 1, drop
+    return request_speedup(decoding, near.prefill, near.first_token) - 1, drop
 
 
 def _find_slope(fits: list[_Fit], near: _Fit, depth: int, depths: Depths) -> float:
@@ -240,13 +247,19 @@ def _pad(depth: int) -> float:
 
 def _extend_survival(survival: tuple[float, ...]) -> list[float]:
     """Extend the survival chances past the last measured position, slowly fading."""
-    chain = [1.0, *survival][-_TAIL_POSITIONS - 1 :]
-    chance = min(sum(chain[1:]) / sum(chain[:-1]), 1.0) if chain[-1] else 0.0
+    chance = _find_onward_chance(
+        survival[-_TAIL_POSITIONS - 1 :] if len(survival) > 1 else (1.0, *survival)
+    )
     extended = list(survival)
     while len(extended) < MAX_DEPTH:
         chance *= _TAIL_FADE
         extended.append(extended[-1] * chance)
     return extended
+
+
+def _find_onward_chance(chain: Sequence[float]) -> float:
+    """Return the chance of surviving from one of these positions to the next."""
+    return min(sum(chain[1:]) / sum(chain[:-1]), 1.0) if all(chain) else 0.0
 
 
 def _sum_powers(ratio: float, terms: int) -> float:

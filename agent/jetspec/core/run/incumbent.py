@@ -51,7 +51,7 @@ def weigh_against(
         return replace(verdict, verification=verification)
     if not is_comparable(before.latest, after.latest):
         finding = UNLIKE_TRAFFIC
-    elif estimate.error and estimate.at_best >= WORTH_A_REPEAT:
+    elif estimate.is_doubtful and estimate.at_best >= WORTH_A_REPEAT:
         finding = explain_doubt(figures)
     else:
         hint = "To have it all the same, name its method and num_speculative_tokens."

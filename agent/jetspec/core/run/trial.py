@@ -100,6 +100,8 @@ def request_measurement(state: State, obs: Observation) -> Measure | None:
         soundness_only=purpose == "apply",
         stall_seconds=2 * find_probe_timeout(obs.config.verify),
         seen=seen,
+        clients=state.live.clients,
+        counted=state.live.traffic.counters,
     )
 
 

@@ -110,6 +110,10 @@ class Measure:
     seen: tuple[Usage, ...] = field(default=(), compare=False)
     """Slices of this command's traffic from before the trial."""
 
+    clients: Usage = field(default=Usage(), compare=False)
+    counted: Usage | None = field(default=None, compare=False)
+    """What clients have sent, and this server's counters when that was last added up."""
+
 
 Work = CheckModels | Fetch | Measure
 

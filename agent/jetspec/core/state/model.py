@@ -223,6 +223,9 @@ class Live:
     delayed_since: float | None = None
     """When going back began to wait for a hook."""
 
+    clients: Usage = field(default_factory=Usage)
+    """Their requests to any command, with the older ones counting for less."""
+
     reports: dict[str, ModelReport] = field(default_factory=dict)
     fetched: dict[str, Finding | None] = field(default_factory=dict)
     failed_fetches: int = 0

@@ -17,6 +17,12 @@ MOST_SLICES = 96
 SLICES_A_SPAN = 48
 """The most in `regression_after`, so that those kept cover it twice."""
 
+CLIENT_MEMORY = 200
+"""Requests. The sum of the clients' requests is scaled down to this many as new ones come."""
+
+PROBE_CONTEXT = 100
+"""jetspec's own probes are shorter."""
+
 
 def track_traffic(state: State, obs: Observation) -> State:
     state = _renew_tally(state, obs)
@@ -35,8 +41,12 @@ def track_traffic(state: State, obs: Observation) -> State:
     last, traffic = traffic.counters, replace(traffic, counters=facts.usage)
     # Counters that have fallen are a new process's, behind a wrapper.
     if last is None or facts.usage.generated_tokens < last.generated_tokens:
+        earlier = facts.usage.minus(probed.probe.own)
+        if _is_from_clients(earlier, state, obs):
+            state = _remember_clients(state, earlier._replace(seconds=obs.unit.uptime))
         return update_live(state, traffic=traffic)
     rise = facts.usage.minus(last).minus(probed.probe.own)
+    state = _remember_clients(state, rise)
     state = update_live(state, traffic=_add_rise(traffic, rise, obs))
     if state.tally and runs_kept(state, obs):
         state = update_live(state, untallied=add_usage([state.live.untallied, rise]))
@@ -64,6 +74,22 @@ def list_recent(traffic: Traffic, seconds: float) -> tuple[Usage, ...]:
             break
         recent.append(each)
     return tuple(reversed(recent))
+
+
+def _is_from_clients(earlier: Usage, state: State, obs: Observation) -> bool:
+    """Return whether what a server had served before the first look was not jetspec's own."""
+    started = obs.now_unix - obs.unit.uptime
+    was_used = state.kept or any(e.at_unix >= started for e in state.ledger)
+    return not (was_used or state.live.clients.requests) and earlier.context > PROBE_CONTEXT
+
+
+def _remember_clients(state: State, rise: Usage) -> State:
+    if not (rise.requests or rise.generated_tokens or rise.refused):
+        return state
+    total = add_usage([state.live.clients, rise])
+    return update_live(
+        state, clients=total.times(CLIENT_MEMORY / max(total.requests, CLIENT_MEMORY))
+    )
 
 
 def _add_rise(traffic: Traffic, rise: Usage, obs: Observation) -> Traffic:

@@ -6,9 +6,9 @@ Every ratio is after over before.
 from dataclasses import dataclass, replace
 
 from jetspec.core.verdict import rounds, slices
+from jetspec.core.verdict.cost import request_speedup, served_speedup
 from jetspec.core.verdict.measurement import Measurement, TimedBy
 from jetspec.core.verdict.rounds import Rounds
-from jetspec.core.verdict.speedup import request_speedup, served_speedup
 from jetspec.core.verdict.statistics import Ratio
 
 UNKNOWN = Ratio(1.0, 1.0)
@@ -25,7 +25,7 @@ class Estimator:
     has_intervals: bool = False
 
     def is_comparable(self) -> bool:
-        return True
+        return min(each.runs[0].throughput_tok_s for each in (self.before, self.after)) > 0
 
     def throughput(self) -> Ratio:
         return divide(self.after.runs[0].throughput_tok_s, self.before.runs[0].throughput_tok_s)
@@ -33,8 +33,11 @@ class Estimator:
     def tpot(self) -> Ratio:
         return divide(self.after.runs[0].tpot_ms_p50, self.before.runs[0].tpot_ms_p50)
 
-    def first_token(self) -> Ratio | None:
-        """Return how many times sooner the first token came; None if that is not known."""
+    def first_token(self, alone: bool = False) -> Ratio | None:
+        """Return how many times sooner the first token came; None if that is not known.
+
+        `alone`: only for requests that did not wait for others.
+        """
         return divide(self.before.runs[0].ttft_ms_p50, self.after.runs[0].ttft_ms_p50)
 
     def kinds(self) -> dict[str, float]:
@@ -59,7 +62,7 @@ class _ByRounds(Estimator):
     def tpot(self) -> Ratio:
         return rounds.compare_tpot(*self._pair)
 
-    def first_token(self) -> Ratio:
+    def first_token(self, alone: bool = False) -> Ratio:
         return rounds.compare_ttft(*self._pair)
 
     def kinds(self) -> dict[str, float]:
@@ -70,7 +73,7 @@ class _ByTraffic(Estimator):
     """Compares slices of vLLM's counters at equal context and batch."""
 
     def is_comparable(self) -> bool:
-        return slices.compare_decoding(self.before.slices, self.after.slices) is not None
+        return slices.compare_requests(self.before.slices, self.after.slices) is not None
 
     def throughput(self) -> Ratio:
         return slices.compare_requests(self.before.slices, self.after.slices) or UNKNOWN
@@ -79,8 +82,8 @@ class _ByTraffic(Estimator):
         speed = slices.compare_decoding(self.before.slices, self.after.slices) or UNKNOWN
         return replace(speed, value=1 / speed.value)
 
-    def first_token(self) -> Ratio | None:
-        return slices.compare_first_tokens(self.before.slices, self.after.slices)
+    def first_token(self, alone: bool = False) -> Ratio | None:
+        return slices.compare_first_tokens(self.before.slices, self.after.slices, alone)
 
     def ceiling(self, tokens_per_step: float) -> float:
         # The gain is for the requests that came after, which may be longer or shorter.
@@ -89,7 +92,7 @@ class _ByTraffic(Estimator):
 
 def choose_estimator(before: Measurement, after: Measurement) -> Estimator:
     if "traffic" in (before.source, after.source):
-        return _ByTraffic(before, after, "traffic", has_intervals=True)
+        return _ByTraffic(before, after, after.source, has_intervals=True)
     if pair_rounds(before, after, 1):
         return _ByRounds(before, after, has_intervals=True)
     return Estimator(before, after)

@@ -18,6 +18,7 @@ from jetspec.core.verdict.comparison import (
     is_comparable,
     pair_rounds,
 )
+from jetspec.core.verdict.cost import COVERED, SHORT_CONTEXT, fit_costs
 from jetspec.core.verdict.machine import Estimate, Side, drop_impossible, estimate_ratio
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.core.verdict.result import Grade, Interval, SideSummary, Verification
@@ -32,15 +33,19 @@ CONFIDENCE = 0.95
 STOP_CONFIDENCE = 0.99
 """Stricter than what is reported, since every round is another chance to stop on a fluke."""
 
-FALL_CONFIDENCE = 0.98
+FALL_CONFIDENCE = 0.95
 FALL_STOP_CONFIDENCE = 0.995
-"""The same for a fall under load, where up to five looks must share 3% of false alarms."""
+"""The same for a fall under load, where all the looks must share 3% of false alarms."""
 
 LEAST_FALL = 0.03
 """A restart alone can move throughput this much, however quiet each side is."""
 
 SMALL_FALL = 0.05
 LARGE_FALL = 0.10
+
+LEAST_CLIENT_REQUESTS = 3
+LEAST_CLIENT_GAIN = 0.05
+"""What the model must expect the clients to gain. Less is within its error of a loss."""
 
 SURE_ERRORS = 2.6
 HOPEFUL_ERRORS = 1.0
@@ -65,13 +70,47 @@ class _LoadGain(NamedTuple):
     throughput_gain: float
     interval: Interval | None
     regressed: bool
+    """It fell by more than the waves vary."""
+
+    is_sure: bool = True
+    """Nor can the machine's changes of speed explain that."""
 
 
 def judge_speculation(baseline: Side, candidate: Side, verify: Verify) -> Verification:
     """Judge a speculating command against a plain one, net of the machine's own changes."""
     baseline, candidate = drop_impossible(baseline, candidate)
     result = _judge(baseline.latest, candidate.latest, estimate_ratio(baseline, candidate), verify)
+    if result.verdict != "fail" and result.source == "benchmark":
+        result = _judge_for_clients(result, candidate.latest.prefill_fraction)
     return name_misfit(result, candidate.method)
+
+
+def _judge_for_clients(result: Verification, prefill_fraction: float) -> Verification:
+    """Fail a change that gains on the benchmark, but not at the lengths that clients send."""
+    costs = fit_costs(result, prefill_fraction)
+    if not (
+        costs and costs.clients.requests >= LEAST_CLIENT_REQUESTS and costs.clients.is_slice(0)
+    ):
+        return result
+    clients = costs.clients
+    theirs = (
+        f"the clients' requests ({clients.cached + clients.uncached:,.0f} tokens in, of which "
+        f"{clients.cached:,.0f} cached, and {clients.generated_tokens / clients.requests:,.0f} out)"
+    )
+    longest = COVERED * (costs.contexts[0] + SHORT_CONTEXT) - SHORT_CONTEXT
+    if len(costs.contexts) == 1 and clients.context > longest:
+        finding = Finding(Reason.INCONCLUSIVE, f"nothing as long as {theirs} was timed", QUIET_HINT)
+        return replace(result, verdict="fail", close=True, finding=finding)
+    gain = round(costs.predict_speedup(clients) - 1, 4)
+    result = replace(result, client_throughput_gain=gain)
+    if gain >= LEAST_CLIENT_GAIN:
+        return result
+    message = f"throughput {format_change(gain)} for {theirs}, though on the benchmark "
+    hint = "Try another method or draft, or set workload.prompts to the clients' real requests."
+    if min(costs.lost_tokens, clients.cached) > clients.uncached / 2:
+        hint = "This method gives up hits in the prefix cache; try another, or vLLM 0.35 or later."
+    finding = Finding(Reason.NO_GAIN, message + result.finding.message, hint)
+    return replace(result, verdict="fail", finding=finding)
 
 
 def judge_as_measured(before: Measurement, after: Measurement, verify: Verify) -> Verification:
@@ -91,9 +130,10 @@ def _judge(
     if not is_comparable(before, after):
         return replace(result, verdict="fail", close=True, finding=UNLIKE_TRAFFIC)
     figures = result.finding.message
-    if _is_in_doubt(estimate, grade, verify):
+    falls = [e for e in _compare_loads(before, after, estimate) if e.regressed and grade != "fail"]
+    if _is_in_doubt(estimate, grade, verify) or (falls and not any(e.is_sure for e in falls)):
         return replace(result, verdict="fail", close=True, finding=explain_doubt(figures))
-    if grade != "fail" and any(load.regressed for load in _compare_loads(before, after, estimate)):
+    if falls:
         hint = "Speculation costs throughput under load here; a smaller depth or draft may not."
         return replace(
             result, verdict="fail", finding=Finding(Reason.LOAD_REGRESSION, figures, hint)
@@ -168,9 +208,9 @@ def is_traffic_clear(baseline: Slices, candidate: Slices, verify: Verify) -> boo
 
 
 def is_load_clear(baseline: Rounds, candidate: Rounds) -> bool:
-    """Return whether more waves are needless: any fall is small, or sure."""
+    """Return whether more waves are needless: a large fall is ruled out, or a fall is sure."""
     ratio = compare_waves(baseline, candidate)
-    return ratio.value > 1 - SMALL_FALL or ratio.bound(FALL_STOP_CONFIDENCE)[1] < 1
+    return ratio.bound(CONFIDENCE)[0] > 1 - LARGE_FALL or ratio.bound(FALL_STOP_CONFIDENCE)[1] < 1
 
 
 def _is_decided(throughput: Ratio, tpot: Ratio, verify: Verify, confidence: float) -> bool:
@@ -193,10 +233,10 @@ def _explain(grade: Grade, figures: str, verify: Verify) -> Finding:
 
 
 def _is_in_doubt(estimate: Estimate, grade: Grade, verify: Verify) -> bool:
-    if not estimate.error:
+    if not estimate.is_doubtful:
         return False
     if grade == "pass" or (grade == "marginal" and verify.on_marginal == "keep"):
-        return not is_surely_faster(estimate)
+        return estimate.error > 0 and not is_surely_faster(estimate)
     return _highest_likely_ratio(estimate) >= 1 + verify.needed_gain
 
 
@@ -232,10 +272,14 @@ def _compare_loads(
             continue
         pair = pair_rounds(baseline, candidate, run.concurrency)
         plain = divide(run.throughput_tok_s, before[run.concurrency])
-        ratio = _restate(compare_waves(*pair) if pair else plain, 1 / machine, estimate)
-        fell = ratio.value < 1 - LEAST_FALL and ratio.bound(FALL_CONFIDENCE)[1] < 1
+        waves = compare_waves(*pair) if pair else plain
+        ratio = _restate(waves, 1 / machine, estimate)
+        fell, is_sure = (
+            each.value < 1 - LEAST_FALL and each.bound(FALL_CONFIDENCE)[1] < 1
+            for each in (replace(waves, value=ratio.value), ratio)
+        )
         interval = _bound_gain(ratio) if pair else None
-        loads.append(_LoadGain(run.concurrency, round(ratio.value - 1, 4), interval, fell))
+        loads.append(_LoadGain(run.concurrency, round(ratio.value - 1, 4), interval, fell, is_sure))
     return tuple(loads)
 
 
@@ -274,7 +318,7 @@ def _tabulate(
     machine = estimator.throughput().value / estimate.ratio
     loads = _compare_loads(baseline, candidate, estimate)
     load = next((each for each in loads if each.concurrency == level), loads[-1] if loads else None)
-    kinds = estimator.kinds()
+    kinds, sooner = estimator.kinds(), estimator.first_token()
     figures = [
         f"throughput {format_change(throughput.value - 1)}",
         f"TPOT {format_change(tpot.value - 1)}",
@@ -302,6 +346,8 @@ def _tabulate(
         throughput_gain_ceiling=estimate.ceiling and round(estimate.ceiling - 1, 4),
         machine_change=round(machine - 1, 4) if estimate.error else None,
         source=estimator.source,
+        first_token_speedup=max(round(sooner.value / machine, 4), 1e-4) if sooner else 1.0,
+        counts=(baseline.counts, candidate.counts),
     )
     if not estimator.is_comparable():
         finding = Finding(Reason.APPLIED, "it serves soundly")
@@ -356,7 +402,7 @@ def _warn_of_slowdown(
     falls = [
         f"{-each.throughput_gain:.0%} at concurrency {each.concurrency}"
         for each in (single, *_compare_loads(baseline, candidate, estimate))
-        if each.regressed and each.throughput_gain < -SMALL_FALL
+        if each.regressed and each.is_sure and each.throughput_gain < -SMALL_FALL
     ]
     if not falls:
         return ()

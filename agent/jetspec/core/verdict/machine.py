@@ -4,7 +4,8 @@ Two measurements are minutes and a restart apart, and other load, heat or a slow
 either of them slower. Three things show that this happened:
 
     the ceiling    Decoding cannot speed up by more than the tokens that a step yields.
-    prefill        Speculation does not speed it up, and slows it only a little.
+    prefill        Speculation does not speed it up, and delays it only as far as the model allows.
+                   The long prompt shows it best, since a delay of a step is small beside it.
     repeats        One command, measured twice, should be as fast both times.
 
 If none of them shows a change, the measured ratio stands. Otherwise the change of prefill speed
@@ -16,8 +17,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
+from typing import NamedTuple
 
 from jetspec.core.verdict.comparison import choose_estimator, compare_speed, is_comparable
+from jetspec.core.verdict.cost import bound_delay, find_prefill_share
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.core.verdict.statistics import Ratio, average
 
@@ -46,9 +49,19 @@ that the machine can have changed."""
 LEAST_BLIND_ERROR = 0.15
 """For a machine that is known to vary, where prefill is too short to tell by how much."""
 
-_HEAD_COST = (0.03, 0.03)
-_PREFILL_COSTS = {None: (0.0, 0.0), "draft_model": (0.2, 0.2)}
-"""What a method adds to prefill, give or take. A whole draft model reads the prompt too."""
+LONG_ERROR = 0.08
+"""Of the long prompt's prefill, which each side times only once."""
+
+LEAST_SLOWDOWN = 0.05
+"""A first token that is late by less, beyond its usual cost, is no reason to measure again."""
+
+
+class _Prefill(NamedTuple):
+    """How many times sooner a first token came, and how much later the command may make it."""
+
+    ratio: Ratio
+    least: float = 0.0
+    most: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,10 @@ class Estimate:
     """The ratio if all of a slower prefill was the machine's, which only repeats can show."""
 
     ceiling: float | None = None
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.error > 0 or self.at_best > self.ratio
 
 
 def find_ceiling(plain: Measurement, speculating: Measurement) -> float | None:
@@ -120,7 +137,8 @@ def estimate_ratio(before: Side, after: Side, known_unsteady: bool = False) -> E
     ceiling = find_ceiling(before.latest, after.latest) if before.method is None else None
     if not known_unsteady and is_steady(before, after):
         ratio = min(compare_speed(before.latest, after.latest).value, ceiling or math.inf)
-        return Estimate(ratio, 0.0, ratio, ceiling)
+        at_best = min(ratio * math.exp(_find_possible_slowdown(before, after)), ceiling or math.inf)
+        return Estimate(ratio, 0.0, at_best, ceiling)
     measured, change = _average_speed(before, after), _estimate_machine(before, after)
     spread = max((abs(math.log(each.value)) for each in _compare_repeats(before, after)), default=0)
     if ceiling and _is_unexplained(before, after):
@@ -143,33 +161,47 @@ def estimate_ratio(before: Side, after: Side, known_unsteady: bool = False) -> E
 
 def is_steady(before: Side, after: Side) -> bool:
     repeats = _compare_repeats(before, after)
-    repeated_prefills = [
-        _compare_prefill(*pair)
-        for side in (before, after)
-        for pair in combinations(side.measurements, 2)
-    ]
-    if any(each and _find_shift(each, 0.0, 0.0) for each in (*repeats, *repeated_prefills)):
+    if any(_find_shift(_Prefill(each)) for each in repeats):
         return False
-    cost, slack = _find_prefill_cost(before, after)
-    for one, other in product(before.measurements, after.measurements):
-        if before.method is None and _exceeds_ceiling(one, other, 0.0):
+    for side in (before, after):
+        for pair in combinations(side.measurements, 2):
+            if (short := _compare_short(*pair)) and _find_shift(_Prefill(short)):
+                return False
+    for one, other in _list_pairs(before, after):
+        if before.method is None and _exceeds_ceiling(one.latest, other.latest, 0.0):
             return False
-        prefill = _compare_prefill(one, other)
-        shift = _find_shift(prefill, -cost, slack) if prefill else 0
+        shifts = [_find_shift(each) for each in _read_prefills(one, other)]
         # Where repeats agree, a slower prefill is what this command costs.
-        if shift > 0 or (shift < 0 and not repeats):
+        if 1 in shifts or (-1 in shifts and 0 not in shifts and not repeats):
             return False
     return True
+
+
+def _list_pairs(before: Side, after: Side) -> list[tuple[Side, Side]]:
+    pairs = product(before.measurements, after.measurements)
+    return [(Side((one,), before.method), Side((other,), after.method)) for one, other in pairs]
 
 
 def _keep_listed(side: Side, listed: Sequence[Measurement]) -> tuple[Measurement, ...]:
     return tuple(each for each in side.measurements if each in listed)
 
 
-def _find_shift(ratio: Ratio, expected: float, slack: float) -> int:
-    """Return 1 if the ratio is surely above the expected range, -1 if surely below, else 0."""
-    low, high = (math.log(each) - expected for each in ratio.bound(CONFIDENCE))
-    return 1 if low > slack + SAME_SPEED else -1 if high < -slack - SAME_SPEED else 0
+def _find_shift(prefill: _Prefill) -> int:
+    """Return 1 if the machine was surely faster, -1 if surely slower, else 0."""
+    low, high = map(math.log, prefill.ratio.bound(CONFIDENCE))
+    return 1 if low + prefill.least > SAME_SPEED else -1 if high + prefill.most < -SAME_SPEED else 0
+
+
+def _find_possible_slowdown(before: Side, after: Side) -> float:
+    """Return how much of a late first token may be a slower machine, until repeats rule it out."""
+    short = _compare_short(before.latest, after.latest)
+    cost, slack = _find_prefill_cost(before, after)
+    if not short or _compare_repeats(before, after):
+        return 0.0
+    slower = -(_estimate_machine(before, after) or 0.0)
+    most = cost + slack + _find_added_work(before.latest, after.latest)
+    is_late = _find_shift(_Prefill(short, cost - slack, most)) < 0
+    return slower + PREFILL_ERROR if is_late and slower > LEAST_SLOWDOWN else 0.0
 
 
 def _compare_repeats(before: Side, after: Side) -> list[Ratio]:
@@ -178,17 +210,47 @@ def _compare_repeats(before: Side, after: Side) -> list[Ratio]:
     return [compare_speed(*pair) for pair in pairs if is_comparable(*pair)]
 
 
-def _compare_prefill(before: Measurement, after: Measurement) -> Ratio | None:
-    longest = max(each.runs[0].ttft_ms_p50 for each in (before, after))
-    return choose_estimator(before, after).first_token() if longest >= LEAST_PREFILL_MS else None
+def _compare_short(before: Measurement, after: Measurement) -> Ratio | None:
+    if max(each.runs[0].ttft_ms_p50 for each in (before, after)) < LEAST_PREFILL_MS:
+        return None
+    return choose_estimator(before, after).first_token(alone=True)
+
+
+def _read_prefills(before: Side, after: Side) -> list[_Prefill]:
+    """Compare the first tokens of the timed prompts, and then of the long one, where known."""
+    one, other = before.latest, after.latest
+    cost, slack = _find_prefill_cost(before, after)
+    steps = [e.runs[0].tpot_ms_p50 * (count_tokens_per_step(e) or 1) for e in (one, other)]
+    least, most = bound_delay(after.method, *steps) if before.method != after.method else (0, 0)
+
+    def allow(ratio: Ratio, first_ms: float, work: float = 0.0) -> _Prefill:
+        soonest = math.log1p(least / first_ms) if before.method is None else 0.0
+        latest = math.log1p(most / first_ms) + work
+        return _Prefill(ratio, cost - slack + soonest, cost + slack + latest)
+
+    found = []
+    if short := _compare_short(one, other):
+        found.append(allow(short, max(one.runs[0].ttft_ms_p50, 1), _find_added_work(one, other)))
+    then, now = one.counts.long, other.counts.long
+    is_timed = min(then.prefill_seconds, now.prefill_seconds) >= LEAST_PREFILL_MS / 1000
+    if is_timed and then.prompt_tokens == now.prompt_tokens:
+        ratio = Ratio(then.prefill_seconds / now.prefill_seconds, LONG_ERROR)
+        found.append(allow(ratio, 1000 * then.prefill_seconds))
+    return found
+
+
+def _find_added_work(before: Measurement, after: Measurement) -> float:
+    """Return the most that lost cache hits can have added to a first token, as a logarithm."""
+    one, other = (max(each.counts.single.uncached, 1) for each in (before, after))
+    return max(math.log(other / one), 0.0)
 
 
 def _find_prefill_cost(before: Side, after: Side) -> tuple[float, float]:
     """Return what the change of method adds to prefill, and by how much that may be off."""
     if before.method == after.method:
         return 0.0, 0.0
-    one, other = (_PREFILL_COSTS.get(side.method, _HEAD_COST) for side in (before, after))
-    return other[0] - one[0], one[1] + other[1]
+    one, other = (find_prefill_share(side.method) / 2 for side in (before, after))
+    return other - one, one + other
 
 
 def _average_speed(before: Side, after: Side) -> float:
@@ -198,25 +260,22 @@ def _average_speed(before: Side, after: Side) -> float:
 
 def _estimate_machine(before: Side, after: Side) -> float | None:
     """Return how much faster the machine was for `after`; None if prefill is too short to tell."""
-    pairs = product(before.measurements, after.measurements)
-    prefills = [ratio for pair in pairs if (ratio := _compare_prefill(*pair))]
-    if not prefills:
-        return None
-    faster = average([math.log(each.value) for each in prefills])
-    return PREFILL_WEIGHT * (faster + _find_prefill_cost(before, after)[0])
+    cost, changes = _find_prefill_cost(before, after)[0], []
+    for pair in _list_pairs(before, after):
+        if prefills := _read_prefills(*pair):
+            # The long prompt gives the figure, within the range that the many short ones allow.
+            short, sooner = prefills[0], math.log(prefills[0].ratio.value)
+            change = math.log(prefills[-1].ratio.value) + cost
+            changes.append(min(max(change, sooner + short.least), sooner + short.most))
+    return PREFILL_WEIGHT * average(changes) if changes else None
 
 
 def _is_unexplained(before: Side, after: Side) -> bool:
     """Return whether every pair is above the ceiling, even net of the change in prefill."""
-
-    def is_too_fast(one: Measurement, other: Measurement) -> bool:
-        if not _exceeds_ceiling(one, other, 0.0):
-            return False
-        machine = _estimate_machine(Side((one,)), Side((other,), after.method))
-        return _exceeds_ceiling(one, other, machine or 0.0)
-
-    pairs = product(before.measurements, after.measurements)
-    return before.method is None and all(is_too_fast(*pair) for pair in pairs)
+    return before.method is None and all(
+        _exceeds_ceiling(one.latest, other.latest, max(_estimate_machine(one, other) or 0.0, 0.0))
+        for one, other in _list_pairs(before, after)
+    )
 
 
 def _exceeds_ceiling(plain: Measurement, speculating: Measurement, machine: float) -> bool:

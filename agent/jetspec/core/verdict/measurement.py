@@ -1,6 +1,6 @@
 """What a benchmark of one command brings back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from jetspec.core.usage import Usage
@@ -72,6 +72,26 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Counts:
+    """The rise of vLLM's counters over each kind of request. One that is unknown is empty."""
+
+    single: Usage = field(default_factory=Usage)
+    """Those that were timed at concurrency 1."""
+
+    long: Usage = field(default_factory=Usage)
+    """The long prompt, on an idle server and with none of it cached."""
+
+    repeated: Usage = field(default_factory=Usage)
+    """The long prompt again."""
+
+    clients: Usage = field(default_factory=Usage)
+    """What clients had sent before the measurement."""
+
+    beside: Usage = field(default_factory=Usage)
+    """How many of their requests were served and refused during it."""
+
+
+@dataclass(frozen=True)
 class Measurement:
     """One side of a comparison. It is stored, so it holds no text of a prompt or an answer."""
 
@@ -114,6 +134,10 @@ class Measurement:
 
     has_fields: bool = False
     """The prompts were sent with request fields of their own, such as tools."""
+
+    counts: Counts = Counts()
+    long_words: int = 0
+    """The length of the long prompt, which the other side is sent too."""
 
     def get_rounds(self, concurrency: int) -> tuple[Round, ...]:
         return next((each.rounds for each in self.levels if each.concurrency == concurrency), ())

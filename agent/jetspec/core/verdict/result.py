@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from jetspec.core.usage import Usage
-from jetspec.core.verdict.measurement import RunSummary, TimedBy
+from jetspec.core.verdict.measurement import Counts, RunSummary, TimedBy
 from jetspec.reasons import Finding
 
 Grade = Literal["pass", "marginal", "fail"]
@@ -77,6 +77,12 @@ class Comparison:
     source: Annotated[
         TimedBy, Field(description="Whose requests were timed: jetspec's, or the clients'.")
     ] = "benchmark"
+    client_throughput_gain: Annotated[
+        float | None,
+        Field(
+            description="The gain to expect at the lengths, cache hits and batch of the clients."
+        ),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -93,3 +99,9 @@ class Verification(Comparison):
 
     single_stream_passed: bool = False
     """Concurrency 1 alone met both thresholds."""
+
+    first_token_speedup: float = 1.0
+    """How many times sooner the first token came. What is not put down to it, is to decoding."""
+
+    counts: tuple[Counts, Counts] = (Counts(), Counts())
+    """The baseline's and the candidate's."""

@@ -31,6 +31,10 @@ ASSUMED_NOISE = Variance(0.05**2, 10)
 UNREPEATED_PENALTY = 2.0
 """A side with one round is taken to have this many times the other's variance."""
 
+LEAST_RECALL = 1.05
+RECALL_NOISE = 3.0
+"""Of one step's yield, as a share: four times its usual spread."""
+
 LEAST_DRIFT = 0.05
 DRIFT_CONFIDENCE = 0.999
 TICK = 1e-6
@@ -128,6 +132,21 @@ def find_step_drift(samples: Round) -> float | None:
     ]
     half = len(steps) // 2
     return _keep_if_real(compare_logs(steps[:half], steps[-half:])) if half > 1 else None
+
+
+def find_recall(first: Round, again: Round) -> float | None:
+    """Return how many times more a step yielded on prompts that were seen before, if beyond chance.
+
+    vLLM streams a chunk a step. A method such as suffix drafts from earlier answers.
+    """
+    (tokens, steps), (later_tokens, later_steps) = (
+        (sum(e.tokens - 1 for e in side if e.chunks > 1), sum(max(e.chunks - 1, 0) for e in side))
+        for side in (first, again)
+    )
+    if min(tokens, steps, later_steps) <= 0:
+        return None
+    factor = later_tokens / later_steps / (tokens / steps)
+    return factor if factor > LEAST_RECALL + RECALL_NOISE / math.sqrt(steps) else None
 
 
 def _keep_if_real(change: Ratio) -> float | None:

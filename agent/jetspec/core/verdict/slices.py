@@ -14,7 +14,7 @@ from operator import mul
 from typing import NamedTuple
 
 from jetspec.core.usage import Usage, add_usage
-from jetspec.core.verdict.speedup import served_speedup
+from jetspec.core.verdict.cost import served_speedup
 from jetspec.core.verdict.statistics import (
     Ratio,
     Variance,
@@ -31,6 +31,9 @@ SHORT_CONTEXT = 256
 
 ALONE = 1.1
 """In a larger batch, the first token waits for the steps of other requests."""
+
+NEGLIGIBLE_PREFILL = 0.03
+"""Of a request's time."""
 
 REACH = math.log(1.2)
 """How far a slice may lie outside the other side's range."""
@@ -76,21 +79,34 @@ def compare_decoding(before: Slices, after: Slices) -> Ratio | None:
 
 
 @lru_cache(maxsize=16)
-def compare_first_tokens(before: Slices, after: Slices) -> Ratio | None:
-    """Return how many times sooner the first token came, in the slices that compare steps."""
+def compare_first_tokens(before: Slices, after: Slices, alone: bool = False) -> Ratio | None:
+    """Return how many times sooner the first token came, in the slices that compare steps.
+
+    A lower share of cached tokens is charged to `after`, and a higher one is not credited.
+    `alone`: only for requests that did not wait for others.
+    """
     steps = _compare_steps(before, after)
-    sides = [_time_prefills([point.usage for point in side]) for side in steps[1]] if steps else []
-    found = _compare_times(sides, LEAST_PREFILL_ERROR) if sides else None
+    if steps is None:
+        return None
+    missed = [_find_uncached_share(add_usage(side)) for side in (before, after)]
+    sides = [
+        _time_prefills([p.usage for p in side if not alone or p.usage.batch <= ALONE], scale)
+        for side, scale in zip(steps[1], (1.0, min(missed[0] / missed[1], 1.0)), strict=True)
+    ]
+    found = _compare_times(sides, LEAST_PREFILL_ERROR)
     return found and found[0]
 
 
 def compare_requests(before: Slices, after: Slices) -> Ratio | None:
-    """Return throughput, after over before, for the requests that came after."""
+    """Return throughput, after over before, for the requests that came after; None if unknown."""
     decoding = compare_decoding(before, after)
     if decoding is None:
         return None
     prefill, fraction = compare_first_tokens(before, after), add_usage(after).prefill_fraction
-    ratio = served_speedup(decoding.value, fraction, prefill.value if prefill else 1.0)
+    if prefill is None and fraction > NEGLIGIBLE_PREFILL:
+        return None
+    # An unknown first token is counted as the worst that it could be.
+    ratio = served_speedup(decoding.value, fraction, prefill.value if prefill else 0.0)
     return Ratio(ratio, decoding.error * (1 - fraction) * decoding.value / ratio, decoding.degrees)
 
 
@@ -120,18 +136,22 @@ def _time_steps(slices: Slices) -> list[_Point]:
         return tuple(map(math.log, loads))
 
     timed = (each for each in slices if each.is_timed)
-    return [_Point(math.log(e.decode_seconds / e.steps), list_loads(e), e) for e in timed]
+    return [_Point(math.log(e.step_seconds), list_loads(e), e) for e in timed]
 
 
-def _time_prefills(slices: Sequence[Usage]) -> list[_Point]:
+def _find_uncached_share(usage: Usage) -> float:
+    return max(usage.uncached, 1) / max(usage.uncached + usage.cached, 1)
+
+
+def _time_prefills(slices: Sequence[Usage], scale: float) -> list[_Point]:
     return [
         _Point(
             math.log(each.prefill_seconds / each.requests),
-            (math.log(max(each.prompt_tokens - each.cached_tokens, 1) / each.requests),),
+            (math.log(max(each.uncached, 1) * scale), math.log(each.batch)),
             each,
         )
         for each in slices
-        if each.prefill_seconds > 0 and each.batch <= ALONE
+        if each.prefill_seconds > 0
     ]
 
 

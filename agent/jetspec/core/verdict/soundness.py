@@ -7,6 +7,7 @@ prompt; and the count must be more than chance explains, given how flawed the ba
 
 from collections.abc import Sequence
 
+from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Answer, Flaw
 from jetspec.core.verdict.statistics import find_tail_chance
 from jetspec.reasons import Finding, Reason
@@ -35,6 +36,10 @@ MILD_RATE = (0.5, 10.0)
 """Beta priors on how often a sound model shows such a flaw: about 0.2% and 5% of answers."""
 
 CHANCE = 0.005
+LEAST_REFUSED = 3
+MOST_TRIES = 200
+"""More requests are scaled down to this many, which decide as well and cost less to sum."""
+
 HINT = "This command damages the model's answers; try another method, draft or vLLM release."
 _WHERE = {
     "long": "to a long prompt",
@@ -59,6 +64,24 @@ def find_bad_output(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> 
             if count:
                 return Finding(Reason.BAD_OUTPUT, _describe(count, answers, words), HINT)
     return None
+
+
+def find_refusals(before: Usage, after: Usage, least_share: float) -> Finding | None:
+    """Return a finding if clients that were served before are now refused, beyond chance."""
+    count, tries = round(after.refused), round(after.refused + after.requests)
+    if count < max(least_share * tries, LEAST_REFUSED) or before.requests < 1:
+        return None
+    scale = min(MOST_TRIES / tries, 1)
+    rate = (0.5 + max(before.refused, 0), 0.5 + before.requests)
+    if find_tail_chance(round(count * scale), round(tries * scale), *rate) >= CHANCE:
+        return None
+    return Finding(
+        Reason.CONFIG_REJECTED,
+        f"the server refused {count} of the clients' {tries} requests, and before the change "
+        f"{before.refused / (before.refused + before.requests):.0%} of them",
+        "Before vLLM 0.35, speculation rules out min_p and logit_bias; check whether clients send "
+        "them. vLLM's log has the error.",
+    )
 
 
 def measure_agreement(baseline: Sequence[Answer], candidate: Sequence[Answer]) -> float | None:
