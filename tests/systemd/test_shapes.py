@@ -7,10 +7,10 @@ import json
 from dataclasses import replace
 
 import pytest
-from jetspec.command.directives import format_directives
 
 from jetspec.command.launch import guess_endpoint
 from jetspec.command.rewrite import retune_command
+from jetspec.command.unit import format_directives
 from jetspec.tuning import Tuning
 from tests.command.install import install_shape, read_command
 from tests.command.shapes import DOCKER, KEY, MANAGED, MODEL, REFUSED, TOKEN
