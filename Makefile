@@ -20,7 +20,7 @@ PIN := uv pip compile --quiet --generate-hashes --no-header --no-annotate --pyth
 # The tests start Python hundreds of times, and each start would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint test-systemd test-vllm test-package bench deb pins clean
+.PHONY: help demo test lint test-systemd test-vllm test-gpu test-package bench deb pins clean
 .NOTPARALLEL:
 
 help: ## this list
@@ -44,6 +44,9 @@ test-systemd: $(VENV)/.dev ## as root: scenarios under a real systemd, in contai
 
 test-vllm: $(VENV)/.dev ## as root: a real vLLM on the CPU, under that systemd
 	$(PYTEST) -rs -m vllm --timeout=1800 $(ARGS)
+
+test-gpu: $(VENV)/.runtime ## a CUDA vLLM with toy models; no root or network
+	$(BIN)/python -m tests.gpu $(ARGS)
 
 test-package: $(VENV)/.dev ## as root: the wheel, the Debian package, monitoring and the playbook
 	$(PYTEST) -rs -m package $(PARALLEL) --timeout=900 $(ARGS)
