@@ -13,7 +13,7 @@ from pathlib import Path
 from jetspec.demo.simulator.timing import H100
 from jetspec.host.board import read_device
 from tests.harness.simulator import write_profile
-from tests.harness.tiers import TierUnavailable
+from tests.harness.tiers import TierUnavailable, find_cache
 
 TOY = Path(__file__).with_name("toy")
 
@@ -26,7 +26,7 @@ class Stage:
     """The most memory that one server takes."""
 
     def __init__(self, folder):
-        self.folder, self.models = folder, folder / "models"
+        self.folder, self.cache, self.models = folder, folder, folder / "models"
         self.models.mkdir()
         self.began = time.monotonic()
 
@@ -49,6 +49,7 @@ class GpuStage(Stage):
     def __init__(self, folder, python=None):
         super().__init__(folder)
         self._python = python or find_vllm_python()
+        self.cache = find_cache() / "gpu"
         try:
             subprocess.run([self._python, TOY / "prepare.py", self.models], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
@@ -73,7 +74,7 @@ class GpuStage(Stage):
             "HF_HUB_OFFLINE": "1",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
-            "TRITON_CACHE_DIR": str(folder / "triton"),
+            "TRITON_CACHE_DIR": str(self.cache / "triton"),
             # Saves importing vLLM a second time in each start.
             "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         }

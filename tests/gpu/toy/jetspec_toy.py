@@ -100,7 +100,7 @@ def register():
             def share(module, name, weight):
                 matrix = getattr(module, "prefix", "").rpartition(".")[2]
                 if name == "weight" and weight is not None and matrix.endswith("_proj"):
-                    weight.data = first.setdefault(matrix, weight.data)
+                    weight.data = first.setdefault((matrix, weight.shape), weight.data)
 
             with torch.nn.modules.module.register_module_parameter_registration_hook(share):
                 model = super().load_model(*args, **options)
