@@ -71,7 +71,6 @@ class Weights:
             yield f"layers.0.self_attn.{name}_proj.weight", weight
         yield "fc.weight", self._draw(hidden, 3 * hidden)
         yield "layers.0.hidden_norm.weight", self._fill(NOISE, hidden)
-        yield "d2t", self._fill(0, self.config["draft_vocab_size"]).long()
 
     def _fill(self, value, *shape):
         return torch.full(shape, value, dtype=torch.bfloat16, device=self.device)
