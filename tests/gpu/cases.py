@@ -89,13 +89,13 @@ def play_regression(rig):
 
     def change_clients():
         rig.time_traffic("workload")
-        rig.stage.stop_matching(rig.folder)
+        rig.stage.set_copying(rig.folder, False)
         rig.send_until_restart(fresh)
         patience = PATIENCE_TOKENS / rig.record["starts"][0]["timings"]["fresh"]["tok_s"]
         rig.await_status("removal", lambda s: s["phase"] != "settled", patience)
         rig.await_status("end", lambda s: s["phase"] == "settled")
 
-    rig.stage.start_matching(rig.folder)
+    rig.stage.set_copying(rig.folder, True)
     rig.run_daemon(config, change_clients)
 
 

@@ -39,7 +39,7 @@ def check_head(record):
     yield Check("Unsteady" not in warnings, f"No Unsteady among the warnings {warnings}", True)
     yield from compare_gains(record)
     live = record["statuses"]["live"]["live"] or {}
-    client = find_gain(record, record["starts"][-1], "live", "decode_tok_s")
+    client = find_gain(record, record["starts"][-1], "live")
     yield compare("Live gain", live.get("gain"), None, client)
 
 
@@ -132,9 +132,10 @@ def compare(name, gain, interval, client):
     return Check(agrees, f"{name}: jetspec {reported}, the client {client:+.0%}", True)
 
 
-def find_gain(record, start, traffic="workload", figure="tok_s"):
+def find_gain(record, start, traffic="workload"):
     """Return the plain client's gain on one server over the case's first, which is plain."""
-    return start["timings"][traffic][figure] / record["starts"][0]["timings"][traffic][figure] - 1
+    plain = record["starts"][0]
+    return start["timings"][traffic]["tok_s"] / plain["timings"][traffic]["tok_s"] - 1
 
 
 def name_start(start):

@@ -53,10 +53,8 @@ class Client:
         ]
         replies = [reply for batch in batches for reply in batch]
         tokens = sum(each["tokens"] for each in replies)
-        decoding = sum(each["last"] - each["first"] for each in replies)
         figures = {
             "tok_s": tokens / sum(max(each["last"] for each in batch) for batch in batches),
-            "decode_tok_s": (tokens - len(replies)) / decoding,
             "first_token_ms": 1000 * median(each["first"] for each in replies),
             "step_ms": 1000 * median(gap for each in replies for gap in each["gaps"]),
             "tokens_per_step": (tokens - len(replies)) / sum(len(e["gaps"]) for e in replies),

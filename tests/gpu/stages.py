@@ -91,11 +91,8 @@ class GpuStage(Stage):
                 raise RuntimeError("The GPU's memory could not be taken.")
             yield
 
-    def stop_matching(self, case_folder):
+    def set_copying(self, case_folder, is_copying):
         """Do nothing: the prompts alone decide what a real ngram finds."""
-
-    def start_matching(self, case_folder):
-        """Likewise."""
 
 
 class SimulatedStage(Stage):
@@ -120,7 +117,7 @@ class SimulatedStage(Stage):
         return 4
 
     def list_variables(self, case_folder):
-        self.stop_matching(case_folder)
+        self._set_profile(case_folder)
         return {"JETSPEC_SIM_PROFILE": str(case_folder / "profile.json")}
 
     @contextmanager
@@ -128,18 +125,19 @@ class SimulatedStage(Stage):
         self._set_profile(case_folder, free_share=0.7 * self.share)
         yield
 
-    def stop_matching(self, case_folder):
-        self._set_profile(case_folder)
-
-    def start_matching(self, case_folder):
-        self._set_profile(case_folder, matching=0.95)
+    def set_copying(self, case_folder, is_copying):
+        self._set_profile(case_folder, matching=0.95 * is_copying)
 
     def _set_profile(self, case_folder, matching=0.0, free_share=1.0):
         ngram = H100["drafts"]["ngram"] | {"drafting": matching, "acceptance": 0.95}
         head = H100["drafts"]["eagle3"] | {"acceptance": 0.8, "cost": 0.1}
-        faster = {"step_ms": 5.0, "prefill_ms": 7.0, "prefill_ms_per_token": 0.01}
+        faster = {"step_ms": 3.0, "prefill_ms": 7.0, "prefill_ms_per_token": 0.01}
         memory = {"free_share": free_share, "tokens_per_gib": 32768}
-        rest = {"drafts": H100["drafts"] | {"ngram": ngram, "eagle3": head}, "memory": memory}
+        rest = {
+            "drafts": H100["drafts"] | {"ngram": ngram, "eagle3": head},
+            "memory": memory,
+            "copy": matching,
+        }
         write_profile(case_folder / "profile.json", H100 | faster | rest)
 
 
