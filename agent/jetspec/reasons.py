@@ -78,6 +78,7 @@ class Reason(str, Enum):
     UNNAMED_CONTAINER = "UnnamedContainer"
     CACHE_NOT_MOUNTED = "CacheNotMounted"
     PULLS_AT_START = "PullsAtStart"
+    MISSING_AT_BOOT = "MissingAtBoot"
     PROMPTS_SKIPPED = "PromptsSkipped"
     SLOWER = "Slower"
     CACHE_HITS_LOST = "CacheHitsLost"

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from jetspec.command.inspected import End, find_server, list_ends, parse_inspected
+from jetspec.command.inspected import End, find_server, list_changed, list_ends, parse_inspected
 from jetspec.command.recreate import recreate_container
-from jetspec.command.restarts import add_image_variables, check_caches, check_pulls
-from jetspec.reasons import Reason, Refusal
+from jetspec.command.restarts import Download, add_image_variables, check_caches, list_downloads
+from jetspec.reasons import Refusal
 from tests.command.shapes import ORIN, UPSTREAM
-from tests.command.units import inspect
+from tests.command.units import inspect, make_unit
 
 IMAGE = {"Config": {"Env": ["PATH=/bin"], "Entrypoint": ["vllm", "serve"]}}
 NVIDIA = {"HUGGINGFACE_HUB_CACHE": "/data/models/huggingface"}
@@ -151,16 +151,44 @@ def test_the_images_variables_decide_whether_a_draft_would_last():
     assert can_fetch("/data/models/huggingface") and not can_fetch("/root/.cache/huggingface")
 
 
-def test_each_way_to_pull_at_a_start_is_seen():
-    plain = inspect(f"docker run --pull missing {UPSTREAM} a/b")
-    assert check_pulls(plain, [["/bin/git", "pull"], ["docker", "rm", "-f", "vllm"]]) == []
-    for launch, needed in [
-        (inspect(f"docker run --pull=always {UPSTREAM} a/b"), []),
-        (inspect_compose(pull_policy="always"), []),
-        (inspect_compose("docker compose up --pull always"), []),
-        (plain, [["/usr/bin/docker", "compose", "pull"]]),
-    ]:
-        assert [each.reason for each in check_pulls(launch, needed)] == [Reason.PULLS_AT_START]
+@pytest.mark.parametrize(
+    ("script", "command", "origin"),
+    [
+        (f"docker run --pull=always {ORIN} vllm serve m", "--pull always", "https://ghcr.io"),
+        ("docker compose -f c.yml up --pull always", "--pull always", None),
+        ("docker compose -f c.yml pull", "docker pull", None),
+        ("wget -q https://me:k3y@files.example:81/a.py", "wget", "https://files.example:81"),
+        ("curl -O http://files.example/a.py", "curl", "http://files.example"),
+        (
+            "python3 -m pip install -i https://i.example/simple x",
+            "pip install",
+            "https://i.example",
+        ),
+        ("uv pip install soundfile", "pip install", None),
+        ("apt-get -y install ffmpeg", "apt-get install", None),
+        ("/srv/prepare.sh", "git pull", None),
+        (f"docker run --pull missing {UPSTREAM} m --served-model-name pull", None, None),
+        ("curl http://localhost:6333/ready", None, None),
+        ("pip install /wheels/a.whl", None, None),
+        ("docker pull a || true", None, None),
+        ("[ -f a ] || wget http://files.example/a", None, None),
+        ("if [ ! -f a ]; then wget http://files.example/a; fi", None, None),
+    ],
+)
+def test_a_download_that_each_start_needs_is_seen(script, command, origin):
+    compose = json.dumps({"services": {"llm": {"image": UPSTREAM, "command": ["a/b"]}}})
+    files = {"/c.yml": compose, "/srv/prepare.sh": "cd /srv\ngit pull\n"}
+    downloads = list_downloads(make_unit("bash", "-c", script), files.get)
+    assert downloads == ([Download(command, origin)] if command else [])
+
+
+def test_files_changed_on_purpose_are_told_from_what_a_start_leaves():
+    library = "/usr/lib/python3/site-packages"
+    left = ["/root", "/root/.cache", "/root/.cache/vllm", "/tmp", "/tmp/a", "/etc/ld.so.cache"]
+    left += ["/usr/lib/aarch64-linux-gnu/nvidia/libcuda.so", f"{library}/__pycache__/a.pyc", "/m"]
+    diff = "".join(f"A {path}\n" for path in (*left, library, f"{library}/soundfile.py"))
+    container = make_container(Mounts=[{"Destination": "/m"}])
+    assert list_changed(diff, container) == [f"{library}/soundfile.py"]
 
 
 @pytest.mark.parametrize(

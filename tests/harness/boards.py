@@ -28,6 +28,7 @@ BOARDS = {
         "36.4.3",
         7,
     ),
+    "dgx-spark": (None, None, None, 119),
     "unknown": (None, None, None, 64),
 }
 
@@ -58,6 +59,9 @@ def make_sysroot(
             "sys/class/thermal/cooling_device1/type": "devfreq-17000000.gpu\n",
             "sys/class/thermal/cooling_device1/cur_state": f"{int(throttled)}\n",
         }
+    gpu = "sys/bus/pci/devices/000f:01:00.0"
+    files[f"{gpu}/vendor"] = "0x10de\n"
+    files[f"{gpu}/device"] = "0x2e12\n" if board == "dgx-spark" else "0x2330\n"
     for name, text in files.items():
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).write_text(text)

@@ -1,20 +1,47 @@
-"""`jetspec init`: write a starting file, and a vLLM unit for those who have none."""
+"""`jetspec init`: name the vLLM unit in the TOML file, and write one for those who have none."""
 
 import argparse
-import os
+import shutil
 import sys
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jetspec.cli.init_config import build_tables, fill_config, format_config
-from jetspec.cli.init_start import attempt, say, start_unit
-from jetspec.cli.init_unit import NewUnit, plan_unit
-from jetspec.command.launch import inspect_command
-from jetspec.command.unit import Inject, ReadFile, UnitCommand
-from jetspec.host.files import read_text, write_file
-from jetspec.host.systemd.containers import suggest_adoption
+from jetspec.cli.init_steps import (
+    EditConfig,
+    EnableUnit,
+    StartUnit,
+    Step,
+    await_unit,
+    create_file,
+    replace_container,
+    run_steps,
+    say,
+    undo_steps,
+)
+from jetspec.cli.init_unit import (
+    NewUnit,
+    add_unit_arguments,
+    check_absent,
+    choose_settings,
+    find_replaced,
+    plan_unit,
+    read_existing,
+)
+from jetspec.command.inspected import Inspected, find_server
+from jetspec.command.launch import Launch, find_model_cache, inspect_command
+from jetspec.command.unit import Inject, ReadFile, UnitCommand, format_environment_file
+from jetspec.config.edit import edit_config
+from jetspec.config.files import decode_text
+from jetspec.config.model import Config
+from jetspec.core.rules.guards import check_share
+from jetspec.host.board import read_device
+from jetspec.host.engine import Engine
+from jetspec.host.files import read_text
+from jetspec.host.locations import Locations, aim_commands
+from jetspec.host.network import check_network
 from jetspec.host.systemd.manager import Systemd, SystemdError
+from jetspec.host.systemd.owners import suggest_adoption
+from jetspec.host.systemd.survey import Survey
 from jetspec.reasons import Reason, Refusal
 
 DEFAULT_UNIT = "vllm.service"
@@ -22,6 +49,8 @@ DEFAULT_UNIT = "vllm.service"
 
 @dataclass(frozen=True)
 class Choice:
+    """The unit that the file is to name, and what to tell the operator about it."""
+
     unit: str
     inject: Inject = "auto"
     note: str = ""
@@ -29,87 +58,163 @@ class Choice:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--unit", help="the unit that runs vLLM (default: look for it)")
-    parser.add_argument("--enable", action="store_true", help="turn speculation on in the file")
     when = parser.add_mutually_exclusive_group()
     when.add_argument("--dry-run", action="store_true", help="print the files; write nothing")
     when.add_argument(
         "--now",
         action="store_true",
-        help="enable and start the unit in place of a running container; wait until it serves",
+        help="enable and start the unit in place of its container; wait until it serves",
     )
-    group = parser.add_argument_group("writing a vLLM unit")
-    group.add_argument(
+    when.add_argument(
+        "--undo", action="store_true", help="take back all that init did; the old container serves"
+    )
+    add_unit_arguments(parser)
+    parser.add_argument("--unit-dir", type=Path, metavar="DIR", help="write a new unit here")
+    parser.add_argument(
         "words",
         nargs="*",
         metavar="WORD",
         help="after --: a whole `docker run` command or, with --model, more flags for vLLM",
     )
-    group.add_argument("--from-container", metavar="NAME", help="do what this container does")
-    group.add_argument("--model", help="serve this repo id or folder by NVIDIA's recipe")
-    group.add_argument("--image", help="with --model: the image (default: the board's)")
-    group.add_argument("--host", help="with --model: listen here (default: 127.0.0.1)")
-    group.add_argument("--port", type=int, help="with --model: on this port (default: 8000)")
-    group.add_argument("--cache", type=Path, metavar="DIR", help="holds huggingface/ (~/.cache)")
-    group.add_argument("--unit-dir", type=Path, metavar="DIR", help="write the unit here")
 
 
 def run(args: argparse.Namespace) -> int:
-    _check_sources(args)
-    user, new = args.locations.user, None
-    name = args.unit and args.unit.removesuffix(".service") + ".service"
-    if args.model is None and not (args.words or args.from_container):
-        choice = choose_unit(_read_units(user, name), name, read_text)
-        if not choice.exists:
-            hint = suggest_adoption(user) or "`jetspec init --model MODEL` writes one."
-            if args.now:
-                raise Refusal(Reason.UNIT_NOT_FOUND, choice.note, hint)
-            choice = Choice(choice.unit, note=f"{choice.note} {hint}")
+    locations: Locations = args.locations
+    if args.undo:
+        return _undo(args)
+    data, config = read_existing(locations.config)
+    new = plan_unit(args, args.unit or config.service.unit)
+    scope = " --user" * locations.user
+    if new:
+        note = aim_commands(f"Start vLLM with `jetspec init{scope} --now`.", locations.instance)
+        choice = Choice(new.path.name, note=note)
     else:
-        name = name or DEFAULT_UNIT
-        new = plan_unit(args, name)
-        scope = " --user" if user else ""
-        scope += f" --instance {args.locations.instance}" if args.locations.instance else ""
-        choice = Choice(name, note=f"Start vLLM with: jetspec init{scope} --unit {name} --now")
-    config: Path = args.locations.config
-    tables = build_tables(choice.unit, choice.inject, args.enable)
-    settings = format_config(tables)
+        choice = _find_unit(args, config)
+    before, settings, previous = choose_settings(
+        data, config, choice.unit, choice.inject, args.enable
+    )
+    notes = _list_notes(new, locations) if new else []
     if args.dry_run:
-        for path, text in {**({new.path: new.text} if new else {}), config: settings}.items():
-            print(f"# {path}\n{text}")
-        print(*(new.notes if new else ()), choice.note, sep="\n", file=sys.stderr)
+        if new:
+            print(f"# {new.path}\n{new.file.text}")
+        print(f"# {locations.config}\n{decode_text(edit_config(before, settings))}")
+        print(*notes, choice.note, sep="\n", file=sys.stderr)
         return 0
 
-    with ExitStack() as undo:
-        if new:
-            _check_absent(args, new)
-            _write_unit(new, undo, reload=Systemd(user) if args.now else None)
-        if args.now:
-            start_unit(args.locations, choice.unit, choice.inject, new.source if new else None)
-            undo.pop_all()
-        # Last, since the agent acts on it at once.
-        if os.path.lexists(config):
-            before = read_text(config)
-            after = None if before is None else fill_config(before, tables)
-            if after and after != before:
-                _write(config.resolve(), after, config.stat().st_mode & 0o777)
-        else:
-            after = settings
-            _create_file(config, settings, 0o644, undo)
-        undo.pop_all()
-    if after is None:
-        print(f"{config} has settings and is left as it is. A new one would hold:\n\n{settings}")
+    steps = _list_new_files(args, new) if new else []
+    for text in notes:
+        say(text)
+    if args.now:
+        steps = _add_start(locations, choice, new, steps)
+    if settings or data is None:
+        path = locations.config
+        steps.append(EditConfig(path=path, before=before, settings=settings, previous=previous))
+    # Files written elsewhere are for another device, or a trial copy: there is nothing to undo.
+    elsewhere = args.unit_dir if new else args.config
+    if steps:
+        run_steps(locations, steps, saved=args.now or not elsewhere)
     if not args.now:
-        print(choice.note)
-    if args.locations.instance:
-        print(
-            f"Start its agent with: systemctl{' --user' * user} enable --now {args.locations.agent}"
+        say(choice.note)
+    if locations.instance:
+        say(f"Start its agent with: systemctl{scope} enable --now {locations.agent}")
+    return 0
+
+
+def _undo(args: argparse.Namespace) -> int:
+    if args.unit or args.enable or args.from_container or args.model or args.words:
+        message = "--undo takes back all that init did, and goes with none of its other options."
+        raise Refusal(Reason.INVALID_CONFIG, message, "Run `jetspec init --undo` alone.")
+    undone = undo_steps(args.locations)
+    say("All that init did is undone." if undone else "init has done nothing that it could undo.")
+    return 0
+
+
+def _list_notes(new: NewUnit, locations: Locations) -> list[str]:
+    warnings = (*new.warnings, *check_share(read_device(locations.sysroot), new.launch.deployment))
+    return [*new.changes, *(f"Warning: {each.message} {each.hint}" for each in warnings)]
+
+
+def _find_unit(args: argparse.Namespace, config: Config) -> Choice:
+    """Choose the unit that was asked for, else the one that the file names, else look for one."""
+    user, service = args.locations.user, config.service
+    name = args.unit
+    if not name and "unit" in service.model_fields_set and _read_units(user, service.unit):
+        name = service.unit
+    choice = choose_unit(_read_units(user, name), name, read_text)
+    if choice.exists:
+        return choice
+    hint = suggest_adoption(user) or "`jetspec init --model MODEL` writes one."
+    if args.now:
+        raise Refusal(Reason.UNIT_NOT_FOUND, choice.note, hint)
+    return replace(choice, unit=service.unit, note=f"{choice.note} {hint}")
+
+
+def _add_start(
+    locations: Locations, choice: Choice, new: NewUnit | None, files: list[Step]
+) -> list[Step]:
+    """Return `files` with the steps of --now round them, and download what the start needs."""
+    enable: list[Step] = [EnableUnit(unit=choice.unit)]
+    if new:
+        launch, downloads = new.launch, new.downloads
+    else:
+        survey = Survey(locations, choice.unit)
+        survey.systemd.reload()
+        reading = survey.look(choice.inject)
+        if survey.source is None:
+            message = f"systemd has no usable unit named {choice.unit}."
+            raise Refusal(Reason.UNIT_NOT_FOUND, message, f"See `systemctl status {choice.unit}`.")
+        launch, downloads = reading.launch, survey.source.downloads
+        enable = enable if survey.properties["UnitFileState"] == "disabled" else []
+        if reading.view.state not in ("stopped", "dead"):
+            await_unit(survey, choice.inject)
+            return enable
+    if launch.container and not launch.url_known:
+        raise Refusal(
+            Reason.NOT_SERVING,
+            "vLLM cannot be reached at a fixed port of the host, so init could not see it serve.",
+            "Leave out --now, start the unit yourself, and set service.url.",
         )
-    return 0 if after or new or args.now else 1
+    old = find_replaced(launch, new.source if new else None, locations.user)
+    if offline := check_network(downloads, launch):
+        raise Refusal(offline.reason, offline.message, offline.hint)
+    start = StartUnit(unit=choice.unit, inject=choice.inject)
+    if launch.container:
+        engine = Engine(launch.container.client)
+        if not engine.inspect_image(launch.container.image):
+            say(f"Pulling {launch.container.image}.")
+            engine.ask("pull", launch.container.image, timeout=None)
+        if old:
+            _save_model(engine, old, launch)
+            first, stop = replace_container(engine, old)
+            return [*first, *files, *enable, stop, start]
+    return [*files, *enable, start]
+
+
+def _save_model(engine: Engine, container: Inspected, launch: Launch) -> None:
+    """Copy a model that was downloaded into the container itself to the unit's cache."""
+    server, model = find_server(container, read_text), launch.deployment.model or "/"
+    if server is None or server.deployment.model != model or model.startswith(("/", ".")):
+        return
+    name = f"models--{model.replace('/', '--')}"
+    inside = f"{find_model_cache(server)}/{name}"
+    outside = launch.host_path(f"{find_model_cache(launch)}/{name}")
+    if server.is_mounted(inside) or outside is None or Path(outside).exists():
+        return
+    unfinished = Path(f"{outside}.tmp")
+    try:
+        unfinished.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
+        say(f"Looking for {model} in {container.name}, to copy it to {unfinished.parent}.")
+        engine.ask("cp", f"{container.id}:{inside}", str(unfinished), timeout=None)
+        unfinished.rename(outside)
+    except OSError as error:
+        say(f"It was not copied: {error}")
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def choose_unit(units: dict[str, UnitCommand], asked: str | None, read: ReadFile) -> Choice:
-    """The one unit that runs vLLM, and how jetspec can change it."""
+    """Choose the one unit that runs vLLM, and how jetspec can change it."""
     if asked and asked not in units:
         raise Refusal(
             Reason.UNIT_NOT_FOUND,
@@ -132,7 +237,7 @@ def choose_unit(units: dict[str, UnitCommand], asked: str | None, read: ReadFile
 
 
 def _judge_unit(name: str, command: UnitCommand, read: ReadFile) -> tuple[Choice, bool]:
-    """What to write for a unit, and whether it is seen to run vLLM."""
+    """Return what to write for a unit, and whether it is seen to run vLLM."""
     try:
         launch = inspect_command(command, "auto", read)
         model = launch.deployment.model or "vLLM's default model"
@@ -163,61 +268,11 @@ def _read_units(user: bool, asked: str | None) -> dict[str, UnitCommand]:
     return {name: command for name, command in commands.items() if command is not None}
 
 
-def _check_sources(args: argparse.Namespace) -> None:
-    """An option that would have no effect is refused, not dropped."""
-    if args.from_container is not None and (args.model is not None or args.words):
-        message = "--from-container goes with neither --model nor a command."
-        raise Refusal(Reason.INVALID_CONFIG, message, "Edit the unit afterwards to change it.")
-    given = [f"--{key}" for key in ("image", "host", "port") if vars(args)[key] is not None]
-    if given and (args.from_container or args.words) and args.model is None:
-        message = f"{given[0]} goes only with --model."
-        raise Refusal(Reason.INVALID_CONFIG, message, "Edit the unit afterwards to change it.")
-
-
-def _check_absent(args: argparse.Namespace, new: NewUnit) -> None:
-    name = new.path.name
+def _list_new_files(args: argparse.Namespace, new: NewUnit) -> list[Step]:
     # A new file would also hide a unit of the same name in any other folder.
-    if os.path.lexists(new.path) or (not args.unit_dir and _read_units(args.locations.user, name)):
-        raise Refusal(
-            Reason.INVALID_CONFIG,
-            f"The unit {name} exists, and init overwrites nothing.",
-            f"`jetspec init --unit {name} --now` starts it; --unit NAME gives a new one its name.",
-        )
-    if new.secrets and os.path.lexists(new.secrets_path):
-        raise Refusal(
-            Reason.INVALID_CONFIG,
-            f"The unit's secrets belong in {new.secrets_path}, and init overwrites nothing.",
-            "Move that file away, or choose another name with --unit.",
-        )
-
-
-def _write_unit(new: NewUnit, undo: ExitStack, reload: Systemd | None) -> None:
-    if reload:
-        undo.callback(attempt, reload.reload)
-    for note in new.notes:
-        print(note)
-    if new.secrets:
-        _create_file(new.secrets_path, new.secrets, 0o600, undo)
-    _create_file(new.path, new.text, 0o644, undo)
-
-
-def _create_file(path: Path, text: str, mode: int, undo: ExitStack) -> None:
-    _write(path, text, mode)
-    undo.callback(_remove, path)
-
-
-def _write(path: Path, text: str, mode: int) -> None:
-    try:
-        write_file(path, text.encode(errors="surrogateescape"), mode)
-    except OSError as error:
-        raise Refusal(
-            Reason.STORAGE_FAILED,
-            f"Cannot write {path}: {error.strerror}.",
-            "RunCommand it with sudo, or add --user for a user unit.",
-        ) from None
-    say(f"Wrote {path}.")
-
-
-def _remove(path: Path) -> None:
-    path.unlink()
-    say(f"Removed {path} again.")
+    check_absent(
+        new, loaded=not args.unit_dir and bool(_read_units(args.locations.user, new.path.name))
+    )
+    variables = create_file(new.private_path, format_environment_file(new.file.private), 0o600)
+    unit = create_file(new.path, new.file.text, 0o644, is_unit=args.now or not args.unit_dir)
+    return [variables, unit] if new.file.private else [unit]

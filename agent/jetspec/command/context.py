@@ -25,6 +25,9 @@ class Context:
     complete: bool = True
     """False once something that could not be followed may have set more variables."""
 
+    required: bool = True
+    """False for a command that a script may skip, or whose failure it handles."""
+
     def export(self, variables: Mapping[str, str]) -> "Context":
         return replace(self, environment={**self.environment, **variables})
 

@@ -42,6 +42,12 @@ COMPOSE_HINT = (
     f"`- --gpu-memory-utilization=${{{SHARE_VARIABLE}:-0.8}}` (with your own share) to the "
     'service\'s `command:` list, and set inject = "environment" under [service].'
 )
+JETSON_CONTAINERS_REFUSAL = (
+    "`jetson-containers run` adds options to `docker run` that only its own script knows.",
+    "Start the container with `jetson-containers run -d --name vllm ...`, then run "
+    "`jetspec init --from-container vllm`.",
+)
+_OTHER_SERVERS = {"llama.cpp": r"llama[._-]cpp|\bllama-server\b", "SGLang": r"\bsglang\b"}
 _COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 
 
@@ -144,6 +150,8 @@ def _explain_hidden(others: list[OtherCall]) -> Unmanageable:
         )
     for other in others:
         program = posixpath.basename(other.argv[0])
+        if program == "jetson-containers":
+            return Unmanageable(*JETSON_CONTAINERS_REFUSAL)
         if is_compose(other.argv):
             return Unmanageable("vLLM's flags are in a compose file, not the unit.", COMPOSE_HINT)
         if program in ("docker", "podman") and {"start", "exec"} & set(other.argv[1:3]):
@@ -153,11 +161,23 @@ def _explain_hidden(others: list[OtherCall]) -> Unmanageable:
                 "`jetspec init --from-container NAME --dry-run` prints such a unit.",
             )
     last = others[-1]
-    if container := last.context.container:
-        return Unmanageable(
-            f"vLLM's flags are hidden inside the image {container.image}.",
-            "Spell out `--entrypoint vllm IMAGE serve MODEL ...` in ExecStart=.",
-        )
+    container = last.context.container
+    for name, pattern in _OTHER_SERVERS.items():
+        if re.search(pattern, " ".join((container.image if container else "", *last.argv[:3]))):
+            return Unmanageable(
+                f"The server is {name}, and jetspec tunes only vLLM.",
+                f"Set up speculation by {name}'s own manual, or serve the model with vLLM: "
+                "`jetspec init --model MODEL` writes such a unit.",
+            )
+    if container:
+        hint = "Give `docker run` the words `--entrypoint vllm IMAGE serve MODEL ...`."
+        if before := re.match(r"(.+?) (\S*/)?vllm serve\b", " ".join(last.argv)):
+            message = (
+                f"The container's entrypoint {before[1]} stands before `vllm serve`, and may "
+                "change or drop its flags."
+            )
+            return Unmanageable(message, hint)
+        return Unmanageable(f"vLLM's flags are hidden inside the image {container.image}.", hint)
     return Unmanageable(f"The unit runs {last.argv[0]}, which does not show vLLM's flags.")
 
 
@@ -168,11 +188,7 @@ def find_hidden_call(unit: UnitCommand, context: Context, read: ReadFile) -> Ser
     """
     # Ours are known to be unset, even where other variables are in doubt.
     context = context.export({name: context.environment.get(name, "") for name in VARIABLES})
-    calls = [
-        call
-        for found in _walk_until_refused(walk_unit(unit, context, read))
-        for call in _find_inside(found, read, depth=2)
-    ]
+    calls = [call for call in list_calls(unit, context, read) if isinstance(call, ServeCall)]
     with suppress(Unmanageable):
         if len(calls) == 1:
             call = read_flags(calls[0], read)
@@ -180,6 +196,12 @@ def find_hidden_call(unit: UnitCommand, context: Context, read: ReadFile) -> Ser
                 check(call.flags)
             return call
     return None
+
+
+def list_calls(unit: UnitCommand, context: Context, read: ReadFile) -> list[ServeCall | OtherCall]:
+    """List the commands that a unit is seen to run, also in its scripts and compose files."""
+    found = _walk_until_refused(walk_unit(unit, context, read))
+    return [call for each in found for call in _find_inside(each, read, depth=2)]
 
 
 def check_variables(unit: UnitCommand, read: ReadFile) -> None:
@@ -207,7 +229,9 @@ def _walk_until_refused(walk: Iterator[ServeCall | OtherCall]) -> list[ServeCall
     return found
 
 
-def _find_inside(found: ServeCall | OtherCall, read: ReadFile, depth: int) -> list[ServeCall]:
+def _find_inside(
+    found: ServeCall | OtherCall, read: ReadFile, depth: int
+) -> list[ServeCall | OtherCall]:
     if isinstance(found, ServeCall):
         return [found]
     inner: list[ServeCall | OtherCall] = []
@@ -215,7 +239,7 @@ def _find_inside(found: ServeCall | OtherCall, read: ReadFile, depth: int) -> li
         inner = _walk_compose(found, read) if "up" in found.argv else []
     elif depth and ("/" in found.argv[0] or found.argv[0].endswith(".sh")):
         inner = _walk_wrapper(found, read)
-    return [call for item in inner for call in _find_inside(item, read, depth - 1)]
+    return [found, *(call for item in inner for call in _find_inside(item, read, depth - 1))]
 
 
 def _walk_wrapper(wrapper: OtherCall, read: ReadFile) -> list[ServeCall | OtherCall]:

@@ -14,6 +14,13 @@ from jetspec.reasons import Refusal
 Document = Mapping[str, Any]
 
 _TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d)")
+# What any start leaves behind: caches, logs, and the driver that NVIDIA's runtime mounts.
+_INCIDENTAL = re.compile(
+    r"""^/(tmp|var/(tmp|log|cache)|run|dev|data/models|(usr/)?lib/firmware)(/|$)
+    |/(\.(cache|config|nv|triton|bash_history)|__pycache__)(/|$)
+    |^/(etc|usr/(s?bin|share|lib/\w+-linux-gnu))/.*(nv|tegra|cuda|ld\.so)""",
+    re.X,
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,10 @@ class Inspected:
         policy = self.document["HostConfig"].get("RestartPolicy") or {}
         name, most = policy.get("Name") or "no", policy.get("MaximumRetryCount")
         return f"{name}:{most}" if most else name
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.document["Config"].get("Labels") or {}
 
     @property
     def was_stopped_by_user(self) -> bool:
@@ -114,6 +125,14 @@ def find_server(container: Inspected, read: ReadFile) -> Launch | None:
     with suppress(Refusal):
         return inspect_command(make_literal_unit(words), "auto", read)
     return None
+
+
+def list_changed(diff: str, container: Inspected) -> list[str]:
+    """List the files in the output of `docker diff` that someone may have put there on purpose."""
+    paths = [line[2:] for line in diff.splitlines()]
+    folders = {path.rpartition("/")[0] for path in paths}
+    mounts = {mount["Destination"] for mount in container.document["Mounts"]}
+    return sorted(path for path in set(paths) - folders - mounts if not _INCIDENTAL.search(path))
 
 
 def list_published(bindings: Document | None) -> list[str]:

@@ -26,10 +26,11 @@ from jetspec.command.find import (
     CachingReader,
     find_call,
     find_hidden_call,
+    list_calls,
     list_secrets,
     redact_refusals,
 )
-from jetspec.command.locate import ServeCall, find_python, make_context
+from jetspec.command.locate import OtherCall, ServeCall, find_python, make_context
 from jetspec.command.options import find_value, list_values
 from jetspec.command.redact import redact
 from jetspec.command.rewrite import retune_command
@@ -166,6 +167,12 @@ def guess_model(unit: UnitCommand, read: ReadFile) -> str | None:
     call = _find_leniently(unit, CachingReader(read))[1]
     model = read_model(call.flags) if call else None
     return model and redact(model, ())
+
+
+def guess_calls(unit: UnitCommand, read: ReadFile) -> list[ServeCall | OtherCall]:
+    """List the commands that any unit is seen to run."""
+    context, _ = _find_leniently(unit, CachingReader(read))
+    return list_calls(unit, context, read)
 
 
 def _find_leniently(unit: UnitCommand, reader: CachingReader) -> tuple[Context, ServeCall | None]:

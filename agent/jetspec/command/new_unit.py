@@ -1,36 +1,29 @@
-"""Make a unit from NVIDIA's recipe, or from a `docker run` command that someone typed."""
+"""Turn a `docker run` command into a unit, and a private file for its variables."""
 
-import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from jetspec.command.arguments import SHARE, has_flag, parse_flags
-from jetspec.command.container import ENGINES, RunCommand, spell_option, split_run
-from jetspec.command.context import Context
+from jetspec.command.arguments import has_flag, read_port
+from jetspec.command.container import RunCommand, spell_option
+from jetspec.command.expand import NAME
+from jetspec.command.find import find_call
 from jetspec.command.inspected import Document, make_literal_unit, read_variables
 from jetspec.command.launch import Launch, inspect_command
-from jetspec.command.locate import skip_launcher
+from jetspec.command.new_run import RECIPE_VARIABLES
 from jetspec.command.options import find_value
-from jetspec.command.redact import SECRET_FLAGS, is_secret, replace_secrets
+from jetspec.command.redact import SECRET_FLAGS, replace_secrets
 from jetspec.command.restarts import add_image_variables, find_lost_caches
-from jetspec.command.shell import Scope, expand_word, split_script
-from jetspec.command.unit import ReadFile, Unmanageable, escape_literal, format_optional, quote_word
-from jetspec.command.words import UNKNOWN, Word, list_texts, make_word
-from jetspec.core.facts import Device
-from jetspec.core.rules.runtimes import (
-    ORIN_IMAGE,
-    SMALL_BOARDS,
-    UPSTREAM_IMAGE,
-    describe_runtime,
-    needs_upstream,
+from jetspec.command.unit import (
+    ExecLine,
+    ReadFile,
+    UnitCommand,
+    Unmanageable,
+    escape_literal,
+    format_optional,
+    quote_word,
 )
-from jetspec.reasons import Reason, Refusal
 
-_REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w+)?", re.A)
-_HF_HOME = "/root/.cache/huggingface"
-_IMAGE = re.compile(r"[a-z0-9][\w.:/@-]*", re.A)
-_HINT = "Put the whole command after `--`: `jetspec init -- docker run ... IMAGE vllm serve MODEL`."
 _DROPPED = {
     "--interactive": "a service has no terminal",
     "--tty": "a service has no terminal",
@@ -41,171 +34,42 @@ _DROPPED = {
     "--cidfile": "a second start would find the file there",
     "--pull": "a start must work with no network, and keep its image",
 }
+# What jetson-containers gives every container for cameras, sound and a display.
+_PERIPHERAL = re.compile(
+    r"""--device\ /dev/(video\d+|snd)(:|$)
+    |--volume\ (/tmp/(argus_socket|nv_jetson_model|\.X11-unix/?|\.docker\.xauth)
+        |/etc/enctune\.conf|/run/user/\d+/pulse):
+    |--env\ (DISPLAY|XAUTHORITY|PULSE_SERVER)(=|$)""",
+    re.X,
+)
 # What these images set, for when one has not been pulled yet.
 _ASSUMED = {
     "nvidia-ai-iot/": {"Env": ["HUGGINGFACE_HUB_CACHE=/data/models/huggingface"]},
     "vllm-openai": {"Entrypoint": ["vllm", "serve"]},
 }
 _DEFAULT_HUB = "/root/.cache/huggingface/hub"
+# Options of `docker run` and flags of vLLM that take free text, where a password can stand.
+_PRIVATE = (
+    *SECRET_FLAGS,
+    *("--annotation", "--creds", "--health-cmd", "--health-startup-cmd", "--label", "--log-opt"),
+    *("--kv-transfer-config", "--model-loader-extra-config", "--otlp-traces-endpoint"),
+)
+# The engine's client would obey these itself if they were in the unit's environment.
+_CLIENT_VARIABLE = re.compile(
+    r"PATH|HOME|TMPDIR|NOTIFY_SOCKET|GO[A-Z]+|(LD|XDG|DOCKER|CONTAINERS?|JETSPEC)_\w+"
+)
+_ASSIGNED = re.compile(r"""((?<![^\s;&|])[A-Z_][A-Z0-9_]*=)((?:"[^"]*"|'[^']*'|[^\s;&|"'])+)""")
 _HEADING = "# Written by `jetspec init`. It is yours to edit; jetspec only adds drop-ins."
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The choices that `init --model` leaves to the operator."""
+class UnitFile:
+    text: str
+    command: UnitCommand
+    """As systemd would read it, with the variables of the private file."""
 
-    model: str
-    """A repo id, or an absolute path on the host."""
-
-    cache: str
-    """The host folder that holds huggingface/ and vllm/."""
-
-    arguments: tuple[str, ...] = ()
-    """More for vLLM; each replaces the recipe's own flag of that name."""
-
-    image: str | None = None
-    host: str = "127.0.0.1"
-    port: int = 8000
-
-
-def choose_image(device: Device) -> str:
-    upstream = needs_upstream(device)
-    if upstream is None and device.board != "unknown":
-        raise Refusal(
-            Reason.WRONG_RUNTIME,
-            "The L4T release of this Orin is not known, and the image depends on it.",
-            f"{describe_runtime(device)} Name one with --image.",
-        )
-    return ORIN_IMAGE if upstream is False else UPSTREAM_IMAGE
-
-
-def build_command(device: Device, recipe: Recipe) -> RunCommand:
-    """Build NVIDIA's serving command for this board."""
-    _check_recipe(recipe)
-    image = recipe.image or choose_image(device)
-    small = device.board in SMALL_BOARDS
-    options = [
-        ("--runtime", "nvidia"),
-        ("--network", "host"),
-        ("--ipc", "host"),
-        ("--env", f"HF_HOME={_HF_HOME}"),
-        # It beats HUGGINGFACE_HUB_CACHE, by which NVIDIA's images put the models elsewhere.
-        ("--env", f"HF_HUB_CACHE={_HF_HOME}/hub"),
-        ("--volume", f"{recipe.cache}/huggingface:{_HF_HOME}"),
-        # Without this one, every start compiles the model again.
-        ("--volume", f"{recipe.cache}/vllm:/root/.cache/vllm"),
-        *[("--volume", f"{recipe.model}:{recipe.model}:ro")] * recipe.model.startswith("/"),
-    ]
-    defaults = {
-        "--host": recipe.host,
-        "--port": str(recipe.port),
-        "--max-model-len": "4096" if small else "8192",
-        SHARE: "0.75" if small else "0.8",
-    }
-    given = parse_flags([make_word(text) for text in recipe.arguments])
-    arguments = (
-        *(() if "vllm-openai" in image else ("vllm", "serve")),
-        recipe.model,
-        *(word for pair in defaults.items() if not has_flag(given, pair[0]) for word in pair),
-        *recipe.arguments,
-    )
-    return RunCommand(("docker",), options, image, arguments)
-
-
-def _check_recipe(recipe: Recipe) -> None:
-    is_path = recipe.model.startswith("/")
-    checks = (
-        (
-            _is_mountable(recipe.model) if is_path else _REPOSITORY.fullmatch(recipe.model),
-            f"The model {recipe.model!r} is neither a repo id nor a path that can be mounted.",
-            "Write it like Qwen/Qwen3-8B, or give a folder with no colon in its path.",
-        ),
-        (
-            all(word.startswith("-") for word in recipe.arguments[:1]),
-            "With --model, what follows `--` must be flags for vLLM.",
-            "Leave out --model to give a whole `docker run` command.",
-        ),
-        (
-            recipe.image is None or _IMAGE.fullmatch(recipe.image),
-            f"{recipe.image!r} is not the name of an image.",
-            f"Write it like {UPSTREAM_IMAGE}.",
-        ),
-        (
-            re.fullmatch(r"[\w:][\w.:-]*", recipe.host, re.A) and 0 < recipe.port < 65536,
-            f"vLLM cannot listen at {recipe.host!r}, port {recipe.port}.",
-            "Give an address such as 127.0.0.1 or 0.0.0.0, and a port from 1 to 65535.",
-        ),
-    )
-    for passed, message, hint in checks:
-        if not passed:
-            raise Refusal(Reason.INVALID_CONFIG, message, hint)
-
-
-def _is_mountable(path: str) -> bool:
-    return path.isprintable() and re.fullmatch(r"/[^:]+", path) is not None
-
-
-def read_pasted(argv: Sequence[str], variables: Mapping[str, str], directory: str) -> RunCommand:
-    """Parse a `docker run` command typed in a shell that has these variables and this folder."""
-    words: Sequence[Word] = [make_word(text) for text in argv]
-    if len(argv) == 1:
-        words = _split_quoted(argv[0], variables)
-    # `A=1 docker run` is `env A=1 docker run`. What sudo would hide is passed on all the same.
-    context = Context(variables, directory, variables.get("HOME", "/root"))
-    words = [make_word("env"), *words]
-    while words and (step := skip_launcher(words, context, lambda _: None)):
-        words, context = step[0], context.export(step[1].environment)
-    is_engine = bool(words) and posixpath.basename(words[0].text) in ENGINES
-    parts = split_run(words) if is_engine else None
-    if parts is None:
-        raise Refusal(Reason.INVALID_CONFIG, "That is not a `docker run` command.", _HINT)
-    client, options, (image, *arguments) = parts
-    if not _IMAGE.fullmatch(image.text):
-        message = f"{image.text[:80]!r} stands where the image should, and is not the name of one."
-        raise Refusal(Reason.INVALID_CONFIG, message, "Check that no space follows a `\\`.")
-    options = [(name, _make_absolute(name, value, context)) for name, value in options]
-    return RunCommand(client, options, image.text, tuple(list_texts(arguments)))
-
-
-def _split_quoted(text: str, variables: Mapping[str, str]) -> list[Word]:
-    """Split a whole command that was given as one quoted argument."""
-    scope = Scope(lambda name: variables.get(name, UNKNOWN), lambda _: UNKNOWN)
-    try:
-        statements = list(split_script(text.replace("\r\n", "\n")))
-    except Unmanageable:
-        statements = []
-    if len(statements) != 1:
-        raise Refusal(Reason.INVALID_CONFIG, "That is not one simple command.", _HINT)
-    words = []
-    for _, raw in statements[0].words:
-        expanded = [Word(pieces) for pieces in expand_word(raw, scope)]
-        if any(UNKNOWN in word.text for word in expanded):
-            message = f"Only your shell knows what {raw[:80]} stands for."
-            raise Refusal(Reason.INVALID_CONFIG, message, "Give the command without quotes.")
-        words += expanded
-    return words
-
-
-def _make_absolute(name: str, value: str, context: Context) -> str:
-    """Resolve an option's relative paths and inherited variables, which a unit would lack."""
-    if name in ("--env-file", "--label-file"):
-        return context.resolve(value)
-    if name == "--env" and context.environment.get(value):
-        return f"{value}={context.environment[value]}"
-    if name == "--mount":
-        relative = r"((?:^|,)(?:source|src)=)(\.[^,]*)"
-        return re.sub(relative, lambda match: match[1] + context.resolve(match[2]), value)
-    source, colon, rest = value.partition(":")
-    if name != "--volume" or not colon:
-        return value
-    if not source or "$" in source[:1]:
-        raise Refusal(
-            Reason.INVALID_CONFIG,
-            f"The mount `-v {value}` names no folder on the host.",
-            "Set the variable that stood there, such as MODEL_PATH, or write the path out.",
-        )
-    source = re.sub(r"^~(?=/|$)", lambda _: context.home, source)
-    return f"{context.resolve(source) if source.startswith('.') else source}:{rest}"
+    private: Mapping[str, str] = field(repr=False)
+    """The variables that its environment file must hold."""
 
 
 def fit_for_service(
@@ -218,8 +82,11 @@ def fit_for_service(
     config = image["Config"] if image else _assume_config(run.image)
     changes, options = [], [("--rm", ""), ("--name", name)]
     for option, value in run.options:
-        if option in _DROPPED and (option, value) != ("--pull", "never"):
-            changes.append(f"Dropped {f'{option} {value}'.strip()}: {_DROPPED[option]}.")
+        written = f"{option} {value}".strip()
+        if option in _DROPPED and written != "--pull never":
+            changes.append(f"Dropped {written}: {_DROPPED[option]}.")
+        elif _PERIPHERAL.match(written):
+            changes.append(f"Dropped {written}: vLLM does not use it, and a boot may lack it.")
         elif option not in ("--rm", "--name"):
             options.append((option, value))
     if find_value(run.options, "--name") != name:
@@ -230,74 +97,77 @@ def fit_for_service(
     if starts_itself and inherits and run.arguments[:2] == ("vllm", "serve"):
         run = replace(run, arguments=run.arguments[2:])
         changes.append("Dropped `vllm serve`: the image's entrypoint is that already.")
-    launch = study_run(run, config, read)
+    unit = make_literal_unit(run.spell())
+    launch, flags = study_unit(unit, config, read), find_call(unit, read).flags
+    _check_served(launch, has_flag(flags, "--omni"), has_flag(flags, "--diffusion-config", "-dc"))
+    network = find_value(options, "--network") or ""
+    if not launch.url_known and not re.fullmatch(r"host|none|container:.*", network):
+        mapping = f"127.0.0.1:{read_port(flags)}:{read_port(flags)}"
+        run = run.add(("--publish", mapping))
+        changes.append(f"Added -p {mapping}: jetspec measures vLLM from the host.")
     for folder, path in find_lost_caches(launch).items():
+        is_hub = folder == "huggingface/hub"
         # An image that moves the cache would pass by a mount of the usual place.
-        usual = launch.host_path(_DEFAULT_HUB) if folder != "vllm" else None
-        mount = f"{usual or f'{cache}/{folder}'}:{path}"
+        mount = f"{(is_hub and launch.host_path(_DEFAULT_HUB)) or f'{cache}/{folder}'}:{path}"
         run = run.add(("--volume", mount))
-        cost = "compile" if folder == "vllm" else "download"
-        changes.append(f"Added -v {mount}: a restart need not {cost} the model again.")
+        changes.append(
+            f"Added -v {mount}: it keeps what was {'downloaded' if is_hub else 'compiled'}."
+        )
     return run, changes
 
 
-def study_run(run: RunCommand, config: Document, read: ReadFile) -> Launch:
-    """Describe the vLLM that a command starts from an image with this `config`."""
+def study_unit(unit: UnitCommand, config: Document, read: ReadFile) -> Launch:
+    """Describe the vLLM that a new unit starts from an image with this `config`."""
     try:
-        launch = inspect_command(make_literal_unit(run.spell()), "auto", read)
+        launch = inspect_command(unit, "auto", read)
     except Unmanageable as refusal:
         hint = refusal.finding.hint or ""
-        if "hidden inside" in refusal.finding.message or "JETSPEC_" in hint:
-            hint = "The container's own command must be `vllm serve MODEL ...`."
+        if "--entrypoint" in hint or "JETSPEC_" in hint:
+            hint = (
+                "Give a command that starts vLLM directly: "
+                "`jetspec init -- docker run ... --entrypoint vllm IMAGE serve MODEL ...`. "
+                "To replace a container with it, put `--from-container NAME` before the `--`."
+            )
         message = re.sub(r"^The unit\b", "The command", refusal.finding.message)
         raise Unmanageable(message, hint) from None
     return add_image_variables(launch, read_variables(config))
 
 
-def _assume_config(image: str) -> Document:
-    return next((config for part, config in _ASSUMED.items() if part in image), {})
-
-
-@dataclass(frozen=True)
-class UnitFile:
-    text: str
-    secrets: Mapping[str, str] = field(repr=False)
-    """The variables that its environment file must hold."""
-
-
 def format_unit(run: RunCommand, environment_file: str, user_unit: bool) -> UnitFile:
     """Write the unit for a command that names its container, and its client by absolute path."""
-    name, secrets = find_value(run.options, "--name") or "", dict[str, str]()
-    options = []
+    name, private = find_value(run.options, "--name") or "", dict[str, str]()
+    rows = [[*map(escape_literal, run.client), "run"]]
     for option, value in run.options:
-        variable, equals, text = value.partition("=")
-        if option == "--env" and equals and is_secret(variable, text or "unset"):
-            # By name, so that it shows neither in the unit nor among the client's arguments.
-            secrets |= {variable: text} if text else {}
-            value = variable
-        options.append((option, value))
-    if not any(option == "--env" and v.partition("=")[0] == "HF_TOKEN" for option, v in options):
-        # With a file of its own, the name alone would unset what that file gives.
-        options += [] if find_value(options, "--env-file") else [("--env", "HF_TOKEN")]
-    rows = [[*run.client, "run"], *(spell_option(*option) for option in options), [run.image]]
+        if option == "--env":
+            rows.append([option, _move_variable(value, private)])
+        else:
+            rows.append(_move_secrets(spell_option(option, value), private))
+    # With a file of its own, the name alone would unset what that file gives.
+    if ["--env", "HF_TOKEN"] not in rows and not find_value(run.options, "--env-file"):
+        rows.append(["--env", "HF_TOKEN"])
+    arguments = [[run.image]]
     for word in run.arguments:
-        rows += [[]] if word.startswith("-") else []
-        rows[-1].append(word)
-    start = " \\\n    ".join(
-        " ".join(map(quote_word, _replace_secrets(row, secrets))) for row in rows
-    )
-    daemon = "" if run.client[0].endswith("podman") else " docker.service"
-    ordering = [f"{key}=network-online.target{daemon}" for key in ("Wants", "After")]
+        arguments += [[]] if word.startswith("-") else []
+        arguments[-1].append(word)
+    rows += [_move_secrets(row, private) for row in arguments]
+    start = " \\\n    ".join(" ".join(map(quote_word, row)) for row in rows)
+    docker = "" if user_unit or run.client[0].endswith("podman") else " docker.service"
+    ordering = [f"{key}=network-online.target{docker}" for key in ("Wants", "After")]
+    following = [
+        "# It stops and starts with Docker, or its next restart would wake a stopped Docker.",
+        "PartOf=docker.service",
+    ]
     patience = find_value(run.options, "--stop-timeout") or "30"
     lines = [
         _HEADING,
         "[Unit]",
         "Description=vLLM server",
         *(() if user_unit else ordering),
+        *(following if docker else ()),
         "",
         "[Service]",
         "# For a gated model, put HF_TOKEN=... in this file, with mode 600.",
-        f"EnvironmentFile={'' if secrets else '-'}{environment_file.replace('%', '%%')}",
+        f"EnvironmentFile={'' if private else '-'}{environment_file.replace('%', '%%')}",
         "# A container outlives a killed client, and would keep its name, port and memory.",
         f"ExecStartPre={format_optional(*run.client, 'rm', '-f', name)}",
         f"ExecStart={start}",
@@ -307,20 +177,58 @@ def format_unit(run: RunCommand, environment_file: str, user_unit: bool) -> Unit
         "RestartSec=10",
         "",
         "[Install]",
-        f"WantedBy={'default' if user_unit else 'multi-user'}.target",
+        f"WantedBy={'default' if user_unit else 'multi-user'}.target{docker}",
     ]
-    return UnitFile("\n".join(lines) + "\n", secrets)
+    line = ExecLine(run.client[0], tuple(word for row in rows for word in row))
+    return UnitFile("\n".join(lines) + "\n", UnitCommand((line,), private), private)
 
 
-def _replace_secrets(row: list[str], secrets: dict[str, str]) -> list[str]:
-    """Escape an option and its values for systemd, moving each secret to a variable."""
+def _assume_config(image: str) -> Document:
+    return next((config for part, config in _ASSUMED.items() if part in image), {})
+
+
+def _check_served(launch: Launch, omni: bool, diffusion: bool) -> None:
+    """Refuse the uses of vLLM that do not decode text token by token."""
+    hint = "Run it as you do now; jetspec can tune a text model in a vLLM of its own."
+    if omni:
+        message = "With --omni, vLLM-Omni runs a pipeline of models, which jetspec cannot tune."
+        raise Unmanageable(message, hint)
+    if diffusion or "diffusion" in (launch.deployment.model or "").lower().rpartition("/")[2]:
+        message = "A diffusion model writes whole blocks, so speculation cannot speed it up."
+        raise Unmanageable(message, hint)
+
+
+def _move_variable(entry: str, private: dict[str, str]) -> str:
+    """Return what `--env` is given in place of NAME=value, and move the value to `private`."""
+    name, equals, value = entry.partition("=")
+    if not equals or entry in RECIPE_VARIABLES:
+        return escape_literal(entry)
+    if NAME.fullmatch(name) and not _CLIENT_VARIABLE.fullmatch(name):
+        # By name alone, it does not show among the client's arguments either.
+        private[name] = value
+        return name
+    return f"{escape_literal(name)}={_refer('VLLM_VALUE_', value, private)}"
+
+
+def _move_secrets(row: list[str], private: dict[str, str]) -> list[str]:
+    """Escape an option and its values for systemd, moving what may be secret to `private`."""
 
     def refer(secret: str) -> str:
-        name = f"VLLM_SECRET_{sum(name.startswith('VLLM_SECRET_') for name in secrets) + 1}"
-        secrets[name] = secret
-        return f"${{{name}}}"
+        return _refer("VLLM_SECRET_", secret, private)
 
     flag, equals, value = row[0].partition("=")
-    if flag.replace("_", "-") in SECRET_FLAGS:
+    if flag.replace("_", "-").partition(".")[0] in _PRIVATE or "volume-opt=" in row[-1]:
         return [f"{flag}={refer(value)}" if equals else flag, *map(refer, row[1:])]
-    return [replace_secrets(word, refer, escape_literal) for word in row]
+
+    def move_assigned(text: str) -> str:
+        return replace_secrets(
+            text, lambda value: _refer("VLLM_VALUE_", value, private), escape_literal, [_ASSIGNED]
+        )
+
+    return [replace_secrets(word, refer, move_assigned) for word in row]
+
+
+def _refer(prefix: str, value: str, private: dict[str, str]) -> str:
+    name = f"{prefix}{sum(name.startswith(prefix) for name in private) + 1}"
+    private[name] = value
+    return f"${{{name}}}"

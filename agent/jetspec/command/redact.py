@@ -74,9 +74,14 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
-def replace_secrets(text: str, secret: Callable[[str], str], other: Callable[[str], str]) -> str:
+def replace_secrets(
+    text: str,
+    secret: Callable[[str], str],
+    other: Callable[[str], str],
+    patterns: Iterable[re.Pattern[str]] = _PATTERNS,
+) -> str:
     """Rewrite the secrets that their form gives away, and the text between them."""
-    spans = sorted(match.span(2) for pattern in _PATTERNS for match in pattern.finditer(text))
+    spans = sorted(match.span(2) for pattern in patterns for match in pattern.finditer(text))
     parts, done = [], 0
     for start, end in spans:
         if start >= done:

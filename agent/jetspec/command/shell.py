@@ -167,7 +167,9 @@ class Script:
             certain = depth == 0 and statement.before != "||" and not tested
             previous = written[0][1] if written else ""
             if command := self._run(replace(statement, words=tuple(written)), certain):
-                yield *command, depth == 0
+                layer, context = command
+                required = context.required and certain and statement.after not in ("||", "&")
+                yield layer, replace(context, required=required), depth == 0
 
     def _run(self, statement: Statement, certain: bool) -> tuple[Layer, Context] | None:
         written = list(statement.words)

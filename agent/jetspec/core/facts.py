@@ -7,7 +7,7 @@ from jetspec.core.usage import Usage
 from jetspec.reasons import Finding
 from jetspec.tuning import Tuning
 
-Board = Literal["thor", "orin-agx", "orin-nx", "orin-nano", "unknown"]
+Board = Literal["thor", "dgx-spark", "orin-agx", "orin-nx", "orin-nano", "unknown"]
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,18 @@ def _read_board(sysroot: Path, total_gib: float | None) -> Board:
             if re.search(pattern, text):
                 return board
     if "tegra234" not in compatible:
-        return "unknown"
+        return "dgx-spark" if _has_spark_gpu(sysroot) else "unknown"
     # Some Orin that names no module. The NX and the Nano have the same rules.
     return "orin-agx" if (total_gib or 0) > _LARGEST_SMALL_ORIN_GIB else "orin-nx"
+
+
+def _has_spark_gpu(sysroot: Path) -> bool:
+    """Look for its PCI id: a Spark has no device tree, and each maker gives it another name."""
+    return any(
+        _read(device / "vendor").strip() == "0x10de"
+        and _read(device / "device").strip() == "0x2e12"
+        for device in (sysroot / "sys/bus/pci/devices").glob("*")
+    )
 
 
 def _read_l4t(sysroot: Path) -> str | None:

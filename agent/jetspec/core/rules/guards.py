@@ -7,11 +7,13 @@ from typing import Any, Literal
 from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device, ServerFacts
 from jetspec.core.rules.runtimes import (
+    BLACKWELL_BOARDS,
     BOARD_NAMES,
     SMALL_BOARDS,
     describe_runtime,
     judge_runtime,
     parse_version,
+    recommend_share,
 )
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.reasons import Finding, Reason
@@ -45,7 +47,7 @@ class Check:
 
 
 def starting_depth(device: Device, method: str = "eagle3") -> int:
-    return _STARTING_DEPTHS.get(method, 5 if device.board == "thor" else 3)
+    return _STARTING_DEPTHS.get(method, 5 if device.board in BLACKWELL_BOARDS else 3)
 
 
 def lift_refusal(finding: Finding) -> Finding:
@@ -98,6 +100,21 @@ def check_headroom(config: Config, available_gib: float | None) -> Check:
     return _limit_to_speculation(config, _refuse(config, "headroom", finding))
 
 
+def check_share(device: Device, deployment: Deployment) -> list[Finding]:
+    """Warn of a command with no memory share. The CPU and the GPU of these boards share memory."""
+    if device.board == "unknown" or deployment.own.share or deployment.fixed_kv_cache:
+        return []
+    message = (
+        "The command sets no memory share, so vLLM takes 90% or more of the memory that the "
+        "rest of the device needs too."
+    )
+    hint = (
+        f"Add --gpu-memory-utilization {recommend_share(device)}, as NVIDIA's recipe for "
+        f"{BOARD_NAMES[device.board]} does."
+    )
+    return [Finding(Reason.LOW_MEMORY, message, hint)]
+
+
 def check_bottleneck(config: Config, baseline: Measurement) -> Check:
     """Judge whether faster decoding could pass, given the time spent on the first token."""
     fraction, verify = baseline.prefill_fraction, config.verify
@@ -132,7 +149,7 @@ def check_duration(config: Config, baseline: Measurement) -> Check:
 
 def _check_board(device: Device) -> Check:
     if device.board == "unknown":
-        message = "This is not a Jetson Thor or Orin, so the rules for boards are skipped."
+        message = "This is not a Thor, an Orin or a DGX Spark, so the board's rules are skipped."
         return _warn("board", Finding(Reason.UNSUPPORTED_BOARD, message))
     name = BOARD_NAMES[device.board]
     if device.board in SMALL_BOARDS:

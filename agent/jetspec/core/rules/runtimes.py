@@ -7,9 +7,13 @@ from jetspec.core.facts import Board, Deployment, Device
 
 UPSTREAM_IMAGE = "vllm/vllm-openai:latest"
 ORIN_IMAGE = "ghcr.io/nvidia-ai-iot/vllm:latest-jetson-orin"
+BLACKWELL_BOARDS = ("thor", "dgx-spark")
+"""These two have the same rules."""
+
 SMALL_BOARDS = ("orin-nx", "orin-nano")
 BOARD_NAMES: dict[Board, str] = {
     "thor": "Thor",
+    "dgx-spark": "DGX Spark",
     "orin-agx": "AGX Orin",
     "orin-nx": "Orin NX",
     "orin-nano": "Orin Nano",
@@ -75,12 +79,17 @@ def is_older(version: str | None, than: str | None) -> bool:
 
 def needs_upstream(device: Device) -> bool | None:
     """Whether the board needs upstream vLLM; None off a Jetson, or if an Orin's L4T is unknown."""
-    if device.board == "thor":
+    if device.board in BLACKWELL_BOARDS:
         return True
     major = re.match(r"\d+", device.l4t or "")
     if device.board == "unknown" or major is None:
         return None
     return int(major[0]) >= _FIRST_UPSTREAM_L4T
+
+
+def recommend_share(device: Device) -> float:
+    """Return the --gpu-memory-utilization of NVIDIA's recipe for the board."""
+    return 0.75 if device.board in SMALL_BOARDS else 0.8
 
 
 def describe_runtime(device: Device) -> str:
@@ -99,7 +108,7 @@ def judge_runtime(device: Device, deployment: Deployment, version: str | None) -
     kind = _classify_image(image) if image else None
     if upstream is None:
         return "warn", f"The L4T release of this {platform} is not known, nor its runtime."
-    if kind == ("orin" if device.board == "thor" else "thor"):
+    if kind == ("orin" if device.board in BLACKWELL_BOARDS else "thor"):
         return "refuse", f"The image {image} is not built for {platform}."
     if kind == ("orin" if upstream else "upstream"):
         # NVIDIA's own pages use both images on Orin, and no trial begins unless it serves.
@@ -121,7 +130,7 @@ def judge_runtime(device: Device, deployment: Deployment, version: str | None) -
 
 def _name_platform(device: Device) -> str:
     name = BOARD_NAMES[device.board]
-    if device.board == "thor" or not device.l4t:
+    if device.board in BLACKWELL_BOARDS or not device.l4t:
         return name
     return f"{name} on L4T R{device.l4t.partition('.')[0]}"
 

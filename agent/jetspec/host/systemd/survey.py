@@ -7,21 +7,22 @@ from typing import Literal
 
 from jetspec.command.inspected import find_server
 from jetspec.command.launch import Launch
-from jetspec.command.restarts import check_pulls
+from jetspec.command.restarts import Download, check_start, list_downloads
 from jetspec.command.rewrite import retune_command
-from jetspec.command.unit import VARIABLES, Inject, UnitCommand, format_directives
+from jetspec.command.unit import VARIABLES, ExecLine, Inject, UnitCommand, format_directives
 from jetspec.core.state.model import Kept
 from jetspec.core.state.observation import KeptFile, Stamp, UnitView
 from jetspec.host.files import is_public, read_text
 from jetspec.host.locations import Locations
 from jetspec.host.service import UnitReading, study_command
-from jetspec.host.systemd.containers import Containers, suggest_adoption
+from jetspec.host.systemd.containers import Containers
 from jetspec.host.systemd.dropins import KEPT, TRIAL, DropinRecord, Dropins, is_newer, parse_record
 from jetspec.host.systemd.holdback import Holdback, is_held
 from jetspec.host.systemd.journal import Journal
 from jetspec.host.systemd.lifecycle import Life, Lifecycle
 from jetspec.host.systemd.logfiles import LogFile, find_logs
 from jetspec.host.systemd.manager import Properties, Systemd
+from jetspec.host.systemd.owners import suggest_adoption
 from jetspec.host.systemd.unitfiles import (
     OUR_PREFIX,
     UNIT_FILES,
@@ -56,6 +57,7 @@ class UnitSource:
     launch: Launch
     unmanageable: Finding | None
     logs: list[LogFile]
+    downloads: list[Download]
     warnings: list[Finding]
 
     @property
@@ -114,10 +116,12 @@ def read_source(
         launch = replace(launch, deployment=replace(launch.deployment, can_fetch=False))
     logs = find_logs(properties["Id"], files.values(), command, launch)
     unmanageable = unmanageable or _check_unit(properties, files)
-    commands = (*properties["ExecStartPreEx"], *properties["ExecStartEx"])
-    needed = [argv for _, argv, flags, *_ in commands if "ignore-failure" not in flags]
-    warnings = check_pulls(launch, needed)
-    return UnitSource(command, files, asked, inject, texts, launch, unmanageable, logs, warnings)
+    before = [ExecLine(e[0], tuple(e[1]), tuple(e[2])) for e in properties["ExecStartPreEx"]]
+    downloads = list_downloads(replace(command, lines=(*before, *command.lines)), read_text)
+    warnings = check_start(launch, downloads)
+    return UnitSource(
+        command, files, asked, inject, texts, launch, unmanageable, logs, downloads, warnings
+    )
 
 
 def _list_rights(properties: Properties) -> tuple[str, ...]:
