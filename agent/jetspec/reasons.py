@@ -79,6 +79,7 @@ class Reason(str, Enum):
     CACHE_NOT_MOUNTED = "CacheNotMounted"
     PULLS_AT_START = "PullsAtStart"
     MISSING_AT_BOOT = "MissingAtBoot"
+    UNUSED_DRAFT = "UnusedDraft"
     PROMPTS_SKIPPED = "PromptsSkipped"
     SLOWER = "Slower"
     CACHE_HITS_LOST = "CacheHitsLost"

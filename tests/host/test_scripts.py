@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from jetspec.core.facts import Device
+from jetspec.core.rules.runtimes import count_looks_before_drop
 from jetspec.host.systemd import scripts
 
 GIB = 1 << 20
@@ -38,7 +40,7 @@ def test_a_stamp_that_cannot_be_left_fails(tmp_path):
 def prepare(tmp_path):
     """Returns the calls of `sync` and `sleep`. Each sleep brings back `gain` KiB."""
 
-    def run(free, gain=0, tries=40, drop=""):
+    def run(free, gain=0, tries=40, drop="", patience=0):
         calls, meminfo = tmp_path / "calls", tmp_path / "meminfo"
         calls.touch()
         meminfo.write_text("MemFree: 1 kB\n" + (f"MemAvailable:   {free} kB\n" if free else ""))
@@ -50,7 +52,7 @@ def prepare(tmp_path):
                     >"$MEMINFO"
             }}
         """
-        words = (meminfo, drop, 20 * GIB, tries)
+        words = (meminfo, drop, 20 * GIB, tries, patience)
         done = run_script(
             stand_ins + scripts.PREPARE, *words, CALLS=str(calls), MEMINFO=str(meminfo)
         )
@@ -78,3 +80,19 @@ def test_the_page_cache_is_dropped_before_each_look(prepare, tmp_path):
     drop = tmp_path / "drop caches"
     assert prepare(19 * GIB, gain=GIB, drop=drop) == ["sync", "sleep", "sync"]
     assert drop.read_text() == "3\n"
+
+
+@pytest.mark.parametrize(
+    ("device", "free", "calls"),
+    [
+        (Device("thor", "38.2.0"), 20, ["sync"]),
+        (Device("dgx-spark"), 20, ["sync"]),
+        (Device("thor", "39.1.0"), 19, ["sleep"]),
+        (Device("thor", "39.1.0"), 16, [*["sleep"] * 4, "sync"]),
+        (Device(), 16, ["sleep"] * 4),
+    ],
+)
+def test_from_r39_it_is_dropped_only_if_memory_stays_short(prepare, tmp_path, device, free, calls):
+    patience = count_looks_before_drop("auto", device)
+    drop = "" if patience is None else tmp_path / "drop"
+    assert prepare(free * GIB, gain=GIB, drop=drop, patience=patience or 0) == calls

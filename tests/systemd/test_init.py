@@ -10,10 +10,11 @@ import pytest
 
 from tests.command.shapes import KEY, TOKEN
 from tests.harness.agent import CONFIG
+from tests.harness.box import wait_until
 from tests.harness.engine import ORIN, UPSTREAM
 from tests.harness.tiers import REPO
 from tests.systemd.docked import MODEL, SERVE, Docked, list_warnings
-from tests.systemd.rig import KEPT, UNIT, render_config
+from tests.systemd.rig import KEPT, NGRAM, UNIT, render_config, render_unit
 from tests.systemd.takeover import CASES, WAYS, run_case
 
 pytestmark = pytest.mark.systemd
@@ -201,3 +202,19 @@ def test_the_lines_printed_for_a_compose_project_make_it_manageable(scene):
     plan = json.loads(box.run("jetspec", "plan", "--enable", "--json").stdout)
     assert (plan["unit"], plan["rules"][0]["result"]) == ("stack-vllm.service", "ok")
     assert not plan["waits_for"] and "address" not in [rule["rule"] for rule in plan["rules"]]
+
+
+def test_no_trial_begins_while_the_way_back_lacks_its_network(scene):
+    box = scene.box
+    box.write("/etc/hosts", "127.0.0.1 localhost files.example\n")
+    box.sh("systemd-run --unit=files python3 -m http.server -b 127.0.0.1 -d /srv/sim 8081")
+    wait_until(lambda: box.fetch("http://files.example:8081/"), what="the file server")
+    scene.start(render_unit(service="ExecStartPre=curl -sf http://files.example:8081/"))
+    scene.wait_for(serving=1)
+    starts = len(scene.list_starts())
+    scene.systemctl("stop", "files")
+    status = scene.settle(speculation=NGRAM)
+    assert (status["reason"], status["serving"]) == ("PullsAtStart", 1)
+    assert len(scene.list_starts()) == starts
+    box.sh("systemd-run --unit=files python3 -m http.server -b 127.0.0.1 -d /srv/sim 8081")
+    scene.wait_for(reason="Passed")

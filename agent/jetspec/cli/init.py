@@ -163,7 +163,7 @@ def _add_start(
         if survey.source is None:
             message = f"systemd has no usable unit named {choice.unit}."
             raise Refusal(Reason.UNIT_NOT_FOUND, message, f"See `systemctl status {choice.unit}`.")
-        launch, downloads = reading.launch, survey.source.downloads
+        launch, downloads = reading.launch, reading.downloads
         enable = enable if survey.properties["UnitFileState"] == "disabled" else []
         if reading.view.state not in ("stopped", "dead"):
             await_unit(survey, choice.inject)

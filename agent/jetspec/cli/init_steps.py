@@ -18,7 +18,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from jetspec.cli.init_unit import check_engine_awake, check_vacant, recreate_run
+from jetspec.cli.init_unit import check_vacant, recreate_run
 from jetspec.command.inspected import Inspected, find_server
 from jetspec.command.unit import Inject
 from jetspec.config.edit import Settings, edit_config
@@ -28,6 +28,7 @@ from jetspec.host.engine import Engine, EngineError
 from jetspec.host.files import make_folder, read_text, remove_file, write_file
 from jetspec.host.locations import Locations
 from jetspec.host.store import Corrupt, Store, TooNew
+from jetspec.host.systemd.containers import check_engine_awake
 from jetspec.host.systemd.manager import Systemd, SystemdError
 from jetspec.host.systemd.recovery import release_units
 from jetspec.host.systemd.survey import Survey

@@ -27,7 +27,7 @@ from jetspec.config.model import Config
 from jetspec.host.board import read_device
 from jetspec.host.engine import Engine, EngineError
 from jetspec.host.files import read_text
-from jetspec.host.systemd.containers import _check_docker_runs as check_awake
+from jetspec.host.systemd.containers import check_engine_awake
 from jetspec.host.systemd.owners import check_unowned
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Endpoint
@@ -47,7 +47,7 @@ class NewUnit:
     """How it differs from the command or container that it was made from."""
 
     warnings: list[Finding]
-    downloads: list[Download]
+    downloads: Sequence[Download]
     source: Inspected | None
     """The container that --from-container names."""
 
@@ -194,12 +194,6 @@ def check_vacant(launch: Launch) -> None:
     if probe_server(Endpoint(launch.url), False, PROBE_SECONDS).state != "down":
         message = f"Another server already answers at {launch.url}."
         raise Refusal(Reason.BUSY, message, "Stop it, or give the unit another port.")
-
-
-def check_engine_awake(client: Sequence[str]) -> None:
-    """Raise EngineError for a Docker that someone has stopped, since a question would start it."""
-    if not client[0].endswith("podman"):
-        check_awake()
 
 
 def recreate_run(engine: Engine, container: Inspected) -> RunCommand:

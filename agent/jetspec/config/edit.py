@@ -8,7 +8,7 @@ import tomli_w
 import tomlkit
 
 from jetspec.config.files import decode_text
-from jetspec.config.load import _HEADER
+from jetspec.config.load import TABLE_HEADER
 
 Settings = Mapping[str, str | bool | None]
 """Values by dotted key, such as `service.unit`. None removes the key."""
@@ -43,7 +43,7 @@ def _set_key(text: str, table: str, key: str, value: str | bool | None) -> str:
     # Section by section, since jetspec lets a table be opened twice and tomlkit does not.
     sections = [""]
     for line in text.removesuffix("\n").split("\n"):
-        sections += [""] if _HEADER.match(line) else []
+        sections += [""] if TABLE_HEADER.match(line) else []
         sections[-1] += f"{line}\n"
     documents: list[Any] = [tomlkit.parse(section) for section in sections]
     holders = [document for document in documents if table in document]

@@ -17,7 +17,7 @@ from jetspec.reasons import Finding, Reason, Refusal
 
 Key = tuple[str, ...]
 
-_HEADER = re.compile(r"""[ \t]*\[\[?([\w."' \t-]+)\]\]?[ \t]*(?:#.*)?$""")
+TABLE_HEADER = re.compile(r"""[ \t]*\[\[?([\w."' \t-]+)\]\]?[ \t]*(?:#.*)?$""")
 _ASSIGNMENT = re.compile(r"""[ \t]*([\w."'-][\w."' \t-]*)=(.*)""")
 _SYNTAX = (
     "Write [table] or key = value, with text in straight quotes, true and false in lower case, "
@@ -137,7 +137,7 @@ def find_line(text: str, key: Key) -> int | None:
     table: Key = ()
     best, best_depth = None, 0
     for number, line in enumerate(text.split("\n"), 1):
-        if header := _HEADER.match(line):
+        if header := TABLE_HEADER.match(line):
             here = table = _split_key(header[1])
         elif assignment := _ASSIGNMENT.match(line):
             here = table + _split_key(assignment[1])
@@ -156,7 +156,7 @@ def _split_key(dotted: str) -> Key:
 def _merge_sections(text: str, path: Path) -> dict[str, Any]:
     """Allow a table to be opened again, as appending to the file does. A key is still set once."""
     lines = text.split("\n")
-    starts = [0, *(index for index, line in enumerate(lines) if _HEADER.match(line))]
+    starts = [0, *(index for index, line in enumerate(lines) if TABLE_HEADER.match(line))]
     merged: dict[str, Any] = {}
     for start, end in zip(starts, [*starts[1:], len(lines)], strict=True):
         section = "\n".join(lines[start:end])

@@ -25,6 +25,7 @@ from jetspec.core.unit.gate import estimate_start
 from jetspec.core.unit.health import find_pause
 from jetspec.core.unit.tracking import note_clean_stop
 from jetspec.daemon.config_reader import ConfigReader
+from jetspec.daemon.downloads import Downloads
 from jetspec.daemon.logs import log
 from jetspec.daemon.neighbours import Neighbours
 from jetspec.daemon.observer import DEFAULTS, Observer
@@ -33,8 +34,9 @@ from jetspec.daemon.state_file import StateFile, explain_storage
 from jetspec.daemon.worker import WorkContext, Worker
 from jetspec.host.locations import Locations
 from jetspec.host.migrations import name_conditions
+from jetspec.host.network import check_network
 from jetspec.host.requests import Requests
-from jetspec.host.service import HookSettings, ServiceManager
+from jetspec.host.service import HookSettings, ServiceManager, UnitReading
 from jetspec.host.systemd.manager import SystemdError
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.report.document import Status
@@ -54,6 +56,8 @@ class Agent:
         self._worker, self._requests = Worker(wake), Requests(locations)
         self._neighbours = Neighbours(locations)
         self._state = self._state_file.load()
+        self._downloads = Downloads(locations)
+        self._reading: UnitReading | None = None
         self._migrated = False
         self._reinstalled = self._requests.is_reinstalled()
         self._last: tuple[Decision, Observation] | None = None
@@ -71,6 +75,7 @@ class Agent:
         unit = self._state.unit if stay else loaded.config.service.unit
         # A status that may stand for long must not rest on an earlier look.
         reading = self._service.observe(unit, loaded.config.service.inject, self._is_polling)
+        self._reading = reading
         obs, endpoint = self._observer.observe(reading, reader.loaded, reader.api_key)
         obs = replace(
             obs,
@@ -92,6 +97,7 @@ class Agent:
         decision, obs = self._decide_durably(obs)
         self._publisher.record_events(self._state, decision, obs)
         self._state, self._last = decision.state, (decision, obs)
+        self._downloads.note(self._state, obs, reading.launch)
         if self._reinstalled and not obs.blocker:
             self._reinstalled = False
             self._requests.mark_reinstalled(False)
@@ -142,6 +148,8 @@ class Agent:
         if overtaken := self._neighbours.keep_leases(decision, obs):
             return self._decide_durably(overtaken)
         after = decision.state
+        if after.trial and not before.trial and (offline := self._check_network(obs)):
+            return self._decide_durably(replace(obs, blocker=self._block(offline, obs)))
         began = (after.trial and not before.trial) or isinstance(decision.work, Fetch)
         try:
             if (began or after.kept != before.kept) and not obs.blocker:
@@ -170,6 +178,12 @@ class Agent:
         self._state_file.check_room()
         self._service.check_room()
 
+    def _check_network(self, obs: Observation) -> Finding | None:
+        """Say why going back from a trial would fail for lack of a network."""
+        if self._reading is None or obs.config.speculation.force:
+            return None
+        return check_network(self._reading.downloads, self._reading.launch)
+
     def _block(self, finding: Finding, obs: Observation) -> Finding:
         self._blocker, self._blocked_until = finding, obs.now + obs.config.verify.watch_interval
         return finding
@@ -178,7 +192,9 @@ class Agent:
         if self._blocker and obs.now >= self._blocked_until:
             try:
                 self._check_room()
-                self._blocker = None
+                was_offline = self._blocker.reason is Reason.PULLS_AT_START
+                offline = self._check_network(obs) if was_offline else None
+                self._blocker = self._block(offline, obs) if offline else None
             except OSError as error:
                 self._block(explain_storage(error), obs)
         return self._state_file.too_new or self._blocker
@@ -198,7 +214,8 @@ class Agent:
 
     def _publish(self, decision: Decision, obs: Observation) -> Status:
         sha256, step = self._config_reader.sha256, self._worker.progress.step
-        return self._publisher.publish(decision, obs, sha256, step, self._state_file.notices)
+        notices = [*self._state_file.notices, *self._downloads.warn_of_unused(decision.state, obs)]
+        return self._publisher.publish(decision, obs, sha256, step, notices)
 
 
 def _describe(effect: Effect, unit: str) -> str:

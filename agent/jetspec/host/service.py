@@ -12,6 +12,7 @@ from jetspec.command.launch import (
     guess_secrets,
     inspect_command,
 )
+from jetspec.command.restarts import Download
 from jetspec.command.unit import Inject, ReadFile, UnitCommand
 from jetspec.config.model import Config
 from jetspec.core.facts import Deployment, Device
@@ -31,6 +32,8 @@ class UnitReading:
     launch: Launch = field(default_factory=Launch)
     unmanageable: Finding | None = None
     warnings: tuple[Finding, ...] = ()
+    downloads: tuple[Download, ...] = ()
+    """What each start fetches before vLLM runs."""
 
 
 @dataclass(frozen=True)

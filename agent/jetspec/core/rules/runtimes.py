@@ -21,6 +21,7 @@ BOARD_NAMES: dict[Board, str] = {
 }
 
 _FIRST_UPSTREAM_L4T = 39
+_FIRST_L4T_TO_FREE_MEMORY = 39
 _FIRST_UPSTREAM_VLLM = (0, 20)
 _FIRST_WITH_BATCH_LIMIT = (0, 32)
 """The key is in 0.24, but until 0.32 the draft runs at its full depth whatever the limit says."""
@@ -90,6 +91,16 @@ def needs_upstream(device: Device) -> bool | None:
 def recommend_share(device: Device) -> float:
     """Return the --gpu-memory-utilization of NVIDIA's recipe for the board."""
     return 0.75 if device.board in SMALL_BOARDS else 0.8
+
+
+def count_looks_before_drop(setting: bool | Literal["auto"], device: Device) -> int | None:
+    """Return how often a start finds memory short before it drops the caches; None for never."""
+    if setting != "auto":
+        return 0 if setting else None
+    major = re.match(r"\d+", device.l4t or "")
+    if major and int(major[0]) >= _FIRST_L4T_TO_FREE_MEMORY:
+        return 4  # Two seconds.
+    return 0 if major or device.board != "unknown" else None
 
 
 def describe_runtime(device: Device) -> str:

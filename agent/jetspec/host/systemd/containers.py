@@ -13,7 +13,7 @@ no name, by its image, model and address among those made since the unit started
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -304,8 +304,7 @@ def open_engine(launch: Launch, user: bool) -> Engine:
         if name.startswith(_CLIENT_VARIABLES)
     }
     is_docker = not _is_podman(launch)
-    if is_docker:
-        _check_docker_runs()
+    check_engine_awake(spec.client)
     if (is_docker and launch.user in ("", "root", "0")) or not (user or os.geteuid() == 0):
         return Engine(spec.client, variables)
     # Podman has no daemon to do its work outside the agent's sandbox, and another user's
@@ -318,22 +317,10 @@ def open_engine(launch: Launch, user: bool) -> Engine:
     return Engine((*words, "--", *spec.client))
 
 
-def suggest_adoption(user: bool) -> str | None:
-    """Return a hint on making a unit from a container that already runs vLLM, if one does."""
-    with suppress(EngineError):
-        _check_docker_runs()
-        for container, _ in Engine().list_servers():
-            init = "jetspec init --user" if user else "sudo jetspec init"
-            return (
-                f"vLLM runs in the container {container.name}; to make a unit of it, "
-                f"run `{init} --from-container {container.name} --now`."
-            )
-    return None
-
-
-def _check_docker_runs() -> None:
+def check_engine_awake(client: Sequence[str] = ("docker",)) -> None:
     """Raise EngineError if Docker is stopped: a request on its socket would start it."""
-    if os.path.lexists(_DOCKER_RUNS) or not os.path.lexists(_DOCKER_SOCKET):
+    is_podman = client[0].endswith("podman")
+    if is_podman or os.path.lexists(_DOCKER_RUNS) or not os.path.lexists(_DOCKER_SOCKET):
         return
     with suppress(SystemdError):
         if Systemd().read_unit("docker.socket")["SubState"] == "listening":

@@ -141,11 +141,12 @@ class Dropins:
 
 
 def render_prepare(
-    locations: Locations, drop_caches: bool, need_kib: int, tries: int, more: list[str]
+    locations: Locations, drop_after: int | None, need_kib: int, tries: int, more: list[str]
 ) -> str:
+    """Write the preparation. Caches are dropped after `drop_after` short looks; None is never."""
     sysroot, lines = locations.sysroot, [_write_notice(locations), "[Service]", *more]
-    drop = str(sysroot / "proc/sys/vm/drop_caches") if drop_caches else ""
-    words = (str(sysroot / "proc/meminfo"), drop, str(need_kib), str(tries))
+    drop = str(sysroot / "proc/sys/vm/drop_caches") if drop_after is not None else ""
+    words = (str(sysroot / "proc/meminfo"), drop, str(need_kib), str(tries), str(drop_after or 0))
     return "\n".join([*lines, _format_script(scripts.PREPARE, words, optional=True)]) + "\n"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from jetspec.command.unit import Inject
 from jetspec.config.model import Config
 from jetspec.core.facts import Device
+from jetspec.core.rules.runtimes import count_looks_before_drop
 from jetspec.core.state.effects import (
     Announce,
     Conclude,
@@ -205,7 +206,7 @@ class ManagedUnit:
         survey.lifecycle.expect_end(bytes(survey.properties["InvocationID"]).hex())
 
     def _render_prepare(self, share: float | None, config: Config, device: Device) -> str:
-        survey, setting = self._survey, config.memory.drop_caches
+        survey = self._survey
         assert survey.source is not None
         dependents = set(survey.systemd.list_dependents(survey.unit))
         # Beside a vLLM that runs, a unit that is down was stopped by someone else.
@@ -217,9 +218,7 @@ class ManagedUnit:
             more += list_container_directives(container, survey.dropins.container_id, lasts)
         return render_prepare(
             self._locations,
-            drop_caches=device.board != "unknown" or bool(device.l4t)
-            if setting == "auto"
-            else setting,
+            drop_after=count_looks_before_drop(config.memory.drop_caches, device),
             need_kib=int((share or 0) * (device.memory_total_gib or 0) * (1 << 20)),
             # A try takes half a second, and the unit's own start timeout applies to them all.
             tries=max(1, min(MOST_MEMORY_TRIES, survey.properties["TimeoutStartUSec"] // 10**6)),

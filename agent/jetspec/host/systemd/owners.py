@@ -25,7 +25,7 @@ from jetspec.command.unit import (
 )
 from jetspec.host.engine import Engine, EngineError
 from jetspec.host.files import read_text
-from jetspec.host.systemd.containers import _check_docker_runs as check_awake
+from jetspec.host.systemd.containers import check_engine_awake
 from jetspec.host.systemd.manager import Systemd, SystemdError
 from jetspec.reasons import Reason, Refusal
 
@@ -42,7 +42,7 @@ def check_unowned(container: Inspected, user: bool) -> None:
 def suggest_adoption(user: bool) -> str | None:
     """For a device whose unit is missing: say how to manage the vLLM that runs in a container."""
     with suppress(EngineError, SystemdError):
-        check_awake()
+        check_engine_awake()
         for container, _ in Engine().list_servers():
             if owner := _find_unit(container, user):
                 return " ".join(_explain_unit(container, *owner))

@@ -220,7 +220,12 @@ class Survey:
         if followed.invocation != life.invocation:
             view = replace(view, stamp=self._stamp_from_container(view, launch.deployment.own))
         return UnitReading(
-            view, source.command, launch, source.unmanageable, (*warnings, *source.warnings)
+            view,
+            source.command,
+            launch,
+            source.unmanageable,
+            (*warnings, *source.warnings),
+            tuple(source.downloads),
         )
 
     def render(self, kind: Literal["trial", "kept"], kept: Kept) -> str:
