@@ -1,5 +1,6 @@
 """`jetspec plan` says what the run then does."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from jetspec.reasons import Reason
 from jetspec.tuning import Tuning
 from tests.core.driver import Driver
 from tests.core.scenario import EAGLE, HEAD, NGRAM, settle
-from tests.core.world import World
+from tests.core.world import FATES, START_FAILURES, World
 
 MTP = Tuning({"method": "mtp", "num_speculative_tokens": 1}, 0.8)
 ON, OFF = {"speculation": EAGLE}, {"speculation": {"enabled": False}}
@@ -82,3 +83,28 @@ def test_the_steps_are_those_that_the_run_then_takes():
     settle(driver)
     for step, tuning in zip(plan.steps, driver.world.starts, strict=True):
         assert tuning.describe() in step and (tuning.model or "") in step
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_no_run_takes_more_restarts_than_the_most_foretold(seed):
+    draw = random.Random(seed)
+    own = draw.choice([Tuning(None, 0.8), MTP])
+    wishes = [{}, ON, OFF, {"speculation": NGRAM}, {"speculation": {"enabled": True}}]
+
+    def choose_file():
+        share = draw.choice([{}, {"memory": {"gpu_memory_utilization": draw.choice([0.6, 0.7])}}])
+        return {**draw.choice(wishes), **share, "service": {"max_restarts": draw.randint(2, 6)}}
+
+    before, after = choose_file(), choose_file()
+
+    def choose_fate(tuning):
+        fate = random.Random(f"{seed}{tuning.speculative or tuning.share}").choice(FATES)
+        if tuning.speculative:
+            return "fast" if tuning.method == own.method else fate
+        may_fail = tuning != own and after.get("speculation") == OFF["speculation"]
+        return fate if may_fail and fate in START_FAILURES else "plain"
+
+    plan, driver = forecast(own, before, after, choose_fate)
+    starts = len(driver.world.starts)
+    settle(driver)
+    assert len(driver.world.starts) - starts <= plan.restarts_at_most

@@ -74,7 +74,8 @@ def forecast_run(state: State, obs: Observation) -> Forecast | CheckModels:
             outcome=plan.step,
             restarts_if_kept=restarts,
             restarts_if_rejected=restarts,
-            restarts_at_most=restarts,
+            # If that command fails to start, each of its fallbacks is tried in turn.
+            restarts_at_most=restarts * (1 + len(plan.keep.fallbacks if plan.keep else ())),
         )
     forecast = _count_restarts(situation, forecast, plan.step.candidates)
     steps = [each.step for each in (plan, *later) if isinstance(each.step, Step)]
@@ -157,10 +158,14 @@ def _count_restarts(
         is_own = last.tuning.speculative == situation.own.speculative
         rejected = kept if is_own else max(1, kept - 1)
     # Any start with speculation may need its share adjusted, so only the budget bounds it.
+    if last.purpose == "apply":
+        # Switching off is not held to the budget.
+        is_off = situation.config.speculation.enabled is False
+        most = kept + 2 if is_off else min(most, kept + 2)
     return replace(
         forecast,
         after=last.tuning,
         restarts_if_kept=kept,
         restarts_if_rejected=rejected,
-        restarts_at_most=min(most, kept + 2) if last.purpose == "apply" else most,
+        restarts_at_most=most,
     )
