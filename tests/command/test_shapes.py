@@ -36,8 +36,8 @@ def test_a_shape_takes_a_tuning_and_nothing_else_changes(shape, tuning):
     before = inspect_command(unit, shape.inject, read)
     after = inspect_command(retune_command(unit, shape.inject, read, tuning), shape.inject, read)
     assert after.deployment.own == Tuning(tuning.speculative, tuning.share or shape.share)
-    assert replace(after.deployment, own=None, fingerprint="") == replace(
-        before.deployment, own=None, fingerprint=""
+    assert replace(after.deployment, own=None, fingerprint="", source_digest="") == replace(
+        before.deployment, own=None, fingerprint="", source_digest=""
     )
     assert (after.url, after.api_key) == (before.url, before.api_key)
 
@@ -55,9 +55,9 @@ def test_secrets_are_found_and_never_copied_or_shown(shape):
 
 
 @each(MANAGED)
-def test_the_fingerprint_follows_the_files_beside_the_unit(shape):
+def test_the_digest_follows_the_files_beside_the_unit(shape):
     def take(files):
-        return inspect_command(parse_shape(shape), shape.inject, files.get).deployment.fingerprint
+        return inspect_command(parse_shape(shape), shape.inject, files.get).deployment.source_digest
 
     assert take(shape.files) == take({**shape.files, "/etc/unrelated": "x"})
     for path, text in shape.files.items():
