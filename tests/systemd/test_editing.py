@@ -139,8 +139,7 @@ def test_a_changed_environment_or_config_file_is_an_edit_too(box):
     check_running(rig, wait_edited(rig), "UnitEdited", 1, "ngram")
     # No generator runs for this restart, so jetspec has to take its own command out of the way.
     rig.systemctl("restart", "vllm")
-    check_running(rig, rig.wait(), "Passed", 4, "ngram")
-    assert rig.list_starts()[3][-2:] == ["--gpu-memory-utilization", "0.6"]
+    check_running(rig, rig.wait(), "Passed", 3, "ngram")
     assert rig.read_running()[1] == 0.6
 
     # The kept draft cannot start with the new model, and the unit has no Restart=.

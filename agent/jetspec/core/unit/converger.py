@@ -102,7 +102,8 @@ def _converge_process(state: State, obs: Observation) -> tuple[State, Effect | N
     if (state.is_resting and not unit.runs_unproven) or find_running(state, unit) == wanted:
         return state, None
     if state.is_resting:
-        state = transition(state, "leave")
+        # A run gets one turn to put its next trial in place, which saves going back first.
+        return transition(state, "leave"), None
     # A trial has passed the gate before it began.
     if state.trial is None and (
         wait := wait_at_gate(state, obs, "return", Candidate(wanted, "apply"))
