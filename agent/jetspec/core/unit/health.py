@@ -130,8 +130,8 @@ def request_probe(state: State, obs: Observation, measuring: bool) -> SendProbe 
 def find_pause(state: State, obs: Observation, working: bool) -> float:
     """How long the loop may sleep. A file, a probe or a result wakes it sooner."""
     if obs.settling or (_is_moving(state) and not working):
-        is_loading = state.live.health.ready_at is None and not obs.settling
-        return _find_eager_pause(obs) if is_loading else EAGER_SECONDS
+        is_loading = obs.unit.state == "up" and state.live.health.ready_at is None
+        return _find_eager_pause(obs) if is_loading and not obs.settling else EAGER_SECONDS
     if working or obs.hook.stage != "idle" or obs.unit.state in ("stopping", "launching"):
         return 1.0
     if obs.unit.state != "up":

@@ -33,6 +33,8 @@ class Life:
     state: UnitState
     invocation: str = ""
     uptime: float = 0.0
+    """Since the latest start began, on the monotonic clock, even if it has ended."""
+
     retrying: bool = False
 
 
@@ -62,19 +64,21 @@ class Lifecycle:
         active, sub = properties["ActiveState"], properties["SubState"]
         queued = bool(properties["Job"][0])
         invocation = bytes(properties["InvocationID"]).hex()
-        changed = _since(properties["StateChangeTimestampMonotonic"])
+        uptime = _since(properties["ExecMainStartTimestampMonotonic"])
         if sub.startswith("auto-restart"):
-            return Life("launching" if queued else "dead", invocation, retrying=True)
+            return Life("launching" if queued else "dead", invocation, uptime, retrying=True)
         if active == "deactivating":
             retrying = properties["Restart"] != "no"
-            return Life("stopping" if queued else "dead", invocation, retrying=retrying)
+            return Life("stopping" if queued else "dead", invocation, uptime, retrying)
         if active in ("inactive", "failed"):
-            return Life("launching", invocation) if queued else self._read_down(properties)
+            return Life("launching", invocation) if queued else self._read_down(properties, uptime)
         if sub in ("condition", "start-pre"):
-            return Life("launching", invocation, changed)
+            return Life(
+                "launching", invocation, _since(properties["StateChangeTimestampMonotonic"])
+            )
         # A job on a running unit is a restart or a stop that waits for the units that need it.
         state: UnitState = "stopping" if queued and active == "active" else "up"
-        return Life(state, invocation, _since(properties["ExecMainStartTimestampMonotonic"]))
+        return Life(state, invocation, uptime)
 
     def find_ending(
         self, properties: Properties, life: Life, logs: Sequence[LogFile], secrets: Sequence[str]
@@ -98,7 +102,7 @@ class Lifecycle:
         if not (self._ending and self._ending.invocation == invocation):
             self._ending = explain_stop(invocation)
 
-    def _read_down(self, properties: Properties) -> Life:
+    def _read_down(self, properties: Properties, uptime: float) -> Life:
         events = self._read_events(properties)
         # A unit that nothing wants is unloaded when it ends, and forgets its invocation.
         invocation = bytes(properties["InvocationID"]).hex() or find_last_invocation(events)
@@ -107,7 +111,7 @@ class Lifecycle:
         else:
             # When in doubt, it is not started.
             stopped = properties["ActiveState"] == "inactive" or not _died_first(properties)
-        return Life("stopped" if stopped else "dead", invocation)
+        return Life("stopped" if stopped else "dead", invocation, uptime)
 
     def _read_events(self, properties: Properties) -> list[Event]:
         moment = [properties[key] for key in ("InvocationID", "StateChangeTimestampMonotonic")]

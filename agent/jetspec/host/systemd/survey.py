@@ -1,6 +1,5 @@
 """One look at a systemd unit, its files and our drop-ins. It changes nothing."""
 
-import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -27,7 +26,6 @@ from jetspec.host.systemd.unitfiles import (
     OUR_PREFIX,
     UNIT_FILES,
     Edits,
-    changed_within,
     find_later_override,
     hash_files,
     list_watched,
@@ -289,10 +287,6 @@ class Survey:
             return view
         view = replace(view, kept=replace(view.kept, stale=True))
         if view.stamp != kept.stamp or kept.kept.tuning == source.launch.deployment.own:
-            return view
-        age = time.monotonic() - self.properties["ExecMainStartTimestampMonotonic"] / 1e6
-        # A process that died before the edit is not ours to start with it.
-        if view.state != "up" and changed_within(list(source.texts), age):
             return view
         return replace(view, stamp=Stamp("trial", kept.stamp.token), stamp_outdated=True)
 

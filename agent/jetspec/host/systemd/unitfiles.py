@@ -89,13 +89,13 @@ class Edits:
         `unread` names those that systemd has not loaded, or that the latest start was denied.
         """
         fresh = life.invocation != self._invocation
-        if life.state == "stopped" or (fresh and life.state not in ("up", "stopping")):
+        if life.state == "stopped" or (fresh and life.state == "launching"):
             # The next start takes up whatever is loaded.
             return any(self._started_from.get(name) != hashes.get(name) for name in unread)
         started_from = {} if fresh else dict(self._started_from)
         for name, now in hashes.items():
             if name not in started_from:
-                late = name in unread or changed_within(paths[name], life.uptime)
+                late = name in unread or _changed_within(paths[name], life.uptime)
                 started_from[name] = self._started_from.get(name, "") if late else now
         if fresh or started_from != self._started_from:
             self._invocation, self._started_from = life.invocation, started_from
@@ -110,7 +110,7 @@ class Edits:
                 write_file(self._path, data, durable=False)
 
 
-def changed_within(paths: list[str], seconds: float) -> bool:
+def _changed_within(paths: list[str], seconds: float) -> bool:
     """Return whether a file was modified that recently. A future time means an unset clock."""
     now = time.time()
     for path in paths:
