@@ -278,6 +278,16 @@ def test_the_file_is_edited_in_place(tmp_path, text):
     assert all(comment in edited for comment in re.findall(r"# (?:Mine|Why|Off).\r?", text))
 
 
+def test_a_file_that_cannot_be_edited_is_refused_before_any_change(tmp_path):
+    path = tmp_path / "etc/jetspec.toml"
+    path.parent.mkdir()
+    path.write_text(text := '[hooks]\nbefore_restart = ["/bin/sh", "-c", """\n[ -e x ]\n"""]\n')
+    read_config(path)
+    with pytest.raises(Refusal):
+        run_init(tmp_path, "--enable")
+    assert path.read_text() == text and not (tmp_path / "units").exists()
+
+
 def test_a_pasted_command_is_planned_with_no_unit_engine_or_file(tmp_path, monkeypatch, capsys):
     draft = tmp_path / "draft"
     draft.mkdir()

@@ -94,10 +94,11 @@ def run(args: argparse.Namespace) -> int:
         data, config, choice.unit, choice.inject, args.enable
     )
     notes = _list_notes(new, locations) if new else []
+    after = edit_config(before, settings)  # Now, so that a refusal comes before any change.
     if args.dry_run:
         if new:
             print(f"# {new.path}\n{new.file.text}")
-        print(f"# {locations.config}\n{decode_text(edit_config(before, settings))}")
+        print(f"# {locations.config}\n{decode_text(after)}")
         print(*notes, choice.note, sep="\n", file=sys.stderr)
         return 0
 

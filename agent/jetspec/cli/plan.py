@@ -136,7 +136,8 @@ def _read_arguments(args: argparse.Namespace) -> tuple[Config, NewUnit | None]:
         data = read_bytes(path)  # It says that there is no such file.
     inject = "auto" if new else config.service.inject
     before, settings, _ = choose_settings(data, config, unit, inject, args.enable)
-    config = parse_config(edit_config(before, settings), path)
+    if new or args.unit or args.enable:
+        config = parse_config(edit_config(before, settings), path)
     return use_installed_files(config, path, installed)[0], new
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import tomli_w
 import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
-from jetspec.config.files import decode_text
+from jetspec.config.files import decode_text, refuse
 from jetspec.config.load import TABLE_HEADER
 
 Settings = Mapping[str, str | bool | None]
@@ -35,7 +36,11 @@ def edit_config(data: bytes, settings: Settings) -> bytes:
     text = decode_text(data).replace("\r\n", "\n").removesuffix("\n") + "\n"
     for name, value in settings.items():
         table, key = name.split(".")
-        text = _set_key(text, table, key, value)
+        try:
+            text = _set_key(text, table, key, value)
+        except TOMLKitError as error:
+            message = f"{name} cannot be changed in the TOML file without disturbing the rest."
+            raise refuse(message, "Set it with an editor, and run this again.") from error
     return text.replace("\n", "\r\n" if b"\r" in data else "\n").encode()
 
 
