@@ -237,7 +237,13 @@ class Oracle:
         warned = [warning.reason for warning in list_warnings(state, obs)]
         assert Reason.NOT_APPLIED in warned, "another share runs, and nothing says so"
         if summary.finding.reason in (*JUDGED, Reason.DRAFT_UNAVAILABLE, Reason.NO_DRAFT):
-            tried = [e for e in state.ledger if e.problem and (e.tuning.share or 1) <= asked]
+            failed = [entry for entry in state.ledger if entry.problem]
+            # A baseline that fails ends the run before any share is tried.
+            tried = [
+                e
+                for e in failed
+                if (e.tuning.share or 1) <= asked or e.candidate.purpose == "baseline"
+            ]
             cut_short = {Reason.RESTART_LIMIT, Reason.STORAGE_FAILED, Reason.OUTSIDE_WINDOW}
             assert tried or cut_short & set(warned), "the share was never tried"
 
