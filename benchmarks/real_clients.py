@@ -1,6 +1,6 @@
-"""The real CPU vLLM with what real clients send: traffic that never stops, and camera frames.
+"""The real CPU vLLM with what real clients send: constant traffic, a shared prefix, camera frames.
 
-    python -m benchmarks.real_clients [traffic] [vision]
+    python -m benchmarks.real_clients [traffic] [prefix] [vision]
 
 As root, with nothing else running. A part takes under 10 minutes on two cores.
 """
@@ -25,11 +25,50 @@ WATCHED_SECONDS = 30
 
 
 def time_client(box):
-    """Its own time per output token over the next while, in ms."""
+    """Its own time for whole requests over the next while, in ms a token."""
     began = time.time()
     time.sleep(WATCHED_SECONDS)
-    answers = [a for a in map(json.loads, box.read(LOG).splitlines()) if a["at"] >= began]
-    return 1000 * sum(a["seconds"] for a in answers) / sum(a["decoded"] for a in answers)
+    return find_pace(a for a in map(json.loads, box.read(LOG).splitlines()) if a["at"] >= began)
+
+
+def find_pace(answers):
+    seconds, tokens = zip(*((each["seconds"], each["tokens"]) for each in answers), strict=True)
+    return 1000 * sum(seconds) / sum(tokens)
+
+
+def run_prefix(box):
+    """Copy-editing after a system prompt that fills most of the window of 1,024 tokens."""
+    device = RealDevice(box, SMALL_MODEL, quick=True)
+    rules = " ".join(f"Rule {n}: keep the words of part {n} as they are." for n in range(1, 44))
+    conversations = [
+        [{"role": "system", "content": rules}, {"role": "user", "content": line}]
+        for line in box.read(EDITING).splitlines()[:6]
+    ]
+    box.write("/etc/jetspec/shared.jsonl", "\n".join(json.dumps({"messages": e}) for e in conversations))
+    box.write("/srv/client.py", Path(client.__file__).read_text())
+    box.write("/srv/rules.txt", rules)
+    box.run("cp", EDITING, ASKED)
+
+    def time_once():
+        """The first answer fills the cache, and the others are to the six prompts."""
+        argv = ("python3", "/srv/client.py", SMALL_MODEL, ASKED, LOG, "/srv/rules.txt", "6")
+        box.run(*argv, timeout=300)
+        return find_pace(map(json.loads, box.read(LOG).splitlines()[-6:]))
+
+    before = time_once()
+    try_edit(
+        device,
+        "a shared prefix",
+        None,
+        speculation={**NGRAM, "num_speculative_tokens": 5},
+        workload=make_workload("shared.jsonl", client.TOKENS),
+        verify={"load_concurrency": 2, "on_marginal": "keep"},
+    )
+    result, after = read_status(box)["verification"], time_once()
+    timed = before / after - 1
+    print(f"  the client timed {before:.1f} -> {after:.1f} ms a token, a gain of {timed:+.0%}")
+    print(f"  expected for the clients: {result['client_throughput_gain']}")
+    return [abs(result["throughput_gain"] - timed) <= 0.15]
 
 
 def run_traffic(box):
@@ -87,4 +126,4 @@ def run_vision(box):
 
 
 if __name__ == "__main__":
-    run_parts({"traffic": run_traffic, "vision": run_vision}, __doc__)
+    run_parts({"traffic": run_traffic, "prefix": run_prefix, "vision": run_vision}, __doc__)
