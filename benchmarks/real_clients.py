@@ -42,18 +42,20 @@ def run_prefix(box):
     rules = " ".join(f"Rule {n}: keep the words of part {n} as they are." for n in range(1, 44))
     conversations = [
         [{"role": "system", "content": rules}, {"role": "user", "content": line}]
-        for line in box.read(EDITING).splitlines()[:6]
+        for line in box.read(EDITING).splitlines()
     ]
-    box.write("/etc/jetspec/shared.jsonl", "\n".join(json.dumps({"messages": e}) for e in conversations))
+    box.write(
+        "/etc/jetspec/shared.jsonl", "\n".join(json.dumps({"messages": e}) for e in conversations)
+    )
     box.write("/srv/client.py", Path(client.__file__).read_text())
     box.write("/srv/rules.txt", rules)
     box.run("cp", EDITING, ASKED)
 
     def time_once():
-        """The first answer fills the cache, and the others are to the six prompts."""
-        argv = ("python3", "/srv/client.py", SMALL_MODEL, ASKED, LOG, "/srv/rules.txt", "6")
+        """The first answer fills the cache, and the others are to the eight prompts."""
+        argv = ("python3", "/srv/client.py", SMALL_MODEL, ASKED, LOG, "/srv/rules.txt", "8")
         box.run(*argv, timeout=300)
-        return find_pace(map(json.loads, box.read(LOG).splitlines()[-6:]))
+        return find_pace(map(json.loads, box.read(LOG).splitlines()[-8:]))
 
     before = time_once()
     try_edit(
@@ -61,7 +63,7 @@ def run_prefix(box):
         "a shared prefix",
         None,
         speculation={**NGRAM, "num_speculative_tokens": 5},
-        workload=make_workload("shared.jsonl", client.TOKENS),
+        workload=make_workload("shared.jsonl", client.TOKENS_WITH_SYSTEM),
         verify={"load_concurrency": 2, "on_marginal": "keep"},
     )
     result, after = read_status(box)["verification"], time_once()

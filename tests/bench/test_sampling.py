@@ -80,6 +80,16 @@ def test_a_candidate_that_drifts_in_its_one_round_is_not_believed():
     assert result.runs[0].throughput_tok_s == pytest.approx(101 * 1.2, rel=0.01)
 
 
+@pytest.mark.parametrize("request_fields", [{}, {"temperature": 0}])
+def test_a_method_that_remembers_answers_gains_nothing_from_repeats(request_fields):
+    class Remembering(Scripted):
+        def time(self):
+            return Sample(101, 0.01, 0.34, 26) if self.sent >= 12 else Sample(101, 0.01, 1.0, 101)
+
+    found = take_measurement(Remembering(), take_measurement(Scripted()), request_fields)
+    assert [run.tpot_ms_p50 for run in found.runs] == pytest.approx([9.9, 9.9])
+
+
 def test_a_throttled_round_is_measured_again():
     result = take_measurement(source := Scripted(hot=lambda n: n < 12))
     assert (source.sent, result.warnings) == (36, ())

@@ -248,6 +248,18 @@ def test_traffic_that_was_only_observed_is_offered_to_the_baseline():
     assert driver.decision.work.seen == ()
 
 
+def test_a_measurement_is_told_where_the_count_of_the_clients_requests_ends():
+    driver = Driver(ServedWorld())
+    run_for(driver, 600)
+    driver.edit(speculation=FIXED)
+    driver.run_until(lambda: isinstance(driver.decision.work, Measure))
+    driver.turn()
+    work = driver.decision.work
+    assert work.clients.requests == pytest.approx(work.counted.requests, abs=0.1)
+    driver.run_until(lambda: list_restarts(driver) and isinstance(driver.decision.work, Measure))
+    assert driver.decision.work.counted is None and driver.decision.work.clients.requests > 60
+
+
 def start_crowded(**tables):
     """The benchmark gets its figures, though the server is never idle for a restart."""
     driver = Driver(ServedWorld(), speculation=FIXED, **tables)

@@ -115,6 +115,11 @@ def test_a_short_wait_for_the_first_token_says_nothing_of_the_machine():
     assert (result.finding.reason, result.machine_change) == (Reason.PASSED, None)
 
 
+def test_nor_does_a_first_token_that_comes_a_few_milliseconds_sooner():
+    result = judge([measure(ttft=0.0208)], [measure(1.5, tokens_per_step=2, ttft=0.0175)], "ngram")
+    assert (result.finding.reason, result.machine_change) == (Reason.PASSED, None)
+
+
 def test_repeats_narrow_a_doubt_until_it_is_a_pass():
     baselines = [measure(machine=speed) for speed in (0.7, 1.2, 0.9)]
     candidates = [measure(1.5, speed, 2.5) for speed in (1.1, 0.8, 1.0)]

@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.population import Device, Requests, make_h100, read_status, try_change, watch
+from jetspec.core.usage import Usage
+from jetspec.core.verdict.cost import fit_costs
 from jetspec.core.verdict.measurement import Counts
 from jetspec.demo.simulator.timing import DraftProfile, Timing
 from jetspec.reasons import Reason
@@ -68,6 +70,28 @@ def test_a_batch_beyond_those_that_were_measured(penalty, reason):
     assert read_status(driver).live.gain is None
     watch(driver, HOUR)
     assert find_reason(driver) is reason
+
+
+def test_a_loss_at_a_batch_that_clients_already_send():
+    device = replace(DEVICE, draft=replace(HEAD, load_penalty=0.06), clients=Requests(batch=20))
+    assert find_reason(try_change(device)) is Reason.NO_GAIN
+
+
+def test_a_cached_token_still_delays_the_first_token():
+    """The first tokens are an H100's: 107 new tokens, 8,007 new, and 8,000 cached with 29 new."""
+    driver = try_change(replace(DEVICE, timing=Timing(5, 18, 0.026)))
+    proof = driver.state.kept.proof
+    counts = [
+        replace(
+            each,
+            single=Usage(0, 1, 107, 0, 32, 0.0208),
+            long=Usage(0, 1, 8007, 0, 32, 0.2274),
+            repeated=Usage(0, 1, 8007, 8000, 32, 0.0617),
+        )
+        for each in proof.verification.counts
+    ]
+    plain = fit_costs(replace(proof.verification, counts=counts), proof.prefill_fraction).plain
+    assert plain.time_first_token(Usage(0, 1, 15029, 15000)) == pytest.approx(0.0982, rel=0.05)
 
 
 def test_clients_that_are_refused_once_it_is_kept():

@@ -16,7 +16,7 @@ from pathlib import Path
 
 URL = "http://127.0.0.1:8000/v1/chat/completions"
 PAUSE_SECONDS = 0.2
-TOKENS = 29
+TOKENS, TOKENS_WITH_SYSTEM = 29, 16
 
 
 def ask(model, prompt, system):
@@ -25,7 +25,7 @@ def ask(model, prompt, system):
         "model": model,
         "messages": [*opening, {"role": "user", "content": prompt}],
         "temperature": 0,
-        "max_tokens": TOKENS,
+        "max_tokens": TOKENS_WITH_SYSTEM if system else TOKENS,
         "stream": True,
         "stream_options": {"include_usage": True},
     }

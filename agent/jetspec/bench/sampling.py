@@ -17,14 +17,14 @@ from jetspec.core.verdict.judge import (
     is_traffic_clear,
 )
 from jetspec.core.verdict.measurement import Measurement, Round
-from jetspec.core.verdict.rounds import find_drift, find_recall, find_step_drift
+from jetspec.core.verdict.rounds import compare_tpot, find_drift, find_step_drift, is_recalled
 from jetspec.reasons import Finding, Reason
 
 BASELINE_REQUESTS = 24
 LEAST_REQUESTS = 8
 MOST_REQUESTS = 48
 BASELINE_WAVES = 4
-MOST_WAVES = 12
+MOST_WAVES = 14
 SPARE_REQUESTS = 24
 SPARE_WAVES = 2
 """What may be measured again for drift or throttling, before a warning has to do."""
@@ -103,6 +103,8 @@ class Sampler:
     plan: SamplePlan
     kept: dict[int, list[Taken]] = field(default_factory=dict)
     warnings: list[Finding] = field(default_factory=list)
+    recalled: Taken | None = None
+    """A round that was quicker because the method remembered its answers."""
 
     def run(self) -> None:
         self.sample_single()
@@ -123,8 +125,9 @@ class Sampler:
         least = self.plan.count_rounds(size)
         spare = 0 if self.plan.soundness_only else math.ceil(SPARE_REQUESTS / size)
         while True:
-            if len(kept) > 1 and find_recall(kept[0].samples, kept[-1].samples):
-                del kept[1:]  # The method remembers answers, and clients do not ask twice.
+            if len(kept) > 1 and is_recalled(kept[0].samples, kept[-1].samples):
+                self.recalled = kept[-1]
+                del kept[1:]  # Clients do not ask the same thing twice.
                 return
             if len(kept) >= least:
                 if self.source.is_late():
@@ -172,9 +175,12 @@ class Sampler:
                 kept.append(self._discount_recall(wave))
 
     def _discount_recall(self, wave: Taken) -> Taken:
-        """Return the wave's times as if its steps had yielded what they did on unseen prompts."""
+        """Slow a wave down by what remembering its answers gains at concurrency 1, if it did."""
         first = self.kept[1][0].samples if self.kept.get(1) else ()
-        factor = find_recall(first[: len(wave.samples)], wave.samples) or 1.0
+        if not is_recalled(first[: len(wave.samples)], wave.samples):
+            return wave
+        self.recalled = self.recalled or self.source.take(1)
+        factor = max(compare_tpot([self.recalled.samples], [first]).value, 1.0)
         slowed = (replace(e, latency=e.ttft + (e.latency - e.ttft) * factor) for e in wave.samples)
         return replace(wave, samples=tuple(slowed))
 

@@ -25,7 +25,7 @@ from jetspec.core.unit.activity import (
 from jetspec.core.unit.converger import has_given_up
 from jetspec.core.unit.health import MOST_MISSES, find_probe_timeout
 from jetspec.core.unit.hooks import allows_restart
-from jetspec.core.unit.metering import list_recent
+from jetspec.core.unit.metering import find_counted, list_recent
 from jetspec.reasons import RETRY_HINT, Finding, Reason
 from jetspec.tuning import Tuning, count
 
@@ -101,7 +101,7 @@ def request_measurement(state: State, obs: Observation) -> Measure | None:
         stall_seconds=2 * find_probe_timeout(obs.config.verify),
         seen=seen,
         clients=state.live.clients,
-        counted=state.live.traffic.counters,
+        counted=find_counted(state.live.traffic, trial.started_at),
     )
 
 

@@ -194,6 +194,9 @@ class Traffic:
     counters: Usage | None = None
     """At the last look; None if requests of a benchmark may have come since."""
 
+    before_trial: tuple[float, Usage] | None = None
+    """When a trial began, and the counters at the last look before it."""
+
     partial: Usage = field(default_factory=Usage)
     """Not yet enough for a slice."""
 

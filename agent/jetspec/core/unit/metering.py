@@ -33,7 +33,9 @@ def track_traffic(state: State, obs: Observation) -> State:
     setting = digest(running.token, obs.deployment.fingerprint, version, obs.device.power_mode)
     traffic = traffic if traffic.setting == setting else Traffic(setting)
     if state.trial:
-        return update_live(state, traffic=replace(traffic, counters=None))
+        last_look = traffic.counters and (state.trial.started_at, traffic.counters)
+        traffic = replace(traffic, counters=None, before_trial=last_look or traffic.before_trial)
+        return update_live(state, traffic=traffic)
     probed = obs.probed if obs.probed and obs.probed.invocation == obs.unit.invocation else None
     facts = probed.probe.facts if probed else None
     if probed is None or facts is None or facts.usage is None:
@@ -64,6 +66,12 @@ def save_tally(state: State) -> State:
     if not state.live.untallied.is_timed:
         return state
     return update_live(replace(state, tally=add_up_tally(state)), untallied=Usage())
+
+
+def find_counted(traffic: Traffic, trial_started_at: float) -> Usage | None:
+    """Return the counters up to which the clients' requests were added, if only theirs follow."""
+    began, counters = traffic.before_trial or (None, None)
+    return traffic.counters or (counters if began == trial_started_at else None)
 
 
 def list_recent(traffic: Traffic, seconds: float) -> tuple[Usage, ...]:

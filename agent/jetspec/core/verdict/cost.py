@@ -1,7 +1,7 @@
 """The one model of a request's time, with speculation and without.
 
     request     = first token + (answer - 1) * step / tokens that a step yields
-    first token = a fixed part + a part for each uncached token
+    first token = a fixed part + a part for each token, which is small if that is cached
     step        = a plain step + what drafting adds; both grow with the context and the batch
 
 It is fitted to three points of a trial: the prompts one at a time, the long prompt, and the waves.
@@ -25,9 +25,9 @@ SHORT_CONTEXT = 1000
 LEAST_SPAN = 500
 """Tokens. Two lengths that are closer show noise rather than a slope."""
 
-UNSEEN_GROWTH = 1 / 3
-"""Beyond the measured loads, a plain step may grow by this power of the excess, on top of its
-measured slope."""
+GROWTH_PAST_SLOPE, GROWTH_UNSEEN = 1 / 8, 1 / 3
+"""Beyond the measured loads, a plain step may grow by this power of the excess: on top of its
+slopes where both were measured, and otherwise."""
 
 MOST_DOUBT = 1.10
 """Of the trial's gain. Wider doubt would let any loss pass, and a wrong call near the break-even
@@ -78,12 +78,14 @@ class Cost:
 
     first_token: float
     per_uncached: float
+    per_cached: float
     step: float
     per_context: float
     per_request: float
 
-    def time_first_token(self, uncached: float) -> float:
-        return self.first_token + self.per_uncached * uncached
+    def time_first_token(self, usage: Usage, more_cached: float = 0.0) -> float:
+        uncached, cached = usage.uncached - more_cached, usage.cached + more_cached
+        return self.first_token + self.per_uncached * uncached + self.per_cached * cached
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,8 @@ class Costs:
         # One trial cannot tell a fixed cost from one for each drafted token.
         least, most = sorted((added, added * share))
         if not self.covers(served):
-            plain *= self.find_reach(served) ** UNSEEN_GROWTH
+            has_slopes = len(self.contexts) > 1 and len(self.batches) > 1
+            plain *= self.find_reach(served) ** (GROWTH_PAST_SLOPE if has_slopes else GROWTH_UNSEEN)
             least, most = min(least, self.speculating.step - self.plain.step), math.inf
         return 1 + min(max(served.step_seconds - plain, least), most) / plain
 
@@ -163,18 +166,19 @@ class Costs:
         `credit` multiplies the speed of decoding, to give it the benefit of a doubt.
         """
         lost = min(self.lost_tokens, served.uncached, max(served.cached, self.clients.cached))
-        sooner = self.plain.time_first_token(served.uncached - lost)
-        sooner /= self.speculating.time_first_token(served.uncached)
+        sooner = self.plain.time_first_token(served, lost) / self.speculating.time_first_token(
+            served
+        )
         decoding = credit * served.tokens_per_step / self.find_step_cost(served)
         fraction = served.prefill_fraction if prefill_fraction is None else prefill_fraction
         return served_speedup(decoding, fraction, sooner)
 
     def predict_speedup(self, asked: Usage) -> float:
         """Return the speed-up of requests of these lengths, if a step yields as in the trial."""
-        plain, added = self.time_step(asked.context, min(asked.batch, max(self.batches)))
+        plain, added = self.time_step(asked.context, asked.batch)
         tokens, lost = asked.decoded / asked.requests, min(self.lost_tokens, asked.cached)
-        before = self.plain.time_first_token(asked.uncached) + tokens * plain
-        after = self.speculating.time_first_token(asked.uncached + lost)
+        before = self.plain.time_first_token(asked) + tokens * plain
+        after = self.speculating.time_first_token(asked, -lost)
         return before / (after + tokens * (plain + added) / self.trial.tokens_per_step)
 
 
@@ -194,10 +198,12 @@ def fit_costs(proof: Verification, prefill_fraction: float) -> Costs | None:
     has_waves = proof.source == "benchmark" and len(proof.baseline.runs) > 1
 
     def fit(side: SideSummary, counts: Counts, first: float, step: float) -> Cost:
-        per_uncached = _find_prefill_slope(counts)
+        per_uncached, per_cached = _find_prefill_slopes(counts)
+        for_tokens = per_uncached * counts.single.uncached + per_cached * counts.single.cached
         return Cost(
-            max(first - per_uncached * counts.single.uncached, min(first, step), 1e-6),
+            max(first - for_tokens, min(first, step), 1e-6),
             per_uncached,
+            per_cached,
             step,
             step * _find_context_growth(counts) if has_long else 0.0,
             step * _find_batch_growth(side) if has_waves else 0.0,
@@ -219,7 +225,7 @@ def fit_costs(proof: Verification, prefill_fraction: float) -> Costs | None:
         ),
         _count_lost_tokens(before, after),
         all(each.single.requests for each in proof.counts),
-        after.clients if after.clients.requests else before.clients,
+        max(after.clients, before.clients, key=lambda each: each.requests),
         max(infer_decoding(best, prefill_fraction, sooner) / decoding, 1.0),
     )
 
@@ -244,12 +250,20 @@ def _find_batch_growth(side: SideSummary) -> float:
     return max((loaded.tpot_ms_p50 / alone.tpot_ms_p50 - 1) / (loaded.concurrency - 1), 0.0)
 
 
-def _find_prefill_slope(counts: Counts) -> float:
-    long, short = counts.long, counts.repeated if counts.repeated.cached else counts.single
-    span = long.uncached - short.uncached
-    if span < LEAST_SPAN / 2 or not short.requests:
-        return 0.0
-    return max((long.prefill_seconds - short.prefill_seconds / short.requests) / span, 0.0)
+def _find_prefill_slopes(counts: Counts) -> tuple[float, float]:
+    """Return the seconds for an uncached token, and for a cached one, which is still tokenized."""
+    long, repeated, single = counts.long, counts.repeated, counts.single
+    if not (long.requests and single.requests):
+        return 0.0, 0.0
+    longer = long.prefill_seconds - single.prefill_seconds / single.requests
+    span = long.uncached + long.cached - single.uncached - single.cached
+    hit = repeated.cached - long.cached
+    if hit < LEAST_SPAN / 2:
+        return max(longer / span, 0.0) if span >= LEAST_SPAN / 2 else 0.0, 0.0
+    saved = max((long.prefill_seconds - repeated.prefill_seconds) / hit, 0.0)
+    rest = longer - saved * (long.uncached - single.uncached)
+    per_cached = max(rest / span, 0.0) if span >= long.uncached / 2 else 0.0
+    return saved + per_cached, per_cached
 
 
 def _raise_slopes(cost: Cost, plain: Cost, counts: Counts) -> Cost:
@@ -264,6 +278,7 @@ def _raise_slopes(cost: Cost, plain: Cost, counts: Counts) -> Cost:
     return Cost(
         max(cost.first_token - shift, min(cost.first_token, plain.first_token)),
         per_uncached,
+        cost.per_cached,
         cost.step,
         max(per_context, plain.per_context),
         max(cost.per_request, plain.per_request),

@@ -37,6 +37,9 @@ FALL_CONFIDENCE = 0.95
 FALL_STOP_CONFIDENCE = 0.995
 """The same for a fall under load, where all the looks must share 3% of false alarms."""
 
+NO_FALL_CONFIDENCE = 0.98
+"""For ruling a large fall out, which ends the waves."""
+
 LEAST_FALL = 0.03
 """A restart alone can move throughput this much, however quiet each side is."""
 
@@ -210,7 +213,10 @@ def is_traffic_clear(baseline: Slices, candidate: Slices, verify: Verify) -> boo
 def is_load_clear(baseline: Rounds, candidate: Rounds) -> bool:
     """Return whether more waves are needless: a large fall is ruled out, or a fall is sure."""
     ratio = compare_waves(baseline, candidate)
-    return ratio.bound(CONFIDENCE)[0] > 1 - LARGE_FALL or ratio.bound(FALL_STOP_CONFIDENCE)[1] < 1
+    return (
+        ratio.bound(NO_FALL_CONFIDENCE)[0] > 1 - LARGE_FALL
+        or ratio.bound(FALL_STOP_CONFIDENCE)[1] < 1
+    )
 
 
 def _is_decided(throughput: Ratio, tpot: Ratio, verify: Verify, confidence: float) -> bool:

@@ -34,6 +34,9 @@ CEILING_SLACK = 1.10
 LEAST_PREFILL_MS = 20.0
 """A shorter wait for the first token is mostly HTTP, and says nothing of the machine."""
 
+JITTER_MS = 4.0
+"""A short prompt's first token comes this much sooner or later from one start to the next."""
+
 # All that follow are logarithms of ratios, and errors are standard deviations.
 PREFILL_ERROR = 0.125
 """How far prefill strays from the machine's speed in one start."""
@@ -165,7 +168,8 @@ def is_steady(before: Side, after: Side) -> bool:
         return False
     for side in (before, after):
         for pair in combinations(side.measurements, 2):
-            if (short := _compare_short(*pair)) and _find_shift(_Prefill(short)):
+            one, other = (Side((each,)) for each in pair)
+            if any(map(_find_shift, _read_prefills(one, other)[:1])):
                 return False
     for one, other in _list_pairs(before, after):
         if before.method is None and _exceeds_ceiling(one.latest, other.latest, 0.0):
@@ -226,11 +230,14 @@ def _read_prefills(before: Side, after: Side) -> list[_Prefill]:
     def allow(ratio: Ratio, first_ms: float, work: float = 0.0) -> _Prefill:
         soonest = math.log1p(least / first_ms) if before.method is None else 0.0
         latest = math.log1p(most / first_ms) + work
-        return _Prefill(ratio, cost - slack + soonest, cost + slack + latest)
+        margin = slack + JITTER_MS / first_ms
+        return _Prefill(ratio, cost + soonest - margin, cost + latest + margin)
 
     found = []
     if short := _compare_short(one, other):
-        found.append(allow(short, max(one.runs[0].ttft_ms_p50, 1), _find_added_work(one, other)))
+        found.append(
+            allow(short, max(one.runs[0].ttft_ms_p50, JITTER_MS), _find_added_work(one, other))
+        )
     then, now = one.counts.long, other.counts.long
     is_timed = min(then.prefill_seconds, now.prefill_seconds) >= LEAST_PREFILL_MS / 1000
     if is_timed and then.prompt_tokens == now.prompt_tokens:

@@ -134,8 +134,8 @@ def find_step_drift(samples: Round) -> float | None:
     return _keep_if_real(compare_logs(steps[:half], steps[-half:])) if half > 1 else None
 
 
-def find_recall(first: Round, again: Round) -> float | None:
-    """Return how many times more a step yielded on prompts that were seen before, if beyond chance.
+def is_recalled(first: Round, again: Round) -> bool:
+    """Return whether a step yielded more on prompts that were seen before, beyond chance.
 
     vLLM streams a chunk a step. A method such as suffix drafts from earlier answers.
     """
@@ -144,9 +144,9 @@ def find_recall(first: Round, again: Round) -> float | None:
         for side in (first, again)
     )
     if min(tokens, steps, later_steps) <= 0:
-        return None
+        return False
     factor = later_tokens / later_steps / (tokens / steps)
-    return factor if factor > LEAST_RECALL + RECALL_NOISE / math.sqrt(steps) else None
+    return factor > LEAST_RECALL + RECALL_NOISE / math.sqrt(steps)
 
 
 def _keep_if_real(change: Ratio) -> float | None:
