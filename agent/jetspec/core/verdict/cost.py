@@ -19,6 +19,9 @@ from jetspec.core.verdict.result import SideSummary, Verification
 COVERED = 1.5
 """How many times the measured context or batch the model is trusted for."""
 
+EXTRAPOLATED = 2.0
+"""Up to here, the model errs by less than other load can move the step times that vLLM reports."""
+
 SHORT_CONTEXT = 1000
 """Added to contexts that are compared: a step takes about the same time with any shorter one."""
 
@@ -152,7 +155,7 @@ class Costs:
         share = served.drafted_per_step / drafted if drafted else 1.0
         # One trial cannot tell a fixed cost from one for each drafted token.
         least, most = sorted((added, added * share))
-        if not self.covers(served):
+        if self.find_reach(served) > EXTRAPOLATED:
             has_slopes = len(self.contexts) > 1 and len(self.batches) > 1
             plain *= self.find_reach(served) ** (GROWTH_PAST_SLOPE if has_slopes else GROWTH_UNSEEN)
             least, most = min(least, self.speculating.step - self.plain.step), math.inf
