@@ -59,7 +59,7 @@ class Rig(ChildService):
         """Traffic that is sent all the while that jetspec has a server."""
 
         self.neighbour = None
-        """A context to enter at the first restart. From then on no other case starts."""
+        """A context to enter at the first restart. The case keeps the GPU from then on."""
 
         self._turns, self._status = turns, None
         self._clients, self._neighbours = ExitStack(), ExitStack()
@@ -168,7 +168,6 @@ class Rig(ChildService):
         self._stop()
         if is_crowded and self._starts == 1:
             self._neighbours.enter_context(self.neighbour)
-            self._turns.lend()  # This start is to fail before it computes anything.
         self._borrow_compiled()
         began = time.monotonic()
         super()._start()

@@ -26,12 +26,6 @@ class Turns:
         fcntl.flock(self._gpu, fcntl.LOCK_SH)
         fcntl.flock(self._queue, fcntl.LOCK_UN)
 
-    def lend(self):
-        """Let others measure until the next `take`, but not start a server."""
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        self._is_alone = False
-        fcntl.flock(self._gpu, fcntl.LOCK_UN)
-
     def take(self):
         """Wait until nobody else starts a server or measures."""
         if not self._is_alone:
