@@ -4,7 +4,9 @@ import argparse
 import json
 import multiprocessing
 import os
+import random
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -22,6 +24,7 @@ from tests.gpu.turns import Turns
 from tests.harness.tiers import TierUnavailable
 
 ALL = CASES | SURVEYS
+PORTS = range(20000, 32000, 50)
 
 
 def parse_arguments():
@@ -44,12 +47,23 @@ def parse_arguments():
     return args
 
 
-def play_case(stage, folder, seconds):
+def list_free_ports():
+    """Yield the first port of a range for each case, below those that the kernel hands out.
+
+    vLLM picks its inner ports some time before it binds them, so two starts could pick the same.
+    """
+    for port in random.sample(PORTS, len(PORTS)):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
+def play_case(stage, folder, port, seconds):
     """Play one case, in a process of its own, since the daemon needs the main thread."""
     os.setsid()
     os.dup2(os.open(folder / "journal.log", os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
     case = ALL[folder.name]
-    rig = Rig(stage, folder, Turns(stage.folder, seconds / 5), **case.server)
+    rig = Rig(stage, folder, Turns(stage.folder, seconds / 5), port, **case.server)
     try:
         case.play(rig)
         rig.record["finished"] = True
@@ -63,13 +77,14 @@ def play_case(stage, folder, seconds):
 
 def play_cases(stage, folders, side_by_side, seconds):
     waiting, running, deadline = list(folders), {}, stage.began + seconds
+    ports = list_free_ports()
     try:
         while (waiting or running) and time.monotonic() < deadline:
             while waiting and len(running) < side_by_side:
                 folder = waiting.pop(0)
                 folder.mkdir()
                 fork = multiprocessing.get_context("fork")
-                process = fork.Process(target=play_case, args=(stage, folder, seconds))
+                process = fork.Process(target=play_case, args=(stage, folder, next(ports), seconds))
                 process.start()
                 running[process.sentinel] = process, folder
             for ended in wait(running, deadline - time.monotonic()):

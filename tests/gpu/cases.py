@@ -71,7 +71,8 @@ def play_shared_prompt(rig):
 
 
 def play_long_context(rig):
-    rig.run_daemon(ask_for(rig, "eagle3", 3, rig.prompts.write_fresh(words=6000, count=8)))
+    traffic = rig.prompts.write_fresh(words=6000, count=8, answer_tokens=64)
+    rig.run_daemon(ask_for(rig, "eagle3", 3, traffic))
 
 
 def play_traffic(rig):

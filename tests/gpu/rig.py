@@ -21,7 +21,6 @@ from jetspec.host.locations import Locations
 from jetspec.tuning import Tuning
 from tests.gpu.client import Client
 from tests.gpu.prompts import Prompts
-from tests.harness.simulator import find_free_port
 
 FLAGS = "--load-format toy --max-num-seqs 16 --max-num-batched-tokens 2048 --host 127.0.0.1"
 SAME_GRAPHS = "--max-cudagraph-capture-size 144"
@@ -45,6 +44,7 @@ class Rig(ChildService):
         stage,
         folder,
         turns,
+        port,
         context=8192,
         kv_tokens=16384,
         own_cache=False,
@@ -64,12 +64,13 @@ class Rig(ChildService):
         self._turns, self._status = turns, None
         self._clients, self._neighbours = ExitStack(), ExitStack()
         self._cache, self._own_cache = stage.folder / "caches" / folder.name, own_cache
-        port, model = find_free_port(), str(stage.models / "target")
+        model = str(stage.models / "target")
         self.client = Client(f"http://127.0.0.1:{port}", model)
         sizes = f"--max-model-len {context} --kv-cache-memory-bytes {kv_tokens * KV_BYTES_A_TOKEN}"
         rest = f"--gpu-memory-utilization {stage.share} --port {port}"
         words = f"{FLAGS} {flags} {sizes} {rest}".split()
-        variables = {"VLLM_CACHE_ROOT": str(self._cache), **stage.list_variables(folder)}
+        variables = {"VLLM_CACHE_ROOT": str(self._cache), "VLLM_PORT": str(port + 1)}
+        variables |= stage.list_variables(folder)
         argv = [str(stage.folder / "vllm"), "serve", model, *words]
         super().__init__(argv, os.environ | variables, folder)
 
