@@ -47,19 +47,18 @@ def test_the_judge_agrees_with_the_plain_client(case):
 
 
 @pytest.mark.parametrize(
-    ("cached", "new", "batch"),
-    [(0, 100, 1), (0, 2000, 1), (0, 8000, 1), (2000, 20, 1), (8000, 20, 1), (15000, 20, 1)],
+    ("cached", "new"), [(0, 100), (0, 2000), (0, 8000), (2000, 20), (8000, 20), (15000, 20)]
 )
-def test_the_cost_model_predicts_prompts_that_it_was_not_fitted_to(cached, new, batch):
-    costs = fit_costs(judge("head")[0], MEASUREMENTS["head"][-1].prefill_fraction)
+def test_the_cost_model_predicts_prompts_that_it_was_not_fitted_to(cached, new):
+    costs = fit_costs(judge("memory")[0], MEASUREMENTS["memory"][-1].prefill_fraction)
     plain, head = (
-        RECORDS[name]["starts"][0]["timings"][f"cached {cached}, new {new}, batch {batch}"]
+        RECORDS[name]["starts"][0]["timings"][f"cached {cached}, new {new}, batch 1"]
         for name in ("costs-plain", "costs-eagle3-3")
     )
-    asked = Usage(1, 1, plain["prompt_tokens"], cached, generated_tokens=32)
-    assert costs.predict_speedup(asked) == pytest.approx(
-        head["tok_s"] / plain["tok_s"], abs=TOLERANCE
-    )
+    first, step = plain["first_token_ms"] / 1000, plain["step_ms"] / 1000
+    asked = Usage(1, 1, plain["prompt_tokens"], cached, 32, first, 31 * step, iterations=32)
+    seen = head["tok_s"] / plain["tok_s"]
+    assert costs.predict_speedup(asked) == pytest.approx(seen, abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("case", MEASUREMENTS)

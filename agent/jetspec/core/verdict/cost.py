@@ -180,8 +180,13 @@ class Costs:
         """Return the speed-up of requests of these lengths, if a step yields as in the trial."""
         plain, added = self.time_step(asked.context, asked.batch)
         tokens, lost = asked.decoded / asked.requests, min(self.lost_tokens, asked.cached)
-        before = self.plain.time_first_token(asked) + tokens * plain
-        after = self.speculating.time_first_token(asked, -lost)
+        first = self.plain.time_first_token(asked)
+        # Tokenizing depends on the text, and no command speeds it up, so the clients' own wait
+        # counts where it was longer. Their steps show how much of that a slow machine explains.
+        waited = asked.prefill_seconds / asked.requests * plain / max(asked.step_seconds, plain)
+        unseen = max(waited - first, 0.0)
+        before = first + unseen + tokens * plain
+        after = self.speculating.time_first_token(asked, -lost) + unseen
         return before / (after + tokens * (plain + added) / self.trial.tokens_per_step)
 
 
