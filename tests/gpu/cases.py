@@ -66,7 +66,7 @@ def play_search(rig):
 
 
 def play_shared_prompt(rig):
-    traffic = rig.prompts.write_fresh(words=20, shared=2300, answer_tokens=24)
+    traffic = rig.prompts.write_fresh(words=20, shared=2300, count=10, answer_tokens=24)
     rig.run_daemon(ask_for(rig, "eagle3", 3, traffic))
 
 
