@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key-file", metavar="FILE", help="its key (default: the service's, or VLLM_API_KEY)")
     add("--prompts", metavar="FILE", help="your own prompts (default: the config's, or built in)")
     add("--output-tokens", metavar="N", type=int, help="the most tokens in an answer")
-    add("--concurrency", metavar="N", type=int, help="one more level to measure, from 3 up")
+    add("--concurrency", metavar="N", type=int, help="also measure N streams, 3 or more")
     add("--tools", action="store_true", help="check tool calls too")
     add("--compare", metavar="OLD.json", type=Path, help="judge against a saved --json")
     add("--full", action="store_true", help="with --compare, do not stop early")

@@ -32,14 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     if command != "release":
         return
     parser.add_argument(
-        "--restart", action="store_true", help="restart vLLM on its own command now"
+        "--restart", action="store_true", help="restart vLLM now, on your unit's own command"
     )
     parser.add_argument(
         "--once",
         action="store_true",
-        help="with the daemon stopped: only remove the drop-ins, so that it may start afresh",
+        help="with the agent stopped: only remove the drop-ins; it needs no retry afterwards",
     )
-    parser.add_argument("--unit", help="only this unit, which the file named earlier")
+    parser.add_argument("--unit", help="only this unit, which the TOML file used to name")
 
 
 def run(args: argparse.Namespace) -> int:

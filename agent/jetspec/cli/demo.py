@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "server",
         nargs="*",
         metavar="-- COMMAND",
-        help="a real `vllm serve ...` to start, move to the state in --config, and stop",
+        help="a real `vllm serve ...` to start, tune as --config asks, and stop",
     )
 
 

@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="enable and start the unit in place of its container; wait until it serves",
     )
     when.add_argument(
-        "--undo", action="store_true", help="take back all that init did; the old container serves"
+        "--undo", action="store_true", help="undo every init, and start the old container again"
     )
     add_unit_arguments(parser)
     parser.add_argument("--unit-dir", type=Path, metavar="DIR", help="write a new unit here")

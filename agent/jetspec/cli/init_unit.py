@@ -56,12 +56,16 @@ def add_unit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--unit", type=_add_suffix, help="the unit that runs vLLM")
     parser.add_argument("--enable", action="store_true", help="turn speculation on")
     group = parser.add_argument_group("a new vLLM unit")
-    group.add_argument("--from-container", metavar="NAME", help="take this container's place")
+    group.add_argument(
+        "--from-container", metavar="NAME", help="replace this container with a unit"
+    )
     group.add_argument("--model", help="serve this repo id or folder by NVIDIA's recipe")
     group.add_argument("--image", help="with --model: the image (default: the board's)")
     group.add_argument("--host", help="with --model: listen here (default: 127.0.0.1)")
     group.add_argument("--port", type=int, help="with --model: on this port (default: 8000)")
-    group.add_argument("--cache", type=Path, metavar="DIR", help="holds huggingface/ (~/.cache)")
+    group.add_argument(
+        "--cache", type=Path, metavar="DIR", help="the models' cache (default: ~/.cache)"
+    )
 
 
 def read_existing(path: Path) -> tuple[bytes | None, Config]:

@@ -22,23 +22,23 @@ USAGE_ERROR = 3
 """argparse's own 2 would mean CRITICAL to a monitoring system."""
 
 COMMANDS = {
-    "run": "run the daemon",
+    "run": "run the agent, as jetspec.service does",
     "status": "show what runs, and why",
-    "wait": "wait until the latest edit is settled; exit with the health",
-    "plan": "show what the file would do, and change nothing",
-    "validate": "check the desired-state file and the files that it names",
+    "wait": "wait for the result of the latest edit; exit 0 if vLLM runs as asked",
+    "plan": "show what jetspec would do and the outage it would cost; change nothing",
+    "validate": "check the TOML file and the files that it names",
     "check": "report the status as a Nagios plugin",
     "history": "list past runs, or show one",
     "bench": "measure any running vLLM server",
-    "retry": "forget past verdicts, take back a release, and try again",
-    "abort": "end the run under way, and go back",
-    "release": "remove jetspec's drop-ins, and stay off the unit until retry",
-    "recover": "end a trial while the daemon is down",
-    "init": "write a starting file from what is found on this device",
+    "retry": "measure and search afresh; also resumes after abort or release",
+    "abort": "end the run under way, and restore the best proven command",
+    "release": "remove jetspec's drop-ins, and leave the unit alone until retry",
+    "recover": "end a trial while the agent is down",
+    "init": "find vLLM's unit or write one for a container, and name it in the TOML file",
     "config": "print the effective settings",
-    "export": "print a file that pins what this device found, for other devices",
-    "schema": "print the JSON Schema of the file or of the status",
-    "demo": "watch the loop run, with no root, systemd or GPU",
+    "export": "print a TOML file with the settings found here, for other devices",
+    "schema": "print the JSON Schema of the TOML file or of the status",
+    "demo": "watch a run against a simulated vLLM, with no root, systemd or GPU",
 }
 _SHARED_MODULES = dict.fromkeys(("retry", "abort", "release", "recover"), "control")
 _NEED_AN_AGENT = ("wait", "history", "retry", "abort", "release")
@@ -62,7 +62,7 @@ def build_parser(chosen: Container[str] = COMMANDS) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description)
-        command.add_argument("--config", metavar="FILE", help="the desired-state file")
+        command.add_argument("--config", metavar="FILE", help="use this TOML file")
         command.add_argument("--user", action="store_true", help="work with a user's own units")
         command.add_argument(
             "--instance",

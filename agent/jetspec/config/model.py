@@ -170,7 +170,7 @@ class Service(_Table):
         2700.0, "How long vLLM may take from a restart to its first answer.", _duration(0.1)
     )
     trial_timeout: float = _key(
-        1800.0, "How long a trial may take from ready to a verdict; then go back.", _duration(0.1)
+        1800.0, "How long a trial may take from vLLM's first answer to a verdict.", _duration(0.1)
     )
     drain_timeout: float = _key(
         120.0,
@@ -179,7 +179,7 @@ class Service(_Table):
         _duration(0),
     )
     max_restarts: int = _key(
-        6, "The most restarts of vLLM in one run; one is held back for going back.", _count(2, 50)
+        6, "The most restarts of vLLM in one run, including one to undo a trial.", _count(2, 50)
     )
     url: Annotated[str, BeforeValidator(values.parse_url)] | None = _key(
         None, "Where vLLM answers. Unset: read from the unit."
@@ -223,8 +223,8 @@ class Speculation(_Table):
     )
     force: bool = _key(
         False,
-        "Lift the refusals for concurrency, bottleneck, headroom, runtime and small boards. It "
-        "never lifts the verdict.",
+        "Turn most refusals, such as LowMemory or HighConcurrency, into warnings. It never "
+        "overrides a measured verdict.",
     )
     extra: Annotated[dict[str, Any], free_table(_NOT_IN_EXTRA)] = _key(
         {}, "More keys for --speculative-config, merged as given, such as prompt_lookup_max."
@@ -251,12 +251,12 @@ class Memory(_Table):
     """vLLM's share of the memory that CPU and GPU have in common."""
 
     gpu_memory_utilization: Share | None = _key(
-        None, "The share without speculation. Unset: the unit's own, else the server's."
+        None, "vLLM's --gpu-memory-utilization without speculation. Unset: the unit's own."
     )
     draft_reserve: Reserve | None = _key(
         None,
-        "Taken off the share when the method loads weights. Unset: 0.05, or a tenth of the share "
-        "if that is less.",
+        "Subtracted from gpu_memory_utilization when the method loads weights. Unset: 0.05, but "
+        "at most a tenth of it.",
     )
     min_free_gib: float = _key(
         2.0,
@@ -326,7 +326,7 @@ class Verify(_Table):
         "revert", 'What to do then: "revert", or only "warn".'
     )
     watch_interval: float = _key(
-        60.0, "How often a kept change is checked for life.", _duration(0.1)
+        60.0, "How often jetspec checks that vLLM answers.", _duration(0.1)
     )
 
     @property
@@ -349,14 +349,14 @@ class Verify(_Table):
 
 
 class Hooks(_Table):
-    """Your own commands, run before and after each restart that jetspec makes."""
+    """Your own commands, run before a run's first restart and after its last."""
 
     before_restart: Command = _key(
         (),
         "A command, or a list of words; no shell. If it fails, a trial waits and it is asked "
         "again each watch_interval. It cannot prevent going back.",
     )
-    after_restart: Command = _key((), "Run once vLLM serves again, or has failed to.")
+    after_restart: Command = _key((), "Run once no further restart can follow.")
     timeout: float = _key(
         120.0, "How long a hook may take, and the most that it delays going back.", _duration(1)
     )
