@@ -231,7 +231,6 @@ def list_client_rows(pool, runs):
     slower = [each for each in results if each["offered"] < 0]
     faster = [each for each in results if each["offered"] >= 0.6]
     kept = [each for each in results if each["later"] is not None]
-    shown = [each for each in kept if each["live"] is not None]
 
     def find_share(among, holds):
         return 100 * mean(map(holds, among))
@@ -241,11 +240,12 @@ def list_client_rows(pool, runs):
         yield f"of {len(slower)} that slow the clients, kept {when}", share, "%", None, most
     lost = find_share(faster, lambda each: each["later"] is None)
     yield f"of {len(faster)} that gain them 60% or more, lost", lost, "%", None, 5
-    near = find_share(kept, lambda e: abs((e["expected"] or math.inf) - e["later"]) <= 0.1)
-    yield f"of {len(kept)} kept, expected gain within 10 points", near, "%", 90, None
-    yield "  live gain withheld", 100 - 100 * len(shown) / len(kept), "%", None, None
-    near = find_share(shown, lambda each: abs(each["live"] - each["later"]) <= 0.1)
-    yield "  live gain, where shown, within 10 points", near, "%", 90, None
+    for name in ("expected", "live"):
+        errors = [abs(each[name] - each["later"]) for each in kept if each[name] is not None]
+        withheld = 100 - 100 * len(errors) / len(kept)
+        yield f"of {len(kept)} kept, {name} gain withheld", withheld, "%", None, None
+        near = find_share(errors, lambda error: error <= 0.1)
+        yield "  where shown, within 10 points", near, "%", 90, None
 
 
 def make_h100(method, depth, gain):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 WEIGHTLESS_METHODS = frozenset({"ngram", "ngram_gpu", "suffix"})
+BATCH_LIMIT = "num_speculative_tokens_per_batch_size"
 
 
 def digest(*parts: object) -> str:
@@ -45,6 +46,15 @@ class Tuning:
     @property
     def depth(self) -> int | None:
         return (self.speculative or {}).get("num_speculative_tokens")
+
+    @property
+    def most_batch(self) -> int | None:
+        """The largest batch in which it drafts; None if there is no limit, or it is malformed."""
+        try:
+            ranges = (self.speculative or {})[BATCH_LIMIT]
+            return max(int(most) for _, most, depth in ranges if depth)
+        except (KeyError, TypeError, ValueError):
+            return None
 
     def describe(self, beside: "Tuning | None" = None) -> str:
         """Name the command, with as much detail as tells it from the one `beside` it."""

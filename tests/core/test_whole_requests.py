@@ -77,6 +77,20 @@ def test_a_loss_at_a_batch_that_clients_already_send():
     assert find_reason(try_change(device)) is Reason.NO_GAIN
 
 
+@pytest.mark.parametrize(("batch", "is_kept"), [(2, True), (4, False)])
+def test_a_limit_to_small_batches_must_leave_the_clients_a_gain(batch, is_kept):
+    device = replace(DEVICE, draft=replace(HEAD, load_penalty=0.12), clients=Requests(batch=batch))
+    driver = try_change(device)
+    assert [each.tuning.most_batch for each in driver.state.ledger][-1] == 2
+    assert bool(driver.world.process.tuning.speculative) == is_kept
+
+
+def test_the_clients_gain_is_withheld_beyond_the_measured_loads():
+    driver = try_change(replace(DEVICE, clients=Requests(6000, 100, 200, batch=20)))
+    status = read_status(driver)
+    assert (status.reason, status.verification.client_throughput_gain) == ("Passed", None)
+
+
 def test_a_cached_token_still_delays_the_first_token():
     """The first tokens are an H100's: 107 new tokens, 8,007 new, and 8,000 cached with 29 new."""
     driver = try_change(replace(DEVICE, timing=Timing(5, 18, 0.026)))

@@ -10,13 +10,9 @@ from typing import Protocol
 
 from jetspec.config.model import Verify, Workload
 from jetspec.core.usage import Usage
-from jetspec.core.verdict.judge import (
-    find_clear_grade,
-    format_change,
-    is_load_clear,
-    is_traffic_clear,
-)
+from jetspec.core.verdict.judge import find_clear_grade, is_load_clear, is_traffic_clear
 from jetspec.core.verdict.measurement import Measurement, Round
+from jetspec.core.verdict.result import format_change
 from jetspec.core.verdict.rounds import compare_tpot, find_drift, find_step_drift, is_recalled
 from jetspec.reasons import Finding, Reason
 

@@ -22,10 +22,10 @@ from jetspec.config.load import read_api_key, read_config
 from jetspec.config.model import Config
 from jetspec.config.prompts import read_prompts
 from jetspec.core.facts import ServerFacts
-from jetspec.core.verdict.judge import format_change, judge_as_measured, judge_speculation
+from jetspec.core.verdict.judge import judge_as_measured, judge_speculation
 from jetspec.core.verdict.machine import Side
 from jetspec.core.verdict.measurement import Measurement, RunSummary
-from jetspec.core.verdict.result import Interval, Verification
+from jetspec.core.verdict.result import Interval, Verification, format_change
 from jetspec.host.locations import Locations
 from jetspec.host.systemd.manager import SystemdError
 from jetspec.host.systemd.survey import Survey

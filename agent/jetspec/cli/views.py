@@ -58,7 +58,7 @@ def describe_tuning(part: Document) -> str:
     speculative, share = part["speculative_config"], part["gpu_memory_utilization"]
     tuning = Tuning(speculative)
     words = [tuning.describe(), tuning.model, share and f"share {share:g}"]
-    if speculative and "num_speculative_tokens_per_batch_size" in speculative:
+    if tuning.most_batch:
         words.insert(1, "small batches only")
     return ", ".join(filter(None, words))
 

@@ -21,9 +21,8 @@ from jetspec.core.facts import Deployment, Device, ModelReport
 from jetspec.core.rules.guards import lift_refusal
 from jetspec.core.rules.runtimes import has_quantized_head, lacks_async
 from jetspec.reasons import Finding, Reason
-from jetspec.tuning import Tuning, loads_weights
+from jetspec.tuning import BATCH_LIMIT, Tuning, loads_weights
 
-BATCH_LIMIT = "num_speculative_tokens_per_batch_size"
 QUANTIZED_HEAD = "draft_lm_head_quantization"
 
 _HEADS = ("mtp", "eagle3", "dflash", "dspark", "eagle")

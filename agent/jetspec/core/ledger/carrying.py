@@ -11,10 +11,10 @@ from jetspec.core.drafts.options import name_method
 from jetspec.core.ledger.conditions import REQUESTS, holds, pick
 from jetspec.core.ledger.entries import Entry, Verdict
 from jetspec.core.verdict.cost import fit_costs
-from jetspec.core.verdict.judge import format_change, grade_speed, judge_soundness, judge_upgrade
+from jetspec.core.verdict.judge import grade_speed, judge_soundness, judge_upgrade
 from jetspec.core.verdict.machine import Side, find_ceiling
 from jetspec.core.verdict.measurement import Measurement
-from jetspec.core.verdict.result import Verification
+from jetspec.core.verdict.result import Verification, format_change
 from jetspec.reasons import Finding, Reason
 
 

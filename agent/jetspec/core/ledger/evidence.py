@@ -187,7 +187,8 @@ class Evidence:
 
 
 def make_side(entries: Sequence[Entry]) -> Side:
-    return Side(tuple(map(_get_measurement, entries)), name_method(entries[-1].tuning))
+    tuning = entries[-1].tuning
+    return Side(tuple(map(_get_measurement, entries)), name_method(tuning), tuning.most_batch)
 
 
 def _get_measurement(entry: Entry) -> Measurement:

@@ -6,15 +6,9 @@ from jetspec.core.ledger.entries import Entry, Verdict
 from jetspec.core.ledger.evidence import Evidence, make_side
 from jetspec.core.run.depth import MIN_IMPROVEMENT
 from jetspec.core.verdict.comparison import compare_speed, is_comparable
-from jetspec.core.verdict.judge import (
-    CONFIDENCE,
-    UNLIKE_TRAFFIC,
-    explain_doubt,
-    format_change,
-    is_surely_faster,
-)
+from jetspec.core.verdict.judge import CONFIDENCE, UNLIKE_TRAFFIC, explain_doubt, is_surely_faster
 from jetspec.core.verdict.machine import estimate_ratio, is_steady
-from jetspec.core.verdict.result import IncumbentGain
+from jetspec.core.verdict.result import IncumbentGain, format_change
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
 

@@ -13,7 +13,7 @@ from statistics import NormalDist, fmean
 from jetspec.core.drafts.options import Option
 from jetspec.core.ledger.entries import Candidate, Verdict
 from jetspec.core.run.situation import Situation
-from jetspec.core.verdict.judge import is_misfit
+from jetspec.core.verdict.misfit import is_misfit
 from jetspec.reasons import Reason
 from jetspec.tuning import Tuning, loads_weights
 

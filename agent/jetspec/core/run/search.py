@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from jetspec.config.model import Verify
 from jetspec.core.drafts.options import (
-    BATCH_LIMIT,
     Option,
     build_speculative,
     get_head_format,
@@ -24,7 +23,7 @@ from jetspec.core.run.depth import (
 from jetspec.core.run.ladder import follow_failure
 from jetspec.core.run.situation import Situation
 from jetspec.reasons import Reason
-from jetspec.tuning import Tuning, loads_weights
+from jetspec.tuning import BATCH_LIMIT, Tuning, loads_weights
 
 MOST_SEQUENCES = 256
 HEAD_GAIN = 0.13

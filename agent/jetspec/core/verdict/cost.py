@@ -176,9 +176,13 @@ class Costs:
         fraction = served.prefill_fraction if prefill_fraction is None else prefill_fraction
         return served_speedup(decoding, fraction, sooner)
 
-    def predict_speedup(self, asked: Usage) -> float:
+    def predict_speedup(self, asked: Usage, is_drafting: bool = True) -> float:
         """Return the speed-up of requests of these lengths, if a step yields as in the trial."""
         plain, added = self.time_step(asked.context, asked.batch)
+        if asked.is_timed and not self.covers(asked):
+            # Other load can only have slowed their own steps, so those bound the extrapolation.
+            plain = min(plain, asked.step_seconds)
+        per_token = (plain + added) / self.trial.tokens_per_step if is_drafting else plain
         tokens, lost = asked.decoded / asked.requests, min(self.lost_tokens, asked.cached)
         first = self.plain.time_first_token(asked)
         # Tokenizing depends on the text, and no command speeds it up, so the clients' own wait
@@ -187,7 +191,7 @@ class Costs:
         unseen = max(waited - first, 0.0)
         before = first + unseen + tokens * plain
         after = self.speculating.time_first_token(asked, -lost) + unseen
-        return before / (after + tokens * (plain + added) / self.trial.tokens_per_step)
+        return before / (after + tokens * per_token)
 
 
 def fit_costs(proof: Verification, prefill_fraction: float) -> Costs | None:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jetspec.config.model import Verify
+from jetspec.core.verdict.clients import judge_for_clients
 from jetspec.core.verdict.comparison import (
     choose_estimator,
     compare_speed,
@@ -18,16 +19,22 @@ from jetspec.core.verdict.comparison import (
     is_comparable,
     pair_rounds,
 )
-from jetspec.core.verdict.cost import COVERED, SHORT_CONTEXT, fit_costs
 from jetspec.core.verdict.machine import Estimate, Side, drop_impossible, estimate_ratio
 from jetspec.core.verdict.measurement import Measurement
-from jetspec.core.verdict.result import Grade, Interval, SideSummary, Verification
+from jetspec.core.verdict.misfit import name_misfit
+from jetspec.core.verdict.result import (
+    QUIET_HINT,
+    Grade,
+    Interval,
+    SideSummary,
+    Verification,
+    format_change,
+)
 from jetspec.core.verdict.rounds import Rounds, compare_throughput, compare_tpot, compare_waves
 from jetspec.core.verdict.slices import Slices, compare_decoding, compare_requests
 from jetspec.core.verdict.soundness import find_bad_output, measure_agreement
 from jetspec.core.verdict.statistics import Ratio
 from jetspec.reasons import Finding, Reason
-from jetspec.tuning import loads_weights
 
 CONFIDENCE = 0.95
 STOP_CONFIDENCE = 0.99
@@ -46,26 +53,16 @@ LEAST_FALL = 0.03
 SMALL_FALL = 0.05
 LARGE_FALL = 0.10
 
-LEAST_CLIENT_REQUESTS = 3
-LEAST_CLIENT_GAIN = 0.05
-"""What the model must expect the clients to gain. Less is within its error of a loss."""
-
 SURE_ERRORS = 2.6
 HOPEFUL_ERRORS = 1.0
 """On an unsteady machine, a command is kept if it is faster by the first count of standard
 errors, and measured again if it falls short by less than the second."""
 
-QUIET_HINT = "Run `jetspec retry` when the device is otherwise quiet."
 UNLIKE_TRAFFIC = Finding(
     Reason.INCONCLUSIVE,
     "the requests before and after differed too much in length or concurrency to compare",
     "Run `jetspec retry` at a time when the clients' work is steady.",
 )
-
-LEAST_ACCEPTANCE = 0.15
-"""Of a draft's first token. Published drafts reach 0.5 and more on ordinary text."""
-
-_FEWEST_DRAFTS = 20
 
 
 class _LoadGain(NamedTuple):
@@ -84,36 +81,8 @@ def judge_speculation(baseline: Side, candidate: Side, verify: Verify) -> Verifi
     baseline, candidate = drop_impossible(baseline, candidate)
     result = _judge(baseline.latest, candidate.latest, estimate_ratio(baseline, candidate), verify)
     if result.verdict != "fail" and result.source == "benchmark":
-        result = _judge_for_clients(result, candidate.latest.prefill_fraction)
+        result = judge_for_clients(result, candidate)
     return name_misfit(result, candidate.method)
-
-
-def _judge_for_clients(result: Verification, prefill_fraction: float) -> Verification:
-    """Fail a change that gains on the benchmark, but not at the lengths that clients send."""
-    costs = fit_costs(result, prefill_fraction)
-    if not (
-        costs and costs.clients.requests >= LEAST_CLIENT_REQUESTS and costs.clients.is_slice(0)
-    ):
-        return result
-    clients = costs.clients
-    theirs = (
-        f"the clients' requests ({clients.cached + clients.uncached:,.0f} tokens in, of which "
-        f"{clients.cached:,.0f} cached, and {clients.generated_tokens / clients.requests:,.0f} out)"
-    )
-    longest = COVERED * (costs.contexts[0] + SHORT_CONTEXT) - SHORT_CONTEXT
-    if len(costs.contexts) == 1 and clients.context > longest:
-        finding = Finding(Reason.INCONCLUSIVE, f"nothing as long as {theirs} was timed", QUIET_HINT)
-        return replace(result, verdict="fail", close=True, finding=finding)
-    gain = round(costs.predict_speedup(clients) - 1, 4)
-    result = replace(result, client_throughput_gain=gain)
-    if gain >= LEAST_CLIENT_GAIN:
-        return result
-    message = f"throughput {format_change(gain)} for {theirs}, though on the benchmark "
-    hint = "Try another method or draft, or set workload.prompts to the clients' real requests."
-    if min(costs.lost_tokens, clients.cached) > clients.uncached / 2:
-        hint = "This method gives up hits in the prefix cache; try another, or vLLM 0.35 or later."
-    finding = Finding(Reason.NO_GAIN, message + result.finding.message, hint)
-    return replace(result, verdict="fail", finding=finding)
 
 
 def judge_as_measured(before: Measurement, after: Measurement, verify: Verify) -> Verification:
@@ -364,10 +333,6 @@ def _tabulate(
     return replace(result, throughput_gain_interval=gain, tpot_drop_interval=drop)
 
 
-def format_change(change: float) -> str:
-    return f"{round(change * 100):+d}%"
-
-
 def _warn_of_machine(estimate: Estimate, machine: float) -> tuple[Finding, ...]:
     if not estimate.error:
         return ()
@@ -414,34 +379,3 @@ def _warn_of_slowdown(
         return ()
     message = f"Throughput fell {' and '.join(falls)}."
     return (Finding(Reason.SLOWER, message, "Undo the edit if that is more than you expected."),)
-
-
-def is_misfit(result: Verification) -> bool:
-    rate = _find_first_rate(result)
-    return rate is not None and rate < LEAST_ACCEPTANCE
-
-
-def name_misfit(result: Verification, method: str | None) -> Verification:
-    """Reword a NoGain whose draft was made for another model.
-
-    A lookup has no weights, so there it is the prompts that decide acceptance.
-    """
-    if not (
-        result.finding.reason is Reason.NO_GAIN and loads_weights(method) and is_misfit(result)
-    ):
-        return result
-    finding = Finding(
-        Reason.NO_GAIN,
-        f"the draft does not fit the model, which accepted {_find_first_rate(result):.0%} of its "
-        f"first tokens ({result.finding.message})",
-        "Use a draft that was trained for this very model. A fine-tuned or quantized model may "
-        "not suit its parent's draft, and may have lost its own MTP head.",
-    )
-    return replace(result, finding=finding)
-
-
-def _find_first_rate(result: Verification) -> float | None:
-    counts = result.acceptance
-    if counts is None or counts.drafts < _FEWEST_DRAFTS:
-        return None
-    return next(iter(counts.accepted_per_position), counts.accepted_tokens) / counts.drafts

@@ -75,6 +75,8 @@ class Side:
     method: str | None = None
     """None: no speculation."""
 
+    most_batch: int | None = None
+
     @property
     def latest(self) -> Measurement:
         return self.measurements[-1]

@@ -12,6 +12,8 @@ from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Counts, RunSummary, TimedBy
 from jetspec.reasons import Finding
 
+QUIET_HINT = "Run `jetspec retry` when the device is otherwise quiet."
+
 Grade = Literal["pass", "marginal", "fail"]
 
 
@@ -80,7 +82,8 @@ class Comparison:
     client_throughput_gain: Annotated[
         float | None,
         Field(
-            description="The gain to expect at the lengths, cache hits and batch of the clients."
+            description="The gain to expect at the lengths, cache hits and batch of the clients; "
+            "null beyond the measured loads."
         ),
     ] = None
 
@@ -105,3 +108,7 @@ class Verification(Comparison):
 
     counts: tuple[Counts, Counts] = (Counts(), Counts())
     """The baseline's and the candidate's."""
+
+
+def format_change(change: float) -> str:
+    return f"{round(change * 100):+d}%"
