@@ -7,7 +7,7 @@ from jetspec.core.ledger.evidence import Evidence, make_side
 from jetspec.core.run.depth import MIN_IMPROVEMENT
 from jetspec.core.verdict.comparison import compare_speed, is_comparable
 from jetspec.core.verdict.judge import CONFIDENCE, UNLIKE_TRAFFIC, explain_doubt, is_surely_faster
-from jetspec.core.verdict.machine import estimate_ratio, is_steady
+from jetspec.core.verdict.machine import estimate_ratio
 from jetspec.core.verdict.result import IncumbentGain, format_change
 from jetspec.reasons import Finding, Reason
 from jetspec.tuning import Tuning
@@ -22,8 +22,10 @@ def weigh_against(
     assert verdict.verification is not None
     before, after = make_side(incumbent), make_side(evidence.get_entries(verdict.entries))
     plain = [e for e in evidence.get_entries(verdict.compared_with) if e.tuning.speculative is None]
+    # Two commands that both delay a first token show less of the machine than the plain one does.
     unsteady = verdict.verification.machine_change is not None or (
-        bool(plain) and not is_steady(make_side(plain), before)
+        bool(plain)
+        and any(estimate_ratio(make_side(plain), side).is_doubtful for side in (before, after))
     )
     estimate = estimate_ratio(before, after, unsteady)
     measured = compare_speed(before.latest, after.latest)
