@@ -59,7 +59,9 @@ class Tuning:
     def describe(self, beside: "Tuning | None" = None) -> str:
         """Name the command, with as much detail as tells it from the one `beside` it."""
         if self.speculative is None:
-            return "no speculation" + (f" at share {self.share:g}" if self.share else "")
+            return "no speculation" + (
+                f" at --gpu-memory-utilization {self.share:g}" if self.share else ""
+            )
         name = self.method or "speculation"
         name = f"{name} with {count(self.depth, 'token')}" if self.depth else name
         if beside is None or beside == self or beside.describe() != name:
@@ -68,4 +70,4 @@ class Tuning:
             return f"{name} from {self.model or 'the served model'}"
         if beside.speculative != self.speculative:
             return f"{name} as {json.dumps(self.speculative)}"
-        return f"{name} at share {self.share or 'unset'}"
+        return f"{name} at --gpu-memory-utilization {self.share or 'unset'}"

@@ -73,7 +73,7 @@ def _find_fault(document: BenchDocument) -> str | None:
     for level in baseline.levels:
         size = len(baseline.prompts) if level.concurrency == 1 else level.concurrency
         if any(len(each) != size for each in level.rounds) or not size:
-            return f"a round at concurrency {level.concurrency} is not whole"
+            return f"a round at concurrency {level.concurrency} is incomplete"
         if not all(0 <= s.ttft <= s.latency < math.inf for each in level.rounds for s in each):
             return f"a time at concurrency {level.concurrency} is impossible"
     return None if len(baseline.kinds) == len(baseline.prompts) else "its kinds are not whole"

@@ -213,8 +213,8 @@ def _warn(job: MeasureJob, session: Session) -> list[Finding]:
     if session.skipped and job.prompts:
         count, first = len(session.skipped), session.skipped[0]
         message = (
-            f"The server turned down {count} of {count + len(session.prompts)} prompts, which are "
-            f"left out. For one, {first.message}."
+            f"The server refused {count} of {count + len(session.prompts)} prompts, which are "
+            f"left out. For example, {first.message}."
         )
         warnings.append(Finding(Reason.PROMPTS_SKIPPED, message, first.hint))
     return warnings

@@ -142,7 +142,7 @@ class Session:
                 self.skipped.append(replace(refusal.finding, hint=self._advise(prompt, cause)))
         if not taken:
             first = self.skipped[0]
-            message = f"every prompt was turned down; for one, {first.message}"
+            message = f"every prompt was refused; for example, {first.message}"
             raise Refusal(Reason.BENCHMARK_FAILED, message, first.hint)
         whole = _join(taken)
         self.prompts = [record.prompt for record in whole.records]

@@ -264,7 +264,7 @@ def _read_units(user: bool, asked: str | None) -> dict[str, UnitCommand]:
         raise Refusal(
             Reason.UNIT_NOT_FOUND,
             f"systemd cannot be asked about its units: {str(error).rstrip('.')}.",
-            "RunCommand this on the device, or write a new unit with --model MODEL --unit-dir DIR.",
+            "Run this on the device, or write a new unit with --model MODEL --unit-dir DIR.",
         ) from None
     return {name: command for name, command in commands.items() if command is not None}
 

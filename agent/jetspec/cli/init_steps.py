@@ -354,7 +354,7 @@ def _check_way_back(locations: Locations, step: Step, steps: Sequence[Step]) -> 
             raise Refusal(
                 Reason.NOT_SERVING,
                 f"The old container {step.name} is gone, so undoing would leave no vLLM.",
-                f"To remove {unit} all the same, stop it first.",
+                f"To remove {unit} anyway, stop it first.",
             )
 
 

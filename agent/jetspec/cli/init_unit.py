@@ -258,7 +258,7 @@ def _follow_recipe(args: argparse.Namespace, cache: str, notes: list[str]) -> Ru
             hint = "Give the model's folder, or a repo id such as Qwen/Qwen3-8B."
             raise Refusal(Reason.INVALID_CONFIG, f"There is no model at {model!r}.", hint)
     if device.board == "unknown":
-        notes.append("This is not a Jetson, so check the unit's image and memory share.")
+        notes.append("This is not a Jetson, so check the image and --gpu-memory-utilization.")
     given = {key: vars(args)[key] for key in ("image", "host", "port")}
     recipe = Recipe(model, cache, tuple(args.words))
     return build_command(

@@ -30,7 +30,7 @@ COMMANDS = {
     "check": "report the status as a Nagios plugin",
     "history": "list past runs, or show one",
     "bench": "measure any running vLLM server",
-    "retry": "measure and search afresh; also resumes after abort or release",
+    "retry": "measure and search again from the start; also resumes after abort or release",
     "abort": "end the run under way, and restore the best proven command",
     "release": "remove jetspec's drop-ins, and leave the unit alone until retry",
     "recover": "end a trial while the agent is down",

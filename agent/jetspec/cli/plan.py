@@ -345,7 +345,7 @@ def _list_holds(state: State, obs: Observation, forecast: Forecast) -> list[Find
     if obs.release is not None:
         holds.append(Finding(Reason.RELEASED, f"{unit} is released.", "Run `jetspec retry`."))
     if obs.unit.edited:
-        message = f"{unit} has an edit that vLLM has not taken up, and that may change this plan."
+        message = f"{unit} was edited since vLLM started, and the edit may change this plan."
         hint = f"Run `systemctl daemon-reload` and `systemctl restart {unit}`, then plan again."
         holds.append(Finding(Reason.UNIT_EDITED, message, hint))
     if obs.config.hooks.before_restart and forecast.outcome is None and forecast.restarts_if_kept:

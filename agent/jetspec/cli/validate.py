@@ -127,7 +127,7 @@ def _print_result(
 
 def _print_prompts(prompts: dict[str, Any]) -> None:
     total = count(prompts["total"], "prompt")
-    print(f"The benchmark draws on {prompts['sampled']} of {total}.")
+    print(f"The benchmark uses {prompts['sampled']} of {total}.")
     lengths = "{shortest:,} to {longest:,} characters, {mean:,} on average"
     rows = {
         "format": _FORMAT_NAMES[prompts["format"]],

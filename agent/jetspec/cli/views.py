@@ -25,7 +25,7 @@ _CHANGES = {
     "settings": "a setting or the unit changed while jetspec was being upgraded",
     "workload.prompts": "the prompts changed",
     "workload.prompts.fields": "the prompts' request fields changed",
-    "shared_failure": "the kept command's failure turned out not to be its own",
+    "shared_failure": "vLLM failed without the kept change too, so the change was not the cause",
     "drop_in": "vLLM was started while jetspec's drop-in was missing",
     "manageable": "whether the unit can be managed changed",
 }
@@ -57,7 +57,7 @@ def make_console() -> Console:
 def describe_tuning(part: Document) -> str:
     speculative, share = part["speculative_config"], part["gpu_memory_utilization"]
     tuning = Tuning(speculative)
-    words = [tuning.describe(), tuning.model, share and f"share {share:g}"]
+    words = [tuning.describe(), tuning.model, share and f"memory {share * 100:g}%"]
     if tuning.most_batch:
         words.insert(1, "small batches only")
     return ", ".join(filter(None, words))

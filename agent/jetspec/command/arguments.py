@@ -98,7 +98,7 @@ def parse_config_file(path: str, text: str) -> list[Flag]:
     if not isinstance(document, dict):
         raise Unmanageable(
             f"vLLM's --config file {path} is not a YAML mapping.",
-            "Mend it: vLLM would not start again with it either.",
+            "Correct it: vLLM would not start again with it either.",
         )
     flags = []
     for key, value in document.items():
@@ -157,7 +157,7 @@ def read_share(flags: Sequence[Flag]) -> float | None:
     if not 0 < share <= 1:
         raise Unmanageable(
             f"The unit's {SHARE} is {text!r}, not a number above 0 and at most 1.",
-            "Mend it, or the variable that it comes from.",
+            "Correct it, or the variable that it comes from.",
         )
     return share
 
@@ -167,7 +167,7 @@ def read_port(flags: Sequence[Flag]) -> int:
     if not re.fullmatch(r"\s*[0-9]{1,5}\s*", text) or int(text) > 65535:
         raise Unmanageable(
             f"The unit's --port is {text!r}, not a port number.",
-            "Mend it, or the variable that it comes from.",
+            "Correct it, or the variable that it comes from.",
         )
     return int(text)
 

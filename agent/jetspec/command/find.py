@@ -39,7 +39,7 @@ from jetspec.command.words import UNKNOWN
 
 COMPOSE_HINT = (
     f"Add `- --speculative-config=${{{SPECULATIVE_VARIABLE}:-null}}` and "
-    f"`- --gpu-memory-utilization=${{{SHARE_VARIABLE}:-0.8}}` (with your own share) to the "
+    f"`- --gpu-memory-utilization=${{{SHARE_VARIABLE}:-0.8}}` (with your own value) to the "
     'service\'s `command:` list, and set inject = "environment" under [service].'
 )
 JETSON_CONTAINERS_REFUSAL = (

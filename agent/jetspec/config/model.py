@@ -375,7 +375,7 @@ class Config(_Table):
     memory: Memory = _key(Memory(), "vLLM's share of the memory.")
     workload: Workload = _key(Workload(), "What the device serves, which the benchmark imitates.")
     verify: Verify = _key(Verify(), "What counts as faster.")
-    hooks: Hooks = _key(Hooks(), "Your own commands, run round each restart.")
+    hooks: Hooks = _key(Hooks(), "Your own commands, run before and after a run's restarts.")
 
     @property
     def is_switched_off(self) -> bool:

@@ -77,7 +77,7 @@ def _warn_of_share(situation: Situation) -> list[Finding]:
     if asked is None or has_asked_share(situation):
         return []
     share = situation.kept_tuning.share or situation.shares.default
-    message = f"memory.gpu_memory_utilization asks for {asked:g}, but the share stays {share}."
+    message = f"memory.gpu_memory_utilization asks for {asked:g}, but vLLM stays at {share}."
     return [Finding(Reason.NOT_APPLIED, message, RETRY_HINT)]
 
 

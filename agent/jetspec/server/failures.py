@@ -84,7 +84,7 @@ _START_RULES = (
         rf"|Error: .*[Dd]ecreas(e|ing){_THE_SHARE}",
         Reason.OUT_OF_MEMORY,
         "lower",
-        "vLLM's memory share is more than is free",
+        "--gpu-memory-utilization asks for more memory than is free",
         _LOWER_HINT,
     ),
     _Rule(
@@ -94,7 +94,7 @@ _START_RULES = (
         rf"|Error: .*[Ii]ncreas(e|ing){_THE_SHARE}",
         Reason.OUT_OF_MEMORY,
         "raise",
-        "vLLM's memory share leaves too little for the KV cache",
+        "--gpu-memory-utilization leaves too little for the KV cache",
         _RAISE_HINT,
     ),
     _Rule(

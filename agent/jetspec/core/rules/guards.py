@@ -105,7 +105,7 @@ def check_share(device: Device, deployment: Deployment) -> list[Finding]:
     if device.board == "unknown" or deployment.own.share or deployment.fixed_kv_cache:
         return []
     message = (
-        "The command sets no memory share, so vLLM takes 90% or more of the memory that the "
+        "With no --gpu-memory-utilization, vLLM takes 90% or more of the memory that the "
         "rest of the device needs too."
     )
     hint = (

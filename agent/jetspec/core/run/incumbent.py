@@ -50,7 +50,7 @@ def weigh_against(
     elif estimate.is_doubtful and estimate.at_best >= WORTH_A_REPEAT:
         finding = explain_doubt(figures)
     else:
-        hint = "To have it all the same, name its method and num_speculative_tokens."
+        hint = "To use it anyway, name its method and num_speculative_tokens."
         finding = Finding(Reason.NO_GAIN, f"it gave {figures}", hint)
     return replace(
         verdict,

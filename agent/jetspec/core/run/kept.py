@@ -203,9 +203,9 @@ def fall_back(state: State, obs: Observation) -> State:
     assert kept is not None
     cause, fallback = verdict.finding, kept.fallbacks[0]
     verb = "failed after it was kept" if kept.proof else "failed"
-    verb = "stopped paying" if cause.reason is Reason.REGRESSED else verb
+    verb = "stopped being faster" if cause.reason is Reason.REGRESSED else verb
     message = (
-        f"{kept.tuning.describe(fallback)} {verb}, and gave way to "
+        f"{kept.tuning.describe(fallback)} {verb}, and was replaced by "
         f"{fallback.describe(kept.tuning)}: {cause.message.rstrip('.')}."
     )
     state = set_kept(state, obs, _build_kept(kept.fallbacks, obs.deployment.own))

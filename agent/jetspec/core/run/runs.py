@@ -40,7 +40,9 @@ def describe_hands_off(state: State, obs: Observation) -> Summary | None:
         running = find_running(state, obs.unit)
         until = "" if running == obs.deployment.own else "; its next restart runs its own command"
         message = f"jetspec has let go of {state.unit}{until}."
-        finding = Finding(Reason.RELEASED, message, "Run `jetspec retry` to hand it back.")
+        finding = Finding(
+            Reason.RELEASED, message, "Run `jetspec retry` to have jetspec manage it again."
+        )
         return Summary("settled", 1, finding)
     if obs.config.paused:
         paused = Finding(Reason.PAUSED, "jetspec only observes.", "Set paused = false.")

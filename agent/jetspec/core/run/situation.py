@@ -194,5 +194,5 @@ def rule_out_ngram(situation: Situation) -> Finding | None:
         f"No draft is usable for this model, and ngram could gain at most {ceiling:.0%} on "
         f"these answers, short of {needed:.0%}.",
         "Name a draft in speculation.model, or your real prompts in workload.prompts; "
-        "`jetspec plan` shows why each draft was passed over.",
+        "`jetspec plan` shows why each draft was skipped.",
     )

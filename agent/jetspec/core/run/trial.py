@@ -260,5 +260,5 @@ def _find_mismatch(
     if tuning.depth and facts.depth and facts.depth != tuning.depth:
         return f"the server drafts {count(facts.depth, 'token')}"
     if tuning.share and facts.share and abs(facts.share - tuning.share) > 1e-3:
-        return f"the server's memory share is {facts.share:g}, not {tuning.share:g}"
+        return f"the server's --gpu-memory-utilization is {facts.share:g}, not {tuning.share:g}"
     return None

@@ -108,7 +108,7 @@ def find_contradiction(state: State, obs: Observation) -> Finding | None:
     """Return what the server itself shows against a run that ended as asked."""
     health = state.live.health
     if health.condition == "refusing":
-        message = f"vLLM turns a plain request down: {health.detail.rstrip('.')}."
+        message = f"vLLM refuses a plain request: {health.detail.rstrip('.')}."
         hint = "If its API key has changed, put the new one in service.api_key_file."
         return Finding(Reason.REFUSING, message, hint if "API key" in message else _SEE_LOG)
     if obs.config.speculation.enabled is False and health.facts and health.facts.speculating:

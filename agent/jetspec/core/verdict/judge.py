@@ -338,7 +338,7 @@ def _warn_of_machine(estimate: Estimate, machine: float) -> tuple[Finding, ...]:
         return ()
     message = (
         "The machine's own speed changed between the measurements, so the gains are estimates, "
-        f"with {format_change(machine - 1)} put down to the machine."
+        f"with {format_change(machine - 1)} attributed to the machine."
     )
     return (Finding(Reason.UNSTEADY, message, QUIET_HINT),)
 

@@ -123,7 +123,7 @@ def _check_repo(repo: str, launch: Launch, seconds: float) -> ModelReport:
         return ModelReport(repo, "local", config, size)
     seen = configs is not None and weights is not None
     if caches.is_set(launch, *_OFFLINE):
-        where = "it is not whole in its cache" if seen else "its cache cannot be seen"
+        where = "its files in the cache are incomplete" if seen else "its cache cannot be seen"
         detail = f"the service is offline, and {where}"
         return ModelReport(repo, "absent" if seen else "unknown", config, detail=detail)
     hub = caches.find_hub(launch, seconds)

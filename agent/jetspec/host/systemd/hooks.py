@@ -148,7 +148,7 @@ class HookControl:
             "--collect",
             f"--unit={self._unit}",
         ]
-        command += ["--description=The hooks round a restart of vLLM by jetspec"]
+        command += ["--description=jetspec's hooks for a restart of vLLM"]
         # At a shutdown only the runner is signalled, and has the time to run after_restart.
         properties = ["KillMode=mixed", f"TimeoutStopSec={settings.timeout + 5:.0f}"]
         command += [f"--property={each}" for each in (*properties, "SyslogIdentifier=jetspec-hook")]
