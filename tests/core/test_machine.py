@@ -152,3 +152,10 @@ def test_no_gain_is_ever_above_the_ceiling(decoding, machine, prefill, tokens_pe
 def test_whole_runs_on_a_drifting_machine(gain, least, most):
     machine = Machine(gain, step_cost=2.0, drift=0.4, straying=0.1)
     assert least <= sum(run_once(machine, seed).kept for seed in range(20)) <= most
+
+
+@pytest.mark.parametrize("seed", [9, 11, 192])
+def test_a_drifting_machine_does_not_replace_a_faster_incumbent(seed):
+    """In these runs only the comparison with the plain command shows the drift."""
+    machine = Machine(gain=0.8, incumbent=1.0, drift=0.4, straying=0.1)
+    assert not run_once(machine, seed).kept
