@@ -85,6 +85,9 @@ def test_a_run_as_a_poller_node_exporter_and_nagios_see_it(box, program):
     metrics = box.path("/run/jetspec/jetspec.prom").read_bytes()
     subprocess.run([promtool, "check", "metrics"], input=metrics, check=True)
 
+    both = box.run("jetspec", "check", user="nobody", check=False)
+    assert both.returncode == 1 and both.stdout.startswith("JETSPEC WARNING - vlm: UnitNotFound")
+    box.sh("systemctl stop jetspec@vlm; rm /etc/jetspec/vlm.toml")
     assert box.run("jetspec", "check", user="nobody").stdout.startswith("JETSPEC OK - Passed")
     box.run("systemctl", "stop", "vllm")
     wait_for_status(box, reason="UnitStopped")

@@ -95,6 +95,9 @@ def test_a_head_is_found_downloaded_ahead_and_searched_with_no_secret_shown(make
     shown += [story, json.dumps(plan), rig.jetspec("plan").stdout, rig.jetspec("status").stdout]
     shown += [box.journal("jetspec", "jetspec-fetch", "init.scope", lines=10000)]
     files = [*box.path("/var/lib/jetspec").rglob("*"), *box.path("/run/jetspec").rglob("*")]
-    shown += [path.read_text() for path in files if path.is_file()]
+    # Going back needs the environment file as it was, so this copy has it, for root alone.
+    copy = box.path("/run/jetspec/copy-vllm.service")
+    assert (copy.stat().st_uid, copy.stat().st_mode & 0o077) == (0, 0)
+    shown += [path.read_text() for path in files if path.is_file() and path != copy]
     assert not [text for text in shown if KEY in text or "77c0" in text]
     assert box.path(KEPT).stat().st_mode & 0o077 == 0 and "77c0" not in box.read(KEPT)
