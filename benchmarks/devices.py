@@ -48,6 +48,8 @@ class Trial:
     accepted_per_position: tuple[int, ...]
     generated_tokens: int
     requests: int
+    first_token: float = 0.0
+    """In plain steps."""
 
     @property
     def acceptance(self) -> float:
@@ -109,7 +111,9 @@ class Drafter:
                 time += self.step_costs[width]
             times.append(time * error)
         decode, plain = sum(times) / len(times), ANSWER_TOKENS - 1
-        prefill = self.prefill * error
+        # As on an H100, a whole model writes its first draft before the first token is sent.
+        first = self.prefill + (self.step_costs[depth] - 1) * (self.method == "draft_model")
+        prefill = first * error
         return Trial(
             throughput_gain=(self.prefill + plain) / (prefill + decode) - 1,
             tpot_drop=1 - median(times) / plain,
@@ -119,6 +123,7 @@ class Drafter:
             accepted_per_position=tuple(sum(ended_at[at:]) for at in range(1, depth + 1)),
             generated_tokens=ANSWER_TOKENS * len(answers),
             requests=len(answers),
+            first_token=first,
         )
 
 

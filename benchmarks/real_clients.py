@@ -8,6 +8,7 @@ As root, with nothing else running. A part takes under 10 minutes on two cores.
 import json
 import time
 from pathlib import Path
+from statistics import mean
 
 from benchmarks import frames
 from benchmarks.real import NGRAM, make_workload, run_parts, try_edit
@@ -22,6 +23,7 @@ HEAD = {"enabled": True, "method": "eagle3", "model": "/srv/head", "num_speculat
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ASKED, LOG = "/srv/asked.txt", "/srv/client.log"
 WATCHED_SECONDS = 30
+PASSES = 4
 
 
 def time_client(box):
@@ -48,16 +50,22 @@ def run_prefix(box):
         "/etc/jetspec/shared.jsonl", "\n".join(json.dumps({"messages": e}) for e in conversations)
     )
     box.write("/srv/client.py", Path(client.__file__).read_text())
-    box.write("/srv/rules.txt", rules)
     box.run("cp", EDITING, ASKED)
 
-    def time_once():
-        """The first answer fills the cache, and the others are to the eight prompts."""
+    def time_pass(number):
+        """The first answer caches this pass's own prefix; the others are to the eight prompts."""
+        box.write("/srv/rules.txt", rules.replace("Rule 1:", f"Rule {number}:"))
         argv = ("python3", "/srv/client.py", SMALL_MODEL, ASKED, LOG, "/srv/rules.txt", "8")
         box.run(*argv, timeout=300)
         return find_pace(map(json.loads, box.read(LOG).splitlines()[-8:]))
 
-    before = time_once()
+    def time_passes():
+        """One pass takes seconds, over which a shared machine's speed varies by 10% or more."""
+        paces = [time_pass(number) for number in range(2, 2 + PASSES)]
+        print(f"the client's passes, in ms a token: {', '.join(f'{p:.1f}' for p in paces)}")
+        return mean(paces)
+
+    before = time_passes()
     try_edit(
         device,
         "a shared prefix",
@@ -66,7 +74,7 @@ def run_prefix(box):
         workload=make_workload("shared.jsonl", client.TOKENS_WITH_SYSTEM),
         verify={"load_concurrency": 2, "on_marginal": "keep"},
     )
-    result, after = read_status(box)["verification"], time_once()
+    result, after = read_status(box)["verification"], time_passes()
     timed = before / after - 1
     print(f"  the client timed {before:.1f} -> {after:.1f} ms a token, a gain of {timed:+.0%}")
     print(f"  expected for the clients: {result['client_throughput_gain']}")

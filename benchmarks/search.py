@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, replace
 from statistics import mean
 
-from benchmarks.devices import BLOCKS, Device, Trial, give_release, make_device
+from benchmarks.devices import ANSWER_TOKENS, BLOCKS, Device, Trial, give_release, make_device
 from benchmarks.sweeps import read_sweeps
 from jetspec.config.model import Verify
 from jetspec.core import facts
@@ -63,9 +63,9 @@ class DeviceWorld(World):
     def measure(self, work):
         tuning = self.process.tuning
         if tuning.speculative is None:
-            return replace(
-                summarize(1.0, 1.0, self._find_prefill()), ngram_ceiling=self.device.ngram_ceiling
-            )
+            first = next(iter(self.device.drafters.values())).prefill
+            result = summarize(1.0, 1.0, first, first / (first + ANSWER_TOKENS - 1))
+            return replace(result, ngram_ceiling=self.device.ngram_ceiling)
         trial = self.find_drafter(tuning).measure(tuning.depth)
         counts = Usage(
             drafts=trial.drafts,
@@ -75,17 +75,17 @@ class DeviceWorld(World):
             generated_tokens=trial.generated_tokens,
             requests=trial.requests,
         )
-        result = summarize(1 + trial.throughput_gain, 1 - trial.tpot_drop, trial.prefill_fraction)
+        speed, tpot = 1 + trial.throughput_gain, 1 - trial.tpot_drop
+        result = summarize(speed, tpot, trial.first_token, trial.prefill_fraction)
         return replace(result, acceptance=counts)
 
-    def _find_prefill(self):
-        trial = next(iter(self.device.drafters.values())).find_truth(1)
-        return trial.prefill_fraction / (1 + trial.throughput_gain)
 
-
-def summarize(speed: float, tpot: float, prefill_fraction: float) -> Measurement:
+def summarize(
+    speed: float, tpot: float, first_token: float, prefill_fraction: float
+) -> Measurement:
     """The load is as fast as without speculation, and the machine's own speed is steady."""
-    alone = RunSummary(1, 20 * speed, 50 * tpot, 90, 90, 50, 60, 6500 / speed)
+    ttft = 50 * max(first_token, 0.1)
+    alone = RunSummary(1, 20 * speed, 50 * tpot, ttft, ttft, 50, 60, 6500 / speed)
     loaded = RunSummary(8, 160, 50, 90, 90, 50, 60, 6500)
     return Measurement((alone, loaded), 120, prefill_fraction=prefill_fraction)
 

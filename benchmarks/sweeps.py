@@ -24,6 +24,7 @@ class Sweep:
     fails_from: int = 99
 
     ceiling = max(DEPTHS)
+    prefill = 0.0
 
     def measure(self, depth: int) -> Trial:
         below = max((each for each in self.survivals if each <= depth), default=None)
