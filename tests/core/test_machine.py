@@ -104,6 +104,15 @@ def test_a_slow_prefill_never_turns_a_loss_into_a_pass():
     assert judge([measure(), measure(machine=0.93)], [candidate] * 3).verdict == "fail"
 
 
+def test_a_draft_model_that_does_not_delay_the_first_token_passes_once_repeats_agree():
+    plain, candidate = measure(), measure(1.45, tokens_per_step=3)
+    assert judge([plain] * 2, [candidate], "draft_model").machine_change
+    result = judge([plain] * 2, [candidate] * 2, "draft_model")
+    assert (result.finding.reason, result.machine_change) == (Reason.PASSED, None)
+    sooner = measure(1.45, tokens_per_step=3, prefill=1.2)
+    assert judge([plain] * 2, [sooner] * 2, "draft_model").machine_change
+
+
 @pytest.mark.parametrize("prefill", [0.7, 0.88])
 def test_a_whole_draft_model_may_slow_prefill_much_or_by_just_one_draft(prefill):
     result = judge([measure()], [measure(1.2, tokens_per_step=2.5, prefill=prefill)], "draft_model")

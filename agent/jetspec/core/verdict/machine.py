@@ -176,7 +176,11 @@ def is_steady(before: Side, after: Side) -> bool:
     for one, other in _list_pairs(before, after):
         if before.method is None and _exceeds_ceiling(one.latest, other.latest, 0.0):
             return False
-        shifts = [_find_shift(each) for each in _read_prefills(one, other)]
+        prefills = _read_prefills(one, other)
+        if min(len(before.measurements), len(after.measurements)) > 1:
+            # Two starts of each agree, so this vLLM may delay a first token less than expected.
+            prefills = [each._replace(least=min(each.least, 0.0)) for each in prefills]
+        shifts = [_find_shift(each) for each in prefills]
         # Where repeats agree, a slower prefill is what this command costs.
         if 1 in shifts or (-1 in shifts and 0 not in shifts and not repeats):
             return False
