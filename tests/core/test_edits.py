@@ -13,7 +13,7 @@ from tests.core.world import World
 FREE = ("a variable added to the environment file", "concurrency from 1 to 2", "longer answers")
 
 
-@pytest.mark.parametrize("seed", [1001, 1002])
+@pytest.mark.parametrize("seed", [1001, 1002, 1026])
 def test_no_ordinary_edit_costs_more_than_one_restart(seed):
     restarts = count_restarts(seed)
     assert max(restarts[name] for name in EDITS) == 1

@@ -59,7 +59,7 @@ def _show_runs(console: Console, records: list[Document]) -> None:
             str(record["restarts"]),
             f"{seconds:.0f} s" if seconds else "-",
             outcome["reason"],
-            f"Began as {cause}. {outcome['message']}" if cause else outcome["message"],
+            f"Cause: {cause}. {outcome['message']}" if cause else outcome["message"],
         )
         for event in record["events"]:
             if event["kind"] != "outage":
@@ -84,7 +84,7 @@ def _show_run(console: Console, record: Document) -> None:
         f"{record['started_at']}; restarts: {record['restarts']}"
     )
     if changes := describe_changes(record):
-        console.print(f"It began as {changes}.")
+        console.print(f"Cause: {changes}.")
     if outcome:
         console.print(f"{outcome['reason']}: {outcome['message']}")
     for event in record["events"]:

@@ -444,8 +444,8 @@ def _describe_times(outage: Document, run: Document) -> str:
         "going by the last restart" if outage["timed"] else "a guess until a restart has been timed"
     )
     return (
-        f"Outage: about {down}, {basis}. The time limits allow {outage['minutes']['at_most']} at "
-        f"most.\nWhole run: about {whole}, plus downloads and waiting.\n"
+        f"Outage: about {down}, {basis}. The time limits allow {outage['minutes']['at_most']} "
+        f"minutes at most.\nWhole run: about {whole}, plus downloads and waiting.\n"
         f"Restarts with vLLM: {', '.join(outage['units']) or 'no other unit'}."
     )
 

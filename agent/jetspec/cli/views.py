@@ -140,7 +140,7 @@ def show_status(console: Console, status: Document) -> None:
         used = run["restarts"] + run["inherited_restarts"]
         facts.add_row("run", f"{run['id']}: {used} of {run['max_restarts']} restarts")
         if changes := describe_changes(run):
-            facts.add_row("began as", changes)
+            facts.add_row("cause", changes)
     if live := status["live"]:
         facts.add_row("live", describe_live(live))
     for warning in status["warnings"]:

@@ -66,7 +66,23 @@ def find_carried(situation: Situation) -> Tuning | None:
     if all(each.speculative != own.speculative for each in commands):
         return None  # The unit has new speculation of its own, which it was never set beside.
     same_share = own in commands and holds(pick(choice.conditions, SHARE), evidence.present)
-    return choice.tuning if same_share else situation.shares.apply_to(choice.tuning)
+    return choice.tuning if same_share else _move_to_share(situation, choice.tuning)
+
+
+def _move_to_share(situation: Situation, tuning: Tuning) -> Tuning:
+    """Give it today's share, or a higher one that served if that left too small a KV cache."""
+    evidence, derived = situation.evidence, situation.shares.apply_to(tuning)
+    least, most = derived.share or 0, situation.shares.plain.share or 0
+    entries = [
+        entry
+        for entry in reversed(evidence.ledger)
+        if least <= (entry.tuning.share or 0) <= most
+        and holds(pick(entry.conditions, ("model",)), evidence.present)
+    ]
+    if not any(entry.failure and entry.failure.remedy == "raise" for entry in entries):
+        return derived
+    served = (e for e in entries if e.measurement and e.tuning.speculative == tuning.speculative)
+    return next((entry.tuning for entry in served), derived)
 
 
 def has_asked_share(situation: Situation) -> bool:
