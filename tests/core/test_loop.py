@@ -347,3 +347,13 @@ def test_an_abort_just_after_a_save_ends_the_run_that_it_opens():
     driver.edit(speculation=EAGLE)
     driver.abort = "now"
     assert (settle(driver), list_restarts(driver)) == (Reason.ABORTED, [])
+
+
+@pytest.mark.parametrize(("request_text", "restarts"), [("", []), ("with a restart", [OWN])])
+def test_a_release_restarts_a_kept_command_only_if_asked(request_text, restarts):
+    driver = Driver(World({HEAD: "fast"}), speculation=EAGLE)
+    assert settle(driver) is Reason.PASSED
+    before = list_restarts(driver)
+    driver.release = request_text
+    driver.oracle.note_disturbance()
+    assert (settle(driver), list_restarts(driver)) == (Reason.RELEASED, before + restarts)

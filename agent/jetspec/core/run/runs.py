@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jetspec.core.ledger.conditions import RUN, SERVER, SHARE, Change, holds, list_changes, pick
+from jetspec.core.run.kept import set_kept
 from jetspec.core.run.outcomes import end_early
 from jetspec.core.run.trial import fail_trial
 from jetspec.core.state.effects import Summary
@@ -128,4 +129,6 @@ def _obey_release(state: State, obs: Observation) -> State:
         state = close_run(state, obs, Outcome(released, False))
     if obs.release in ("", state.release_seen):
         return state
-    return transition(replace(state, release_seen=obs.release), "leave")
+    # With the command still kept, the unit would count as being where it should be.
+    state = set_kept(replace(state, release_seen=obs.release), obs, None)
+    return transition(state, "leave")
