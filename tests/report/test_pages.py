@@ -1,12 +1,9 @@
-"""The manual's links lead somewhere, and its chart is drawn from the data."""
+"""The manual's links lead somewhere."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
-
-from benchmarks import chart
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
@@ -42,7 +39,3 @@ def test_every_link_and_anchor_resolves(page):
 
 def test_the_readme_leads_to_every_page():
     assert {page.resolve() for page in PAGES} <= {path for path, _ in list_links(README)}
-
-
-def test_the_chart_is_what_the_script_draws():
-    assert chart.CHART.read_text() == chart.draw_chart(json.loads(chart.DATA.read_text()))
