@@ -34,6 +34,7 @@ from jetspec.host.systemd.unitfiles import (
 from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.tuning import Tuning, digest
 
+_MOST_READS = 5
 _UNREADABLE = Stamp("trial", "")
 
 
@@ -160,21 +161,19 @@ class Survey:
         self.holdback = Holdback(locations, unit)
         self._search_path: list[str] = []
         self.watched: list[str] = []
+        self._files: dict[str, str] = {}
         self._checked: tuple[object, bool] = (None, False)
         self._blocked_boot = False
         """The boot would have started the unit, but for a damaged drop-in of ours."""
 
     def look(self, inject: Inject, frequent: bool = False) -> UnitReading:
         """Observe the unit now."""
-        properties = self.properties = self.systemd.read_unit(self.unit, frequent)
+        properties, files = self._read_together(frequent)
         # Under any of its names, since an alias has the same process and drop-ins.
         owners = (Dropins(self._locations, name).find_other_owner() for name in self.list_names())
         if owner := next(filter(None, owners), None):
             return UnitReading(UnitView(self.unit, "missing", claimed_by=owner))
         life = self.lifecycle.read_life(properties)
-        self._search_path = self._search_path or self.systemd.read_manager("UnitPath")
-        self.watched = list_watched(properties, self._search_path)
-        files = read_files(self.watched)
         files_hash = hash_files(files)
         kept_text, trial_text = read_text(self.dropins.kept), read_text(self.dropins.trial)
         kept, trial = parse_record(kept_text or ""), parse_record(trial_text or "")
@@ -246,6 +245,20 @@ class Survey:
         """Name our drop-ins that systemd has in force, less the generator's empty stand-ins."""
         paths = map(Path, self.properties.get("DropInPaths", ()))
         return {p.name for p in paths if p.name.startswith(OUR_PREFIX) and not _is_generated(p)}
+
+    def _read_together(self, frequent: bool) -> tuple[Properties, dict[str, str]]:
+        """Read systemd's view and the unit's files, again if the files changed around that.
+
+        A save between the two reads would make the loaded command pass for that of the new files.
+        """
+        self._search_path = self._search_path or self.systemd.read_manager("UnitPath")
+        for attempt in range(_MOST_READS):
+            self.properties = self.systemd.read_unit(self.unit, frequent and not attempt)
+            self.watched = list_watched(self.properties, self._search_path)
+            before, self._files = self._files, read_files(self.watched)
+            if self._files == before:
+                break
+        return self.properties, self._files
 
     def _explain_missing(self, view: UnitView, damaged: bool) -> UnitView:
         properties, problem = self.properties, self.properties["LoadState"]
