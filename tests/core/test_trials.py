@@ -69,6 +69,15 @@ def test_a_share_that_did_not_fit_with_a_draft_is_not_tried_without(monkeypatch)
     assert (settle(driver), list_shares(driver)) == (Reason.OUT_OF_MEMORY, [0.9, 0.8])
 
 
+def test_with_a_fixed_kv_cache_the_share_falls_to_whatever_is_free(monkeypatch):
+    failure = replace(START_FAILURES["too_high"], fitting_share=0.02)
+    monkeypatch.setitem(START_FAILURES, "too_high", failure)
+    world = World(lambda t: "plain" if not t.method else "fast" if t.share == 0.02 else "too_high")
+    world.fixed_kv_cache = True
+    driver = Driver(world, speculation=EAGLE)
+    assert (settle(driver), list_shares(driver)) == (Reason.PASSED, [0.8, 0.02])
+
+
 def test_a_fixed_kv_cache_keeps_its_share_and_waits_for_no_memory():
     driver = Driver(World({HEAD: "too_low"}), speculation=EAGLE)
     driver.world.fixed_kv_cache = True

@@ -55,8 +55,10 @@ class Shares:
         """The share moved the way that the failure points; None if it cannot help."""
         share, highest = tuning.share or self.default, self.plain.share or self.default
         fitting = failure.fitting_share
-        # vLLM checks the share against free memory even where the share does not size the cache.
-        if failure.remedy == "lower" and (fitting or not self.deployment.fixed_kv_cache):
+        if failure.remedy == "lower" and self.deployment.fixed_kv_cache:
+            # The share sizes nothing, so none is too small. vLLM still checks that it is free.
+            return fitting if fitting and fitting < (share or UNSIZED_SHARE) else None
+        if failure.remedy == "lower":
             share = share or UNSIZED_SHARE
             lower = fitting if fitting and fitting < share else share - SHARE_STEP
             lower = math.floor(lower * 100 + 1e-6) / 100
