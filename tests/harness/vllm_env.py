@@ -51,6 +51,9 @@ class VllmEnv:
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
+            # ngram sets numba's thread count, which OpenMP shares with torch. Left alone, that
+            # gives the model a second core with ngram only, and inflates the gain.
+            "NUMBA_NUM_THREADS": "1",
         }
 
     def run_python(self, *argv):
