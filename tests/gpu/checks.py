@@ -1,5 +1,7 @@
 """What must come of each case. Pure functions of the cases' records, so that CI can replay them."""
 
+from collections import defaultdict
+from statistics import mean
 from typing import NamedTuple
 
 from jetspec.config.model import Verify
@@ -54,11 +56,13 @@ def check_search(record, sweeps):
     if not sweeps or not all(each.get("finished") for each in sweeps):
         yield Check(False, "The sweep did not finish.")
         return
-    starts = [start for each in (record, *sweeps) for start in each["starts"] if start["timings"]]
-    best = max(starts, key=lambda start: start["timings"]["workload"]["tok_s"])
-    kept = record["starts"][-1] if record["starts"][-1]["timings"] else record["starts"][0]
-    ratio = kept["timings"]["workload"]["tok_s"] / best["timings"]["workload"]["tok_s"]
-    text = f"{name_start(kept)} has {ratio:.1%} of the speed of the best, {name_start(best)}"
+    timed = defaultdict(list)
+    for start in (start for each in (record, *sweeps) for start in each["starts"]):
+        if start["timings"]:
+            timed[name_start(start)].append(start["timings"]["workload"]["tok_s"])
+    kept, best = name_start(record["starts"][-1]), max(timed, key=lambda name: mean(timed[name]))
+    ratio = mean(timed[kept]) / mean(timed[best])
+    text = f"{kept} has {ratio:.1%} of the speed of the best, {best}"
     yield Check(ratio >= 1 - SEARCH_TOLERANCE, text, True)
 
 

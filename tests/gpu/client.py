@@ -15,6 +15,9 @@ import httpx
 PAUSE_SECONDS = 0.02
 """Between requests. Without it, each would wait for a step that the last one left in flight."""
 
+LEAST_SECONDS = 1.8
+"""Of one timing. In a shorter one, a single hiccup moves the figure by several percent."""
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -44,13 +47,13 @@ class Client:
             return False
 
     def time(self, traffic):
-        """Send each question once, after one batch that is not timed, and return the figures."""
+        """Time whole passes over the questions, after one batch that is not timed."""
         questions, size = traffic.questions, traffic.batch
         self._send_batch(traffic, islice(cycle(questions), size))
-        batches = [
-            self._send_batch(traffic, questions[at : at + size])
-            for at in range(0, len(questions), size)
-        ]
+        batches, enough = [], time.monotonic() + LEAST_SECONDS
+        while time.monotonic() < enough:
+            starts = range(0, len(questions), size)
+            batches += [self._send_batch(traffic, questions[at : at + size]) for at in starts]
         replies = [reply for batch in batches for reply in batch]
         tokens = sum(each["tokens"] for each in replies)
         figures = {

@@ -26,8 +26,8 @@ FLAGS = "--load-format toy --max-num-seqs 16 --max-num-batched-tokens 2048 --hos
 SAME_GRAPHS = "--max-cudagraph-capture-size 144"
 """Every depth then has the same key in the compile cache."""
 
-KV_BYTES_A_TOKEN = 12 * 4096
-"""For the target's 8 layers and the draft's 4. vLLM cannot size its cache beside other servers."""
+KV_BYTES, DRAFT_LAYERS = 4096, 4
+"""For one token in one layer. vLLM cannot size its cache beside other servers."""
 
 _COMPILED = "torch_compile_cache/torch_aot_compile"
 _COMPILE_TIME = re.compile(r"torch.compile (?:took|takes) ([\d.]+) s in total")
@@ -66,7 +66,8 @@ class Rig(ChildService):
         self._cache, self._own_cache = stage.folder / "caches" / folder.name, own_cache
         model = str(stage.models / "target")
         self.client = Client(f"http://127.0.0.1:{port}", model)
-        sizes = f"--max-model-len {context} --kv-cache-memory-bytes {kv_tokens * KV_BYTES_A_TOKEN}"
+        kv_bytes = kv_tokens * KV_BYTES * (stage.machine["layers"] + DRAFT_LAYERS)
+        sizes = f"--max-model-len {context} --kv-cache-memory-bytes {kv_bytes}"
         rest = f"--gpu-memory-utilization {stage.share} --port {port}"
         words = f"{FLAGS} {flags} {sizes} {rest}".split()
         variables = {"VLLM_CACHE_ROOT": str(self._cache), "VLLM_PORT": str(port + 1)}

@@ -2,9 +2,11 @@
 
 import ctypes
 import json
+import math
 import random
 import re
 import sys
+import timeit
 from importlib.metadata import version
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,6 +14,7 @@ from pydoc_data.topics import topics
 import torch
 from tokenizers import ByteLevelBPETokenizer
 
+LEAST_LAYERS, LEAST_STEP_SECONDS = 8, 0.0047
 VOCABULARY, CYCLE, HEAD_SIZE, END = 8192, 384, 128, "<|end|>"
 JSON_TOKENS = '{}":,t'
 """Preferred wherever a grammar rules the next word out, so that a JSON answer soon ends."""
@@ -36,7 +39,17 @@ def describe_gpu():
     }
 
 
-def write_models(folder, hidden):
+def count_layers(hidden):
+    """Return how many layers make a step slow enough that the GPU sets the pace, not the CPU."""
+    # As many weights as one layer has.
+    matrix = torch.ones(hidden * 25 // 2, hidden, dtype=torch.bfloat16, device="cuda")
+    vector = matrix[:1].clone()
+    # item() waits for the GPU.
+    layer = min(timeit.repeat(lambda: (vector @ matrix.T)[0, 0].item(), number=1, repeat=50))
+    return max(LEAST_LAYERS, math.ceil(LEAST_STEP_SECONDS / layer))
+
+
+def write_models(folder, hidden, layers):
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(
         topics.values(), VOCABULARY, min_frequency=1, show_progress=False, special_tokens=[END]
@@ -53,7 +66,7 @@ def write_models(folder, hidden):
         "norm_before_residual": True,
     }
     models = {
-        "target": (describe_llama(hidden, hidden * 7 // 2, 8), 0.0),
+        "target": (describe_llama(hidden, hidden * 7 // 2, layers), 0.0),
         "head": (describe_llama(hidden, hidden // 2, 1) | head, 0.2),
         "draft": (describe_llama(hidden // 2, hidden, 4), 0.3),
     }
@@ -111,10 +124,10 @@ def main(folder):
     if not torch.cuda.is_available():
         sys.exit(f"The PyTorch of {sys.executable} finds no CUDA GPU.")
     machine = describe_gpu()
-    # A step must take a few milliseconds, or the CPU would set the pace.
     is_large = machine["memory_gib"] > 70 and not machine["integrated"]
     machine["hidden_size"] = 8192 if is_large else 4096
-    write_models(folder, machine["hidden_size"])
+    machine["layers"] = count_layers(machine["hidden_size"])
+    write_models(folder, machine["hidden_size"], machine["layers"])
     (folder / "machine.json").write_text(json.dumps(machine))
 
 
