@@ -104,13 +104,13 @@ def test_a_slow_prefill_never_turns_a_loss_into_a_pass():
     assert judge([measure(), measure(machine=0.93)], [candidate] * 3).verdict == "fail"
 
 
-def test_a_draft_model_that_does_not_delay_the_first_token_passes_once_repeats_agree():
-    plain, candidate = measure(), measure(1.45, tokens_per_step=3)
-    assert judge([plain] * 2, [candidate], "draft_model").machine_change
-    result = judge([plain] * 2, [candidate] * 2, "draft_model")
+@pytest.mark.parametrize(("method", "prefill"), [("draft_model", 1.0), ("ngram", 1.7)])
+def test_an_early_first_token_is_the_commands_own_once_repeats_of_both_agree(method, prefill):
+    plain, candidate = measure(), measure(1.45, tokens_per_step=3, prefill=prefill)
+    assert judge([plain] * 2, [candidate], method).machine_change
+    assert judge([plain], [candidate] * 2, method).machine_change
+    result = judge([plain] * 2, [candidate] * 2, method)
     assert (result.finding.reason, result.machine_change) == (Reason.PASSED, None)
-    sooner = measure(1.45, tokens_per_step=3, prefill=1.2)
-    assert judge([plain] * 2, [sooner] * 2, "draft_model").machine_change
 
 
 @pytest.mark.parametrize("prefill", [0.7, 0.88])

@@ -173,16 +173,14 @@ def is_steady(before: Side, after: Side) -> bool:
             one, other = (Side((each,)) for each in pair)
             if any(map(_find_shift, _read_prefills(one, other)[:1])):
                 return False
+    starts = min(len(before.measurements), len(after.measurements))
     for one, other in _list_pairs(before, after):
         if before.method is None and _exceeds_ceiling(one.latest, other.latest, 0.0):
             return False
-        prefills = _read_prefills(one, other)
-        if min(len(before.measurements), len(after.measurements)) > 1:
-            # Two starts of each agree, so this vLLM may delay a first token less than expected.
-            prefills = [each._replace(least=min(each.least, 0.0)) for each in prefills]
-        shifts = [_find_shift(each) for each in prefills]
-        # Where repeats agree, a slower prefill is what this command costs.
-        if 1 in shifts or (-1 in shifts and 0 not in shifts and not repeats):
+        # What repeats reproduce is the command's doing. A sooner first token flatters the command,
+        # so that takes a repeat of both sides.
+        shifts = [_find_shift(each) for each in _read_prefills(one, other)]
+        if (1 in shifts and starts < 2) or (-1 in shifts and 0 not in shifts and not repeats):
             return False
     return True
 
