@@ -142,6 +142,13 @@ def test_doubt_about_the_machine_does_not_excuse_a_fall_under_load():
     assert judge([measure()], [candidate]).finding.reason is Reason.INCONCLUSIVE
 
 
+def test_a_fall_under_load_that_a_slower_machine_may_explain_is_measured_again():
+    candidate, fallen = measure(5, 0.5, tokens_per_step=6), measure(1.05, 0.5)
+    candidate = replace(candidate, levels=(candidate.levels[0], fallen.levels[1]))
+    assert judge([measure()], [candidate]).finding.reason is Reason.INCONCLUSIVE
+    assert judge([measure()] * 2, [candidate]).finding.reason is Reason.LOAD_REGRESSION
+
+
 def test_without_counters_the_chunks_show_the_steps():
     assert count_tokens_per_step(replace(measure(tokens_per_step=2), acceptance=None)) == 2
     assert count_tokens_per_step(measure()) is None

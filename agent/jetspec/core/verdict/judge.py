@@ -249,9 +249,10 @@ def _compare_loads(
         plain = divide(run.throughput_tok_s, before[run.concurrency])
         waves = compare_waves(*pair) if pair else plain
         ratio = _restate(waves, 1 / machine, estimate)
+        at_best = replace(ratio, value=ratio.value * max(estimate.at_best / estimate.ratio, 1))
         fell, is_sure = (
             each.value < 1 - LEAST_FALL and each.bound(FALL_CONFIDENCE)[1] < 1
-            for each in (replace(waves, value=ratio.value), ratio)
+            for each in (replace(waves, value=ratio.value), at_best)
         )
         interval = _bound_gain(ratio) if pair else None
         loads.append(_LoadGain(run.concurrency, round(ratio.value - 1, 4), interval, fell, is_sure))
