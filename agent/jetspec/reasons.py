@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 RETRY_HINT = "Run `jetspec retry` to try it again."
+BETWEEN_STEPS = "Preparing the next step."
 
 
 class Reason(str, Enum):

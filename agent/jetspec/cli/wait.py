@@ -13,10 +13,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 from jetspec.cli.status import UNKNOWN, print_status
 from jetspec.cli.views import Document, describe_progress
 from jetspec.config.values import BadValue, parse_duration
-from jetspec.core.state.effects import preparing
 from jetspec.host.locations import Locations, aim_commands
 from jetspec.host.requests import Requests
-from jetspec.reasons import Reason, Refusal
+from jetspec.reasons import BETWEEN_STEPS, Reason, Refusal
 from jetspec.report.reader import STALE_SECONDS, StatusUnreadable, read_status
 
 LINES_A_STEP = 5
@@ -41,7 +40,7 @@ class ProgressView:
 
     def show(self, status: Document) -> None:
         # It is said for a moment between any two steps, and tells nothing.
-        if status["message"] not in (self._said, preparing().finding.message):
+        if status["message"] not in (self._said, BETWEEN_STEPS):
             self._said, self._part, self._longest = status["message"], 0, 0
             self._console.print(f"{status['phase']}: {self._said}")
         progress = status["progress"] or {"step": status["phase"], **_NO_COUNTS}

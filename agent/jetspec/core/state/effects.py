@@ -11,7 +11,7 @@ from jetspec.core.facts import ModelReport
 from jetspec.core.state.model import Kept, State
 from jetspec.core.usage import Usage
 from jetspec.core.verdict.measurement import Measurement
-from jetspec.reasons import Finding, Reason
+from jetspec.reasons import BETWEEN_STEPS, Finding, Reason
 from jetspec.tuning import Tuning
 
 Why = Literal["trial", "revert"]
@@ -141,7 +141,7 @@ class Decision:
     """The server is busy, but the hook that allowed a trial may yet stop its clients."""
 
 
-def preparing(message: str = "Preparing the next step.") -> Summary:
+def preparing(message: str = BETWEEN_STEPS) -> Summary:
     return Summary("measuring", 0, Finding(Reason.PREPARING, message))
 
 
