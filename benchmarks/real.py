@@ -1,6 +1,6 @@
 """The daemon against the real CPU vLLM under a real systemd, by editing the TOML file alone.
 
-    python -m benchmarks.real [loop] [failures] [sweep] [head] [editing] [release]
+    python -m benchmarks.real [loop] [failures] [sweep] [head] [editing] [incumbent] [release]
 
 As root, with nothing else running. A part takes 5 to 20 minutes on two cores. `release`
 needs another vLLM, whose folder JETSPEC_OTHER_VLLM names.
@@ -9,6 +9,7 @@ vLLM runs in float32 and eager mode with a share of 0.25. Restarts are counted f
 """
 
 import argparse
+import json
 import os
 import sys
 import time
@@ -120,6 +121,26 @@ def run_race(box, prompts, output_tokens, expected):
     return [(status["reason"], running.get("method")) == ("Passed", expected)]
 
 
+def run_incumbent(box):
+    """A unit that already runs the toy head: one restart to measure without it, one to return."""
+    own = {"method": "eagle3", "model": "/srv/head", "num_speculative_tokens": 3}
+    box.bind(ensure_head(), own["model"])
+    flags = f"--speculative-config '{json.dumps(own)}'"
+    device = RealDevice(box, SMALL_MODEL, quick=True, flags=flags)
+    arguments, unit = device.read_arguments(), box.read(UNIT)
+    passed = try_edit(
+        device,
+        "the unit's own head",
+        ("Passed", 2),
+        speculation={"enabled": True},
+        service={"max_restarts": 2},
+        workload=make_workload(QUESTIONS, 13),
+        verify=LIGHT_LOAD,
+    )
+    found = device.read_arguments(), box.read(UNIT), device.list_dropins()
+    return [passed, found == (arguments, unit, [])]
+
+
 def run_release(box, folder):
     """A pass, a failed start and the way back, on another release than the pinned one.
 
@@ -170,6 +191,7 @@ def main():
     parts = {"loop": run_loop, "failures": run_failures, "sweep": run_sweep}
     parts["head"] = partial(run_race, prompts=QUESTIONS, output_tokens=24, expected="eagle3")
     parts["editing"] = partial(run_race, prompts=EDITING, output_tokens=32, expected="ngram")
+    parts["incumbent"] = run_incumbent
     if other := os.environ.get("JETSPEC_OTHER_VLLM"):
         parts["release"] = partial(run_release, folder=Path(other).absolute())
     run_parts(parts, __doc__)

@@ -1,3 +1,3 @@
-from tests.harness.fixtures import box, make_box, make_shared_box
+from tests.harness.fixtures import make_box
 
-__all__ = ["box", "make_box", "make_shared_box"]
+__all__ = ["make_box"]

@@ -1,9 +1,6 @@
 """A box with the real CPU vLLM as vllm.service, driven through the TOML file alone."""
 
 import json
-import os
-import re
-import shlex
 from pathlib import Path
 
 import tomli_w
@@ -52,25 +49,6 @@ class RealDevice:
         argv = ("jetspec", "wait", "--json", f"--timeout={PATIENCE}")
         done = self.box.run(*argv, timeout=PATIENCE, check=False)
         return validate_status(json.loads(done.stdout))
-
-    def hand_over(self):
-        """Makes this a device whose own unit has always run what runs now, and jetspec new to it.
-
-        The process stays, which spares a start. Returns the new agent's first settled status.
-        """
-        box, unit = self.box, self.box.path(UNIT)
-        arguments = self.read_arguments()
-        words = arguments[arguments.index("serve") - 1 : -1]
-        box.run("systemctl", "stop", "jetspec")
-        box.run("jetspec", "release")
-        box.run("rm", "-r", "/var/lib/jetspec", "/run/jetspec")
-        box.write(CONFIG, NOTHING)
-        before, line = unit.stat(), f"ExecStart={shlex.join(words)}"
-        box.write(UNIT, re.sub("ExecStart=.*", lambda _: line, box.read(UNIT)))
-        # A file that is newer than the process would be an edit that waits for a restart.
-        os.utime(unit, ns=(before.st_atime_ns, before.st_mtime_ns))
-        box.sh("systemctl daemon-reload; systemctl start jetspec")
-        return self.wait()
 
     def apply(self, **tables):
         """The settled status, and the restarts that it took by systemd's count."""
