@@ -14,6 +14,7 @@ PYTEST := $(BIN)/python -m pytest -q
 # The tests mostly wait, so two workers share a core.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 8))')
 PARALLEL = --numprocesses=$(WORKERS) --dist=worksteal
+IN_ORDER = --numprocesses=$(WORKERS) --dist=load --maxschedchunk=1
 PIN := uv pip compile --quiet --generate-hashes --no-header --no-annotate --python-version 3.10 \
 	--python-platform linux
 
@@ -40,7 +41,7 @@ lint: $(VENV)/.dev ## ruff, mypy --strict and the import contracts
 	$(BIN)/lint-imports
 
 test-systemd: $(VENV)/.dev ## as root: scenarios under a real systemd, in containers
-	$(PYTEST) -rs -m systemd $(PARALLEL) $(ARGS)
+	$(PYTEST) -rs -m systemd $(IN_ORDER) $(ARGS)
 
 test-vllm: $(VENV)/.dev ## as root: a real vLLM on the CPU, under that systemd
 	$(PYTEST) -rs -m vllm --timeout=1800 $(ARGS)
@@ -49,7 +50,7 @@ test-gpu: $(VENV)/.runtime ## a CUDA vLLM with toy models; no root or network
 	$(BIN)/python -m tests.gpu $(ARGS)
 
 test-package: $(VENV)/.dev ## as root: the wheel, the Debian package, monitoring and the playbook
-	$(PYTEST) -rs -m package $(PARALLEL) --timeout=900 $(ARGS)
+	$(PYTEST) -rs -m package $(IN_ORDER) --timeout=900 $(ARGS)
 
 bench: $(VENV)/.dev ## the benchmarks, one after another; BENCHMARKS= picks
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done

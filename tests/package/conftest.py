@@ -14,8 +14,9 @@ __all__ = ["box", "make_box"]
 
 
 def pytest_collection_modifyitems(items):
-    """The rollout lasts as long as all the rest, so it must not be left until last."""
-    items.sort(key=lambda item: item.path.name != "test_fleet.py")
+    """The longest test goes first and the many short ones last, so no core idles at the end."""
+    places = {"test_fleet.py": -1, "test_init.py": 1, "test_shapes.py": 2}
+    items.sort(key=lambda item: places.get(item.path.name, 0))
 
 
 @pytest.fixture(scope="session")

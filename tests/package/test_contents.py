@@ -103,20 +103,18 @@ def test_the_arm64_package_runs_under_qemu(unpacked, program, tmp_path, version,
             raise TierUnavailable(f"{ARM_LIBC} is missing; install libc6-arm64-cross")
     python = build_once("arm64-python", version, install_python) / "env/bin/python3"
 
-    def run_arm(script, *argv):
-        # As the launcher does, but from where the package was unpacked.
-        prelude = f"import sys; sys.path.insert(0, '{unpacked}/usr/lib/jetspec'); "
-        command = [qemu, "-L", ARM_LIBC, python, "-IS", "-c", prelude + script, *argv]
-        variables = os.environ | {"JETSPEC_SYSROOT": str(tmp_path)}
-        return subprocess.run(command, capture_output=True, text=True, env=variables)
-
-    # The daemon's own imports load the compiled libraries.
-    imports = "import platform, jetspec.cli.run, pydantic_core, watchfiles, yaml"
-    found = run_arm(f"{imports}; print(platform.machine(), platform.python_version())")
-    assert found.stdout.startswith(f"aarch64 {version}."), found.stderr
-
+    # As the launcher does, but from where the package was unpacked. The daemon's own imports load
+    # the compiled libraries.
+    script = f"""import platform, sys
+sys.path.insert(0, "{unpacked}/usr/lib/jetspec")
+import jetspec.cli.main, jetspec.cli.run, pydantic_core, watchfiles, yaml
+print(platform.machine(), platform.python_version())
+sys.exit(jetspec.cli.main.main())
+"""
     config = tmp_path / "jetspec.toml"
-    main = "from jetspec.cli.main import main; sys.exit(main())"
     config.write_text(SPECULATE.replace("enabled", key))
-    done = run_arm(main, "validate", "--config", config)
+    command = [qemu, "-L", ARM_LIBC, python, "-IS", "-c", script, "validate", "--config", config]
+    variables = os.environ | {"JETSPEC_SYSROOT": str(tmp_path)}
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
+    assert done.stdout.startswith(f"aarch64 {version}."), done.stderr
     assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr

@@ -38,10 +38,9 @@ def test_a_restart_waits_for_requests_the_window_and_a_pause(box):
         assert scene.wait_for(phase="waiting", reason="Busy")["health"] == 1
         assert scene.jetspec("wait", "--timeout=1").returncode == 3
         assert client.poll() is None
-
         scene.ask(speculation=candidate, service={"restart_window": write_window(box, 3, 6)})
-        scene.wait_for(phase="waiting", reason="OutsideWindow")
     scene.set_profile()
+    scene.wait_for(phase="waiting", reason="OutsideWindow")
     assert scene.jetspec("wait", "--timeout=1").returncode == 3
 
     scene.ask(paused=True, speculation=candidate)
