@@ -76,7 +76,7 @@ def _find_fault(document: BenchDocument) -> str | None:
             return f"a round at concurrency {level.concurrency} is incomplete"
         if not all(0 <= s.ttft <= s.latency < math.inf for each in level.rounds for s in each):
             return f"a time at concurrency {level.concurrency} is impossible"
-    return None if len(baseline.kinds) == len(baseline.prompts) else "its kinds are not whole"
+    return None if len(baseline.kinds) == len(baseline.prompts) else "a prompt has no kind"
 
 
 def _refuse(path: Path, fault: str) -> Refusal:

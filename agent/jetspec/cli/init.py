@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jetspec.cli.init_runner import run_steps, undo_steps
 from jetspec.cli.init_steps import (
     EditConfig,
     EnableUnit,
@@ -14,9 +15,7 @@ from jetspec.cli.init_steps import (
     await_unit,
     create_file,
     replace_container,
-    run_steps,
     say,
-    undo_steps,
 )
 from jetspec.cli.init_unit import (
     NewUnit,

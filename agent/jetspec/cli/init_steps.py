@@ -1,17 +1,13 @@
-"""What `jetspec init` does to a device: a saved list of steps, each with its inverse.
+"""What `jetspec init` does to a device, as steps that each have an inverse.
 
-The list is saved before the first step acts, and again as each begins. A failure, Ctrl-C and
-`init --undo` all run the inverses, last first. An inverse works from any point of its step, and can
-be repeated, so a kill or a power cut only leaves the list to be run again.
+An inverse works from any point of its step, and can be repeated.
 """
 
-import fcntl
 import hashlib
 import os
-import signal
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -25,9 +21,8 @@ from jetspec.config.edit import Settings, edit_config
 from jetspec.config.load import parse_config, read_bytes
 from jetspec.config.model import Service
 from jetspec.host.engine import Engine, EngineError
-from jetspec.host.files import make_folder, read_text, remove_file, write_file
+from jetspec.host.files import read_text, remove_file, write_file
 from jetspec.host.locations import Locations
-from jetspec.host.store import Corrupt, Store, TooNew
 from jetspec.host.systemd.containers import check_engine_awake
 from jetspec.host.systemd.manager import Systemd, SystemdError
 from jetspec.host.systemd.recovery import release_units
@@ -281,35 +276,6 @@ def replace_container(engine: Engine, old: Inspected) -> tuple[list[Step], Step]
     return [copy] if old.is_removed_at_stop else [], stop
 
 
-def run_steps(locations: Locations, steps: Sequence[Step], saved: bool) -> None:
-    """Do the steps, or undo them all. With `saved`, they join those that `--undo` takes back."""
-    with _open_store(locations, saved) as store:
-        earlier = _load(store) if store else []
-        try:
-            for step in steps:
-                step.begun = True
-                _save(store, [*earlier, *steps])
-                step.do(locations)
-        except BaseException:
-            say("Putting everything back.")
-            try:
-                _undo(locations, steps, store, earlier)
-            except (Refusal, SystemdError, OSError) as error:
-                say(f"{error} `jetspec init --undo` goes on from here.")
-            raise
-
-
-def undo_steps(locations: Locations) -> bool:
-    """Undo all that init has done on this device. Return whether there was anything."""
-    with _open_store(locations, True) as store:
-        assert store is not None
-        steps = _load(store)
-        for step in steps:
-            _check_way_back(locations, step, steps)
-        _undo(locations, steps, store, [])
-    return bool(steps)
-
-
 def await_unit(survey: Survey, inject: Inject, earlier: str | None = None) -> None:
     """Wait until the unit serves. An end of the `earlier` invocation is no failure."""
     unit, log = survey.unit, f"`journalctl -u {survey.unit}`"
@@ -332,68 +298,6 @@ def say(text: str) -> None:
     """Print a line, unless the terminal has gone."""
     with suppress(OSError):
         print(text, flush=True)
-
-
-def _undo(
-    locations: Locations, steps: Sequence[Step], store: Store[list[Step]] | None, left: list[Step]
-) -> None:
-    for step in reversed(steps):
-        step.undo(locations)
-    _save(store, left)
-    for step in steps:
-        if isinstance(step, StopContainer):
-            step.await_serving()
-
-
-def _check_way_back(locations: Locations, step: Step, steps: Sequence[Step]) -> None:
-    """Refuse to stop a running unit for the sake of a container that has been removed."""
-    if not isinstance(step, StopContainer) or any(step.find()):
-        return
-    for unit in (each.unit for each in steps if isinstance(each, StartUnit)):
-        if Systemd(locations.user).read_unit(unit)["ActiveState"] == "active":
-            raise Refusal(
-                Reason.NOT_SERVING,
-                f"The old container {step.name} is gone, so undoing would leave no vLLM.",
-                f"To remove {unit} anyway, stop it first.",
-            )
-
-
-@contextmanager
-def _open_store(locations: Locations, saved: bool) -> Iterator[Store[list[Step]] | None]:
-    """Keep other inits out. A lost SSH session interrupts nothing, and SIGTERM acts as Ctrl-C."""
-    if not saved:
-        yield None
-        return
-    make_folder(locations.state_dir)
-    folder = os.open(locations.state_dir, os.O_RDONLY)
-    hangup = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            hint = "Wait for it, or end it with Ctrl-C or `kill`, which undoes it."
-            raise Refusal(Reason.BUSY, "Another `jetspec init` is running.", hint) from None
-        yield Store(locations.state_dir / "init.json", list[Step])
-    finally:
-        signal.signal(signal.SIGHUP, hangup)
-        signal.signal(signal.SIGTERM, terminate)
-        os.close(folder)
-
-
-def _load(store: Store[list[Step]]) -> list[Step]:
-    try:
-        return store.load() or []
-    except (Corrupt, TooNew) as error:
-        hint = "It lists what init did. Undo that by hand, and remove the file."
-        raise Refusal(Reason.STORAGE_FAILED, f"{error}.", hint) from None
-
-
-def _save(store: Store[list[Step]] | None, steps: list[Step]) -> None:
-    if store and steps:
-        store.save(steps)
-    elif store:
-        remove_file(store.path)
 
 
 def _stop_unit(locations: Locations, unit: str) -> None:
