@@ -51,3 +51,15 @@ def test_a_row_that_does_not_fit_the_header_is_skipped(read):
 def test_a_table_that_cannot_be_read_is_refused_by_line(read, text, line):
     with pytest.raises(Refusal, match=f"line {line} "):
         read(text, "p.csv")
+
+
+@pytest.mark.parametrize(
+    ("last", "total"), [("Gesamt,30", 2), ("Gesamt,31", 3), ("Go to the dock now.,30", 3)]
+)
+def test_a_last_row_of_totals_is_skipped_and_counted(read, last, total):
+    found = read(f"prompt,max_tokens\nLeft,10\nRight,20\n{last}\n\n", "a.csv")
+    assert (found.total, found.left.records) == (total, 3 - total)
+
+
+def test_a_row_that_only_happens_to_be_a_sum_is_a_prompt(read):
+    assert read("id,prompt\n1,Left\n2,Right\n3,Stop\n4,Go\n", "a.csv").total == 4

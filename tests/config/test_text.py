@@ -53,7 +53,7 @@ def test_lines_that_may_belong_together_are_refused_by_line(read, name):
     assert "priv" not in (finding.message + finding.hint).partition(", line")[2]
 
 
-@pytest.mark.parametrize(("text", "notes"), [("a\nb\n\nc", 0), ("a\nb:\nc\nd\ne", 1)])
+@pytest.mark.parametrize(("text", "notes"), [("a\nb", 0), ("a\nb\n\nc", 1), ("a\nb:\nc\nd\ne", 1)])
 def test_a_few_such_lines_are_a_note(read, text, notes):
     assert len(read(text).notes) == notes
 

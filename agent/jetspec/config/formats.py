@@ -6,6 +6,7 @@ The format follows from the file's name and syntax, never from what its text see
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, groupby, pairwise
 from typing import Any, Literal, TextIO
@@ -29,6 +30,7 @@ _OPENS_RECORD = re.compile(r"""(\[\s*)?\{\s*["'\u201c]""")
 _OPENS_DOCUMENT = re.compile(r"""\[\s*([\[\]{"\u201c]|$)|\{\s*("|$)""")
 _OPENS_CONVERSATION = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
 _LOGGED_BODY = re.compile(r'Request\s(\S{1,200})\sJSON\sbody:\s(?=\{")')
+_WHOLE = re.compile(r"[0-9]{1,12}")
 _LEADS_ON = (":", ",", "\uff1a", "\uff0c", "\u3001", "\u060c")
 _INDENTS = ("  ", "\t", "\u3000")
 _USE_SEPARATORS = (
@@ -48,7 +50,7 @@ class Unreadable(Exception):
 def open_records(file: TextIO, suffix: str, notes: list[str]) -> tuple[Format, Records]:
     """Return the file's format and its records. Doubts are added to `notes`."""
     if suffix in (".csv", ".tsv"):
-        return "table", _stream_table(file)
+        return "table", _skip_totals(_stream_table(file))
     has_text = suffix not in (".json", ".jsonl", ".ndjson", ".log")
     head = [line.lstrip("\ufeff").rstrip() for line in _read_head(file).split("\n")]
     content = (text for line in head if (text := line.strip()) and not text.startswith(_COMMENTS))
@@ -157,7 +159,7 @@ def _check_lines_stand_alone(lines: list[str]) -> list[str]:
 
     Only layout and punctuation tie two lines, so that the rule holds in any language: the first
     ends in a colon or comma and the second does not; the second is indented; or they share a
-    short paragraph, in a file of more than three.
+    short paragraph. With only two or three paragraphs, that last tie gives just the note.
     """
     runs = groupby(enumerate(lines, 1), key=lambda numbered: bool(numbered[1]))
     paragraphs = [list(run) for has_text, run in runs if has_text]
@@ -174,7 +176,9 @@ def _check_lines_stand_alone(lines: list[str]) -> list[str]:
     problem = "may be a prompt, or the rest of the one above it"
     if 2 * len(set(chain.from_iterable(ties))) > len(texts):
         raise Unreadable(ties[0][1], problem, _USE_SEPARATORS)
-    return [f"Line {number} is read as a prompt. {_USE_SEPARATORS}" for _, number in ties[:1]]
+    doubts = [number for _, number in ties]
+    doubts += [each[1][0] for each in paragraphs if len(paragraphs) > 1 and 1 < len(each) <= 8]
+    return [f"Line {number} is read as a prompt. {_USE_SEPARATORS}" for number in doubts[:1]]
 
 
 def _stream_blocks(file: TextIO) -> Records:
@@ -219,6 +223,18 @@ def _stream_table(file: TextIO) -> Records:
     except csv.Error as error:
         hint = 'Put a cell that holds a quote in quotes, and write the inner one as "".'
         raise Unreadable(line, f"is not a row of a table ({error})", hint) from None
+
+
+def _skip_totals(rows: Records) -> Records:
+    """Skip a last row that has only short cells, one of which is the sum of its column."""
+    sums: Counter[str] = Counter()
+    for above, ((line, row), (below, _)) in enumerate(pairwise(chain(rows, [(0, None)]))):
+        cells = row if isinstance(row, dict) else {}
+        numbers = {name: int(cell) for name, cell in cells.items() if _WHOLE.fullmatch(cell)}
+        is_sum = any(0 < number == sums[name] for name, number in numbers.items())
+        is_total = is_sum and above > 1 and not below and max(map(len, cells.values())) <= 12
+        yield line, Unsendable("holds the totals of the rows above") if is_total else row
+        sums.update(numbers)
 
 
 def _find_header(file: TextIO) -> tuple[int, str, list[str]]:
