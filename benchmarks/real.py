@@ -35,7 +35,7 @@ def make_workload(prompts, output_tokens):
 
 
 def try_edit(device, title, expected, **tables):
-    """Prints how the edit ended; returns whether that was with these (reason, restarts)."""
+    """Prints how the edit ended; returns whether that was as expected: (*reasons, restarts)."""
     began = time.monotonic()
     status, restarts = device.apply(**tables)
     print(f"\n{title}: {status['reason']}, {restarts} restarts, {time.monotonic() - began:.0f} s")
@@ -44,7 +44,8 @@ def try_edit(device, title, expected, **tables):
     if result := status["verification"]:
         print_figures(result)
     print(f"  warnings: {[warning['reason'] for warning in status['warnings']]}")
-    return (status["reason"], restarts) == expected and status["serving"] == 1
+    *reasons, count = expected or (None,)
+    return status["reason"] in reasons and (restarts, status["serving"]) == (count, 1)
 
 
 def print_figures(result):
@@ -65,10 +66,12 @@ def run_loop(box):
     editing, questions = make_workload(EDITING, 48), make_workload(QUESTIONS, 48)
     ngram = {**NGRAM, "num_speculative_tokens": 5}
     draft = {**NGRAM, "method": "draft_model", "model": SMALL_MODEL, "num_speculative_tokens": 3}
+    # Alone it gains about the 10% below which it is NoGain, and under load it loses.
+    put_back = ("NoGain", "LoadRegression", 2)
     return [
         try_edit(device, "ngram", ("Passed", 1), speculation=ngram, workload=editing),
         try_edit(device, "off", ("Applied", 1), speculation={"enabled": False}, workload=editing),
-        try_edit(device, "draft_model", ("NoGain", 2), speculation=draft, workload=questions),
+        try_edit(device, "draft_model", put_back, speculation=draft, workload=questions),
         box.read(UNIT) == unit,
     ]
 
