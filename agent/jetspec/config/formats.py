@@ -164,20 +164,19 @@ def _check_lines_stand_alone(lines: list[str]) -> list[str]:
     runs = groupby(enumerate(lines, 1), key=lambda numbered: bool(numbered[1]))
     paragraphs = [list(run) for has_text, run in runs if has_text]
     texts = list(chain.from_iterable(paragraphs))
-    short = [each for each in paragraphs if len(each) <= 8] if len(paragraphs) > 3 else []
+    short = [each for each in paragraphs if len(each) <= 8 and len(paragraphs) > 1]
     in_short = {number for each in short for number, _ in each[1:]}
     ties = [
         (start, number)
         for (start, above), (number, text) in pairwise(texts)
         if (above.endswith(_LEADS_ON) and not text.endswith(_LEADS_ON))
         or (text.startswith(_INDENTS) and not texts[0][1].startswith(_INDENTS))
-        or number in in_short
+        or (len(paragraphs) > 3 and number in in_short)
     ]
     problem = "may be a prompt, or the rest of the one above it"
     if 2 * len(set(chain.from_iterable(ties))) > len(texts):
         raise Unreadable(ties[0][1], problem, _USE_SEPARATORS)
-    doubts = [number for _, number in ties]
-    doubts += [each[1][0] for each in paragraphs if len(paragraphs) > 1 and 1 < len(each) <= 8]
+    doubts = [number for _, number in ties] + sorted(in_short)
     return [f"Line {number} is read as a prompt. {_USE_SEPARATORS}" for number in doubts[:1]]
 
 
@@ -231,7 +230,8 @@ def _skip_totals(rows: Records) -> Records:
     for above, ((line, row), (below, _)) in enumerate(pairwise(chain(rows, [(0, None)]))):
         cells = row if isinstance(row, dict) else {}
         numbers = {name: int(cell) for name, cell in cells.items() if _WHOLE.fullmatch(cell)}
-        is_sum = any(0 < number == sums[name] for name, number in numbers.items())
+        # Rows that are numbered 1, 2, 3 would add up too.
+        is_sum = any(above + 1 < number == sums[name] for name, number in numbers.items())
         is_total = is_sum and above > 1 and not below and max(map(len, cells.values())) <= 12
         yield line, Unsendable("holds the totals of the rows above") if is_total else row
         sums.update(numbers)
