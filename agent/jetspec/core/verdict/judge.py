@@ -249,7 +249,7 @@ def _compare_loads(
         plain = divide(run.throughput_tok_s, before[run.concurrency])
         waves = compare_waves(*pair) if pair else plain
         ratio = _restate(waves, 1 / machine, estimate)
-        at_best = replace(ratio, value=ratio.value * max(estimate.at_best / estimate.ratio, 1))
+        at_best = replace(ratio, value=ratio.value * estimate.upside)
         fell, is_sure = (
             each.value < 1 - LEAST_FALL and each.bound(FALL_CONFIDENCE)[1] < 1
             for each in (replace(waves, value=ratio.value), at_best)

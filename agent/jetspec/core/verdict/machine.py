@@ -90,14 +90,18 @@ class Estimate:
     error: float = 0.0
     """What the machine adds to the noise of measuring; 0 if it was steady."""
 
-    at_best: float = 0.0
-    """The ratio if all of a slower prefill was the machine's, which only repeats can show."""
+    upside: float = 1.0
+    """The ratio's factor if all of a slower prefill was the machine's, as only repeats can show."""
 
     ceiling: float | None = None
 
     @property
+    def at_best(self) -> float:
+        return self.ratio * self.upside
+
+    @property
     def is_doubtful(self) -> bool:
-        return self.error > 0 or self.at_best > self.ratio
+        return self.error > 0 or self.upside > 1
 
 
 def find_ceiling(plain: Measurement, speculating: Measurement) -> float | None:
@@ -143,7 +147,7 @@ def estimate_ratio(before: Side, after: Side, known_unsteady: bool = False) -> E
     if not known_unsteady and is_steady(before, after):
         ratio = min(compare_speed(before.latest, after.latest).value, ceiling or math.inf)
         at_best = min(ratio * math.exp(_find_possible_slowdown(before, after)), ceiling or math.inf)
-        return Estimate(ratio, 0.0, at_best, ceiling)
+        return Estimate(ratio, 0.0, at_best / ratio, ceiling)
     measured, change = _average_speed(before, after), _estimate_machine(before, after)
     spread = max((abs(math.log(each.value)) for each in _compare_repeats(before, after)), default=0)
     if ceiling and _is_unexplained(before, after):
@@ -161,7 +165,7 @@ def estimate_ratio(before: Side, after: Side, known_unsteady: bool = False) -> E
         min(math.exp(measured - each), ceiling or math.inf)
         for each in (max(change or 0.0, -spread), change or 0.0)
     )
-    return Estimate(ratio, error, at_best, ceiling)
+    return Estimate(ratio, error, at_best / ratio, ceiling)
 
 
 def is_steady(before: Side, after: Side) -> bool:
