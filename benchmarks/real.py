@@ -20,12 +20,12 @@ from tests.harness.agent import install_source
 from tests.harness.box import Box
 from tests.harness.vllm_env import LARGE_MODEL, SMALL_MODEL, VllmEnv
 from tests.vllm.device import EDITING, QUESTIONS, UNIT, RealDevice
-from tests.vllm.head import ensure_head
+from tests.vllm.head import HEAD, check_head_runs, ensure_head
 from tests.vllm.recorder import Recorder
 
 NGRAM = {"enabled": True, "method": "ngram"}
 DEPTHS = range(1, 17)
-CATALOGUE = f'[[eagle3]]\nmodel = "/srv/head"\ntargets = ["{SMALL_MODEL}"]\n'
+CATALOGUE = f'[[eagle3]]\nmodel = "{HEAD["model"]}"\ntargets = ["{SMALL_MODEL}"]\n'
 LIGHT_LOAD = {"load_concurrency": 2}
 
 
@@ -34,18 +34,17 @@ def make_workload(prompts, output_tokens):
     return {"prompts": prompts, "output_tokens": output_tokens, "request": {"temperature": 0}}
 
 
-def try_edit(device, title, expected, **tables):
-    """Prints how the edit ended; returns whether that was as expected: (*reasons, restarts)."""
+def try_edit(device, title, reasons=(), restarts=None, **tables):
+    """Prints how the edit ended; returns whether it was for one of `reasons`, at that cost."""
     began = time.monotonic()
-    status, restarts = device.apply(**tables)
-    print(f"\n{title}: {status['reason']}, {restarts} restarts, {time.monotonic() - began:.0f} s")
+    status, counted = device.apply(**tables)
+    print(f"\n{title}: {status['reason']}, {counted} restarts, {time.monotonic() - began:.0f} s")
     print(f"  {status['message']}")
     print(f"  serving {status['serving']}, with {device.read_speculation()}")
     if result := status["verification"]:
         print_figures(result)
     print(f"  warnings: {[warning['reason'] for warning in status['warnings']]}")
-    *reasons, count = expected or (None,)
-    return status["reason"] in reasons and (restarts, status["serving"]) == (count, 1)
+    return status["reason"] in reasons and (counted, status["serving"]) == (restarts, 1)
 
 
 def print_figures(result):
@@ -67,11 +66,11 @@ def run_loop(box):
     ngram = {**NGRAM, "num_speculative_tokens": 5}
     draft = {**NGRAM, "method": "draft_model", "model": SMALL_MODEL, "num_speculative_tokens": 3}
     # Alone it gains about the 10% below which it is NoGain, and under load it loses.
-    put_back = ("NoGain", "LoadRegression", 2)
+    put_back = ["NoGain", "LoadRegression"]
     return [
-        try_edit(device, "ngram", ("Passed", 1), speculation=ngram, workload=editing),
-        try_edit(device, "off", ("Applied", 1), speculation={"enabled": False}, workload=editing),
-        try_edit(device, "draft_model", put_back, speculation=draft, workload=questions),
+        try_edit(device, "ngram", ["Passed"], 1, speculation=ngram, workload=editing),
+        try_edit(device, "off", ["Applied"], 1, speculation={"enabled": False}, workload=editing),
+        try_edit(device, "draft_model", put_back, 2, speculation=draft, workload=questions),
         box.read(UNIT) == unit,
     ]
 
@@ -83,9 +82,9 @@ def run_failures(box):
     missing = {**NGRAM, "method": "draft_model", "model": "example/missing-draft"}
     high = {"gpu_memory_utilization": 0.99}
     return [
-        try_edit(device, "unknown key", ("ConfigRejected", 2), speculation=unknown, **quick),
-        try_edit(device, "missing draft", ("DraftUnavailable", 2), speculation=missing, **quick),
-        try_edit(device, "share too high", ("OutOfMemory", 2), memory=high, **quick),
+        try_edit(device, "unknown key", ["ConfigRejected"], 2, speculation=unknown, **quick),
+        try_edit(device, "missing draft", ["DraftUnavailable"], 2, speculation=missing, **quick),
+        try_edit(device, "share too high", ["OutOfMemory"], 2, memory=high, **quick),
     ]
 
 
@@ -110,7 +109,7 @@ def run_sweep(box):
 
 def run_race(box, prompts, output_tokens, expected):
     """The toy head is in catalogue.d, and the file names no method."""
-    box.bind(ensure_head(), "/srv/head")
+    box.bind(ensure_head(), HEAD["model"])
     box.write("/etc/jetspec/catalogue.d/head.toml", CATALOGUE)
     device = RealDevice(box, SMALL_MODEL, quick=True)
     workload = make_workload(prompts, output_tokens)
@@ -126,22 +125,26 @@ def run_race(box, prompts, output_tokens, expected):
 
 def run_incumbent(box):
     """A unit that already runs the toy head: one restart to measure without it, one to return."""
-    own = {"method": "eagle3", "model": "/srv/head", "num_speculative_tokens": 3}
-    box.bind(ensure_head(), own["model"])
-    flags = f"--speculative-config '{json.dumps(own)}'"
+    box.bind(ensure_head(), HEAD["model"])
+    flags = f"--speculative-config '{json.dumps(HEAD)}'"
     device = RealDevice(box, SMALL_MODEL, quick=True, flags=flags)
-    arguments, unit = device.read_arguments(), box.read(UNIT)
-    passed = try_edit(
+    arguments, unit, first = device.read_arguments(), box.read(UNIT), device.wait()
+    assert (first["reason"], first["service"]["speculative_config"]) == ("Observing", HEAD)
+    assert try_edit(
         device,
         "the unit's own head",
-        ("Passed", 2),
+        ["Passed"],
+        2,
         speculation={"enabled": True},
         service={"max_restarts": 2},
         workload=make_workload(QUESTIONS, 13),
         verify=LIGHT_LOAD,
     )
+    status = device.wait()
+    check_head_runs(device, status)
+    roles = [each["role"] for each in device.read_run(status)["measurements"]]
     found = device.read_arguments(), box.read(UNIT), device.list_dropins()
-    return [passed, found == (arguments, unit, [])]
+    return [roles == ["incumbent", "plain"], found == (arguments, unit, [])]
 
 
 def run_release(box, folder):
@@ -159,9 +162,9 @@ def run_release(box, folder):
     common = {"workload": make_workload(EDITING, 32), "verify": LIGHT_LOAD}
     ngram = {**NGRAM, "num_speculative_tokens": 5}
     unknown = {**ngram, "extra": {"no_such_key": 2}}
-    if passed := try_edit(device, "ngram", ("Passed", 1), speculation=ngram, **common):
+    if passed := try_edit(device, "ngram", ["Passed"], 1, speculation=ngram, **common):
         recorder.save_server("ngram")
-    back = try_edit(device, "unknown key", ("ConfigRejected", 2), speculation=unknown, **common)
+    back = try_edit(device, "unknown key", ["ConfigRejected"], 2, speculation=unknown, **common)
     recorder.save_start("unknown-key", "no_such_key")
     return [passed, back]
 

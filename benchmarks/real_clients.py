@@ -17,9 +17,8 @@ from tests.harness.box import wait_until
 from tests.harness.vllm_env import DOWNLOAD, SMALL_MODEL, ensure_vllm
 from tests.vllm import client
 from tests.vllm.device import EDITING, QUESTIONS, RealDevice
-from tests.vllm.head import ensure_head
+from tests.vllm.head import HEAD, ensure_head
 
-HEAD = {"enabled": True, "method": "eagle3", "model": "/srv/head", "num_speculative_tokens": 3}
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ASKED, LOG = "/srv/asked.txt", "/srv/client.log"
 WATCHED_SECONDS = 30
@@ -69,7 +68,6 @@ def run_prefix(box):
     try_edit(
         device,
         "a shared prefix",
-        None,
         speculation={**NGRAM, "num_speculative_tokens": 5},
         workload=make_workload("shared.jsonl", client.TOKENS_WITH_SYSTEM),
         verify={"load_concurrency": 2, "on_marginal": "keep"},
@@ -92,8 +90,9 @@ def run_traffic(box):
     passed = try_edit(
         device,
         "a client that never pauses",
-        ("Passed", 1),
-        speculation=HEAD,
+        ["Passed"],
+        1,
+        speculation={"enabled": True, **HEAD},
         service={"drain_timeout": "10s"},
         workload=make_workload(QUESTIONS, 16),
         verify={"watch_interval": "4s", "regression_after": "40s", "load_concurrency": 2},
@@ -125,7 +124,6 @@ def run_vision(box):
     try_edit(
         device,
         "camera frames",
-        None,
         speculation={**NGRAM, "num_speculative_tokens": 3},
         workload=make_workload("frames.jsonl", 32),
         verify={"load_concurrency": 2},

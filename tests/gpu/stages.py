@@ -102,8 +102,12 @@ class SimulatedStage(Stage):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.machine = {"gpu": "none: simulated", "memory_gib": 64.0, "vllm": H100["version"]}
-        self.machine["layers"] = 8
+        self.machine = {
+            "gpu": "none: simulated",
+            "memory_gib": 64.0,
+            "vllm": H100["version"],
+            "layers": 8,
+        }
         self._write_launcher(sys.executable, "jetspec.demo.simulator")
         words = [f"word{number}" for number in range(1000)]
         (self.models / "words.json").write_text(json.dumps([words[:384], words[384:]]))

@@ -12,11 +12,10 @@ from tests.harness.tiers import skip_if_unavailable
 from tests.harness.vllm_env import SMALL_MODEL
 from tests.systemd.rig import KEPT
 from tests.vllm.device import QUESTIONS, UNIT, RealDevice
-from tests.vllm.head import ensure_head
+from tests.vllm.head import HEAD, check_head_runs, ensure_head
 
 pytestmark = pytest.mark.vllm
 
-EAGLE3 = {"method": "eagle3", "model": "/srv/head", "num_speculative_tokens": 3}
 SETTINGS = {
     # The first token, and three whole steps. The head knows only the greedy answers.
     "workload": {"prompts": QUESTIONS, "output_tokens": 13, "request": {"temperature": 0}},
@@ -27,22 +26,20 @@ SETTINGS = {
 def test_a_head_is_kept_on_its_own_prompts(make_box):
     box = make_box(simulator=False, boot=False)
     with skip_if_unavailable():
-        box.bind(ensure_head(), EAGLE3["model"])
+        box.bind(ensure_head(), HEAD["model"])
         device = RealDevice(box, SMALL_MODEL, quick=True)
     unit = box.read(UNIT)
 
-    status, restarts = device.apply(speculation={"enabled": True, **EAGLE3}, **SETTINGS)
+    status, restarts = device.apply(speculation={"enabled": True, **HEAD}, **SETTINGS)
     print(json.dumps(status, indent=1))
     assert (status["reason"], restarts) == ("Passed", 1), status["message"]
-    assert (status["health"], status["serving"]) == (0, 1)
+    check_head_runs(device, status)
     assert status["service"]["vllm_version"].startswith("0.32")
     assert (device.list_dropins(), box.read(UNIT)) == ([KEPT], unit)
-    running, result = device.read_speculation(), status["verification"]
-    assert EAGLE3.items() <= running.items()
-    assert running == status["service"]["speculative_config"] == result["speculative_config"]
-    assert result["acceptance_rate"] > 0.7
-    assert len(result["acceptance_per_position"]) == 3
     for side in ("baseline", "candidate"):
-        assert [run["concurrency"] for run in result[side]["runs"]] == [1, 2]
+        assert [run["concurrency"] for run in status["verification"][side]["runs"]] == [1, 2]
     (attempt,) = device.read_run(status)["attempts"]
-    assert (attempt["reason"], attempt["speculative_config"]) == ("Passed", running)
+    assert (attempt["reason"], attempt["speculative_config"]) == (
+        "Passed",
+        device.read_speculation(),
+    )
