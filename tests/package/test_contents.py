@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -87,34 +88,40 @@ def test_the_schemas_are_schemas(unpacked, name):
     assert not Draft202012Validator(schema).is_valid({"paused": [], "health": "fine"})
 
 
-@pytest.mark.parametrize(
-    ("version", "key", "code"), [("3.10", "enabled", 0), ("3.12", "enabeld", 1)]
-)
-def test_the_arm64_package_runs_under_qemu(unpacked, program, tmp_path, version, key, code):
+@pytest.fixture
+def emulate(unpacked, program, tmp_path):
+    """Runs code on an arm64 Python, with the package's libraries as the launcher gives them."""
     qemu = program("qemu-aarch64-static", "qemu-user-static")
-
-    def install_python(folder):
-        create = [program("micromamba", "micromamba"), "create", "--quiet", "--yes", "--no-pyc"]
-        where = ["--platform=linux-aarch64", "--channel=conda-forge", f"--prefix={folder}/env"]
-        run(*create, *where, f"python={version}")
 
     with skip_if_unavailable():
         if not ARM_LIBC.is_dir():
             raise TierUnavailable(f"{ARM_LIBC} is missing; install libc6-arm64-cross")
-    python = build_once("arm64-python", version, install_python) / "env/bin/python3"
 
-    # As the launcher does, but from where the package was unpacked. The daemon's own imports load
-    # the compiled libraries.
-    script = f"""import platform, sys
+    def install_python(version, folder):
+        create = [program("micromamba", "micromamba"), "create", "--quiet", "--yes", "--no-pyc"]
+        where = ["--platform=linux-aarch64", "--channel=conda-forge", f"--prefix={folder}/env"]
+        run(*create, *where, f"python={version}")
+
+    def run_code(version, code, *argv):
+        folder = build_once("arm64-python", version, partial(install_python, version))
+        script = f"""import os, sys
+assert (os.uname().machine, "%d.%d" % sys.version_info[:2]) == ("aarch64", "{version}")
 sys.path.insert(0, "{unpacked}/usr/lib/jetspec")
-import jetspec.cli.main, jetspec.cli.run, pydantic_core, watchfiles, yaml
-print(platform.machine(), platform.python_version())
-sys.exit(jetspec.cli.main.main())
-"""
-    config = tmp_path / "jetspec.toml"
-    config.write_text(SPECULATE.replace("enabled", key))
-    command = [qemu, "-L", ARM_LIBC, python, "-IS", "-c", script, "validate", "--config", config]
-    variables = os.environ | {"JETSPEC_SYSROOT": str(tmp_path)}
-    done = subprocess.run(command, capture_output=True, text=True, env=variables)
-    assert done.stdout.startswith(f"aarch64 {version}."), done.stderr
-    assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr
+{code}"""
+        command = [qemu, "-L", ARM_LIBC, folder / "env/bin/python3", "-IS", "-c", script, *argv]
+        return run(*command, env=os.environ | {"JETSPEC_SYSROOT": str(tmp_path)}).stdout
+
+    return run_code
+
+
+def test_the_arm64_package_runs_on_jetpack_6s_python(emulate, tmp_path):
+    (config := tmp_path / "jetspec.toml").write_text(SPECULATE)
+    code = "import jetspec.cli.main, jetspec.cli.run; sys.exit(jetspec.cli.main.main())"
+    assert str(config) in emulate("3.10", code, "validate", "--config", config)
+
+
+def test_its_compiled_libraries_load_on_jetpack_7s_python(emulate):
+    """The rest is the same source for every Python, and is slow to compile under emulation."""
+    code = """import pydantic_core, watchfiles._rust_notify, yaml
+print(pydantic_core.SchemaValidator({"type": "int"}).validate_python(yaml.safe_load("'7'")) + 1)"""
+    assert emulate("3.12", code) == "8\n"

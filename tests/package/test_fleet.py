@@ -37,6 +37,8 @@ def test_a_rejection_stops_the_rollout_and_a_second_run_changes_nothing(
     playbook = program("ansible-playbook", "ansible-core")
     boxes = {"canary": make_device(), "slow": make_device(SLOW), "last": make_device()}
     write_ssh(tmp_path / "ssh", boxes)
+    # By default Ansible polls a thousand times a second while a device works.
+    (tmp_path / "ansible.cfg").write_text("[defaults]\ninternal_poll_interval = 0.05\n")
 
     def roll_out(*options, **variables):
         variables = {
@@ -56,6 +58,7 @@ def test_a_rejection_stops_the_rollout_and_a_second_run_changes_nothing(
         done = subprocess.run(
             [playbook, "-i", inventory, REPO / "packaging/ansible/rollout.yml", *options],
             env=os.environ | {"ANSIBLE_HOME": str(tmp_path), "LC_ALL": "C.UTF-8"},
+            cwd=tmp_path,
             input="",
             capture_output=True,
             text=True,
