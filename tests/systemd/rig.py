@@ -4,6 +4,8 @@ import json
 
 import tomli_w
 
+from jetspec.cli.wait import FINAL_PHASES, await_status
+from jetspec.host.locations import find_locations
 from tests.harness.agent import CONFIG, apply_config, read_status, validate_status, wait_for_status
 from tests.harness.boards import make_sysroot
 from tests.harness.box import SYSROOT
@@ -76,9 +78,11 @@ class Rig:
         return apply_config(self.box, render_config(**tables))
 
     def wait(self, timeout=120):
-        done = self.jetspec("wait", "--json", f"--timeout={timeout}", timeout=timeout + 30)
-        assert done.returncode in (0, 1, 2), done.stdout + done.stderr
-        return validate_status(json.loads(done.stdout))
+        """As `jetspec wait` does, without the cost of starting it hundreds of times."""
+        locations = find_locations()._replace(runtime_dir=self.box.path("/run/jetspec"))
+        status = await_status(locations, timeout, lambda now: now["phase"] in FINAL_PHASES)
+        assert status, f"not settled: {self.read_status()}"
+        return validate_status(status)
 
     def wait_for(self, accept=lambda status: True, **fields):
         return wait_for_status(self.box, accept, **fields)

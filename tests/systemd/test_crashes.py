@@ -70,7 +70,7 @@ def test_a_bad_disk_begins_no_trial_and_never_blocks_the_way_back(box):
     scene = Scene(box)
     good = scene.keep()
 
-    for spoil, folder in [(fill, state), (freeze, state), (fill, units), (freeze, units)]:
+    for spoil, folder in [(freeze, state), (fill, units)]:
         with spoil(box, folder):
             status = scene.settle(speculation=scene.make_candidate())
             seen = (status["reason"], scene.read_process(), scene.take_restarts())

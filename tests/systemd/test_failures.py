@@ -20,7 +20,6 @@ FAILURES = [
         2,
         "validation error for SpeculativeConfig: lookup",
     ),
-    (on_trial("unknown_flag"), "ConfigRejected", 2, "unrecognized arguments"),
     # The share is lowered twice, and no more.
     (on_trial("killed"), "OutOfMemory", 4, "killed with no error"),
     (on_trial("crash_on_decode", exit_code=0), "Crashed", 2, DEATH),

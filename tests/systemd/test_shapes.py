@@ -154,6 +154,7 @@ def test_a_change_is_kept_and_undone_and_no_secret_shows(rig, name):
     assert (status["reason"], rig.count_restarts()) == ("Applied", restarts + 1), status["message"]
     check_serving(rig, shape, speculating=False, share=shape.share)
     assert status["service"]["gpu_memory_utilization"] == shape.share
+    assert find_kept(rig, shape).exists() == bool(shape.speculative)
 
 
 @pytest.mark.parametrize("shape", REFUSED, ids=lambda shape: shape.name)

@@ -18,6 +18,7 @@ from jetspec.host.requests import Requests
 from jetspec.reasons import BETWEEN_STEPS, Reason, Refusal
 from jetspec.report.reader import STALE_SECONDS, StatusUnreadable, read_status
 
+FINAL_PHASES = ("settled", "paused")
 LINES_A_STEP = 5
 _NO_COUNTS = dict.fromkeys(("done", "total", "seconds_left"))
 
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     def is_settled(status: Document) -> bool:
         if args.config:
             _check_file(args.locations.config, status)
-        done = status["phase"] in ("settled", "paused")
+        done = status["phase"] in FINAL_PHASES
         if not done and not args.json and status["phase"] != "stopped":
             view.show(status)
         return done
