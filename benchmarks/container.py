@@ -18,8 +18,8 @@ from tests.harness.box import Box
 from tests.harness.engine import ensure_engine_image
 from tests.harness.vllm_env import SMALL_MODEL, ensure_vllm
 from tests.vllm.device import PATIENCE, QUESTIONS, QUICK_FLAGS, QUICK_VARIABLES, UNIT
-from tests.vllm.head import PROMPTS, ensure_head
-from tests.vllm.test_real import EAGLE3, SETTINGS
+from tests.vllm.head import HEAD, PROMPTS, ensure_head
+from tests.vllm.test_real import SETTINGS
 
 IMAGE = "local/vllm-cpu"
 
@@ -48,7 +48,7 @@ def main():
         mounts = " ".join(f"-v {folder}:{folder}:ro" for folder in vllm.binds)
         pasted = (
             "sudo docker run -it --rm --pull always --runtime=nvidia --network host --ipc host "
-            f"{mounts} -v {head}:{EAGLE3['model']}:ro "
+            f"{mounts} -v {head}:{HEAD['model']}:ro "
             f"{IMAGE} vllm serve {SMALL_MODEL} --max-model-len 1024 "
             f"--gpu-memory-utilization 0.25 --enforce-eager --dtype float32 {QUICK_FLAGS}"
         )
@@ -56,7 +56,7 @@ def main():
         done = box.run("jetspec", "init", "--now", "--", *pasted.split(), timeout=PATIENCE)
         serving = time.monotonic()
         print(done.stdout, box.read(UNIT), f"Serving after {serving - began:.0f} s.", sep="\n")
-        box.write(CONFIG, tomli_w.dumps({"speculation": {"enabled": True, **EAGLE3}, **SETTINGS}))
+        box.write(CONFIG, tomli_w.dumps({"speculation": {"enabled": True, **HEAD}, **SETTINGS}))
         subprocess.run(box.command("jetspec", "wait"), timeout=PATIENCE)
         status = json.loads(box.run("jetspec", "status", "--json").stdout)
         restarts, outage = status["run"]["restarts"], status["outage_seconds_total"]
