@@ -9,6 +9,7 @@ from jetspec.core.usage import Usage
 from jetspec.core.verdict.judge import judge_soundness, judge_speculation
 from jetspec.core.verdict.machine import Side
 from jetspec.core.verdict.measurement import Measurement
+from jetspec.core.verdict.slices import compare_first_tokens
 from jetspec.reasons import Reason
 
 
@@ -67,6 +68,17 @@ def test_a_first_token_that_cannot_be_compared_is_not_taken_as_unchanged():
     before = [serve()._replace(prefill_seconds=0)] * 24
     result, *_ = judge(before, [serve(tokens_per_step=4)._replace(prefill_seconds=1)] * 24)
     assert result.finding.reason is Reason.INCONCLUSIVE
+
+
+@pytest.mark.parametrize(("spread", "sooner"), [(1, None), (6, pytest.approx(1, abs=0.05))])
+def test_first_tokens_are_compared_across_a_gap_only_if_each_sides_prompts_vary(spread, sooner):
+    def serve_prompts(longest, **options):
+        lengths = [longest / spread ** (n / 23) for n in range(24)]
+        return tuple(serve(n, **options)._replace(prefill_seconds=n / 500) for n in lengths)
+
+    before, after = serve_prompts(45 * spread), serve_prompts(30, tokens_per_step=3)
+    found = compare_first_tokens(before, after)
+    assert (found and found.value) == sooner
 
 
 @pytest.mark.parametrize("gain", [0.1, 0.5])

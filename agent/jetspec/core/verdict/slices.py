@@ -38,6 +38,10 @@ NEGLIGIBLE_PREFILL = 0.03
 REACH = math.log(1.2)
 """How far a slice may lie outside the other side's range."""
 
+PREFILL_REACH = 0.25
+"""For first tokens, this share of the range's width is added, since a wide range shows what a
+token costs. The fit of a step's time does not hold that far."""
+
 DISTURBED = math.log(1.10)
 QUIET_PERCENTILE = 10
 REFITS = 4
@@ -80,7 +84,7 @@ def compare_decoding(before: Slices, after: Slices) -> Ratio | None:
 
 @lru_cache(maxsize=16)
 def compare_first_tokens(before: Slices, after: Slices, alone: bool = False) -> Ratio | None:
-    """Return how many times sooner the first token came, in the slices that compare steps.
+    """Return how many times sooner the first token came, in the slices whose steps were quiet.
 
     A lower share of cached tokens is charged to `after`, and a higher one is not credited.
     `alone`: only for requests that did not wait for others.
@@ -93,7 +97,7 @@ def compare_first_tokens(before: Slices, after: Slices, alone: bool = False) -> 
         _time_prefills([p.usage for p in side if not alone or p.usage.batch <= ALONE], scale)
         for side, scale in zip(steps[1], (1.0, min(missed[0] / missed[1], 1.0)), strict=True)
     ]
-    found = _compare_times(sides, LEAST_PREFILL_ERROR)
+    found = _compare_times(sides, LEAST_PREFILL_ERROR, PREFILL_REACH)
     return found and found[0]
 
 
@@ -155,29 +159,32 @@ def _time_prefills(slices: Sequence[Usage], scale: float) -> list[_Point]:
     ]
 
 
-def _compare_times(sides: _Sides, least_error: float) -> tuple[Ratio, _Sides] | None:
-    """Return before's time over after's at equal loads, and the points that this rests on."""
+def _compare_times(
+    sides: _Sides, least_error: float, widening: float = 0.0
+) -> tuple[Ratio, _Sides] | None:
+    """Return before's time over after's at equal loads, and the points that were not disturbed."""
     if not all(sides):
         return None
     quiet, slopes = sides, [0.0] * len(sides[0][0].loads)
     for _ in range(REFITS):
         slopes = _fit_slopes(quiet, slopes)
         quiet = [_drop_disturbed(side, slopes) for side in sides]
-    shared = [_keep_within(quiet[0], quiet[1]), _keep_within(quiet[1], quiet[0])]
+    shared = [_keep_within(one, other, widening) for one, other in (quiet, quiet[::-1])]
     if min(map(len, shared)) < LEAST_SHARED:
         return None
     first, second = ([_adjust(point, slopes) for point in side] for side in shared)
     ratio = compare_logs(first, second)
-    return Ratio(ratio.value, math.hypot(ratio.error, least_error), ratio.degrees), shared
+    return Ratio(ratio.value, math.hypot(ratio.error, least_error), ratio.degrees), quiet
 
 
-def _keep_within(points: list[_Point], others: list[_Point]) -> list[_Point]:
+def _keep_within(points: list[_Point], others: list[_Point], widening: float) -> list[_Point]:
     """Keep the points whose context and batch are in the others' range.
 
     Drafts are not compared, since one side may not draft at all.
     """
     columns = list(zip(*(each.loads[:2] for each in others), strict=True))
-    ranges = [(min(column) - REACH, max(column) + REACH) for column in columns]
+    margins = [REACH + widening * (max(column) - min(column)) for column in columns]
+    ranges = [(min(c) - m, max(c) + m) for c, m in zip(columns, margins, strict=True)]
     return [
         point
         for point in points
