@@ -4,6 +4,7 @@ import json
 import platform
 
 from tests.harness.box import wait_until
+from tests.systemd.rig import CLEAR_GAIN, SPEED
 
 HOST_ARCH = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine())
 STARTS = "/var/tmp/starts.jsonl"
@@ -22,10 +23,13 @@ method = "ngram"
 num_speculative_tokens = 3
 
 [workload]
-output_tokens = 32
+output_tokens = 16
+request.temperature = 0
+
+[verify]
+load_concurrency = 4
 """
-# So much faster that a loaded machine cannot change the verdict.
-FAST = {"step_ms": 8, "batch_cost": 0.3, "drafts": {"ngram": {"acceptance": 0.95, "cost": 0.01}}}
+FAST = {**SPEED, "drafts": {"ngram": CLEAR_GAIN}}
 SLOW = {"drafts": {"ngram": {"acceptance": 0.05, "cost": 0.5}}}
 # Compiling the bundled libraries is most of an install. The simulator's mount has their bytecode.
 PY3COMPILE = "/usr/local/bin/py3compile"

@@ -41,13 +41,12 @@ PROMPTS = "".join(
     for n in range(8)
 )
 
-FASTER = SPECULATE.replace("output_tokens = 32", 'output_tokens = 16\nprompts = "prompts.jsonl"')
+FASTER = SPECULATE.replace("[workload]", '[workload]\nprompts = "prompts.jsonl"')
 SLOWER = FASTER.replace('"ngram"', '"mtp"')
 DEEPER = FASTER.replace("num_speculative_tokens = 3", "num_speculative_tokens = 7")
 IRRELEVANT = "\n[service]\nmax_restarts = 5\n"
 # Far from every threshold, so that a loaded machine cannot change a verdict.
 PROFILE = {
-    "step_ms": 5,
     "drafts": {
         "ngram": {"acceptance": 1.0, "drafting": 1.0, "cost": 0.01},
         "mtp": {"acceptance": 0.5, "cost": 1.0},

@@ -20,7 +20,7 @@ NGRAM = {"enabled": True, "method": "ngram", "num_speculative_tokens": 3}
 # Far from every threshold, so that a loaded machine cannot change a verdict.
 CLEAR_GAIN = {"acceptance": 0.95, "cost": 0.02, "drafting": 1.0}
 # A batch is slow, so that its time is the simulator's sleep and not the wait for a busy CPU.
-SPEED = {"step_ms": 5, "batch_cost": 1.0}
+SPEED = {"step_ms": 5, "batch_cost": 1.0, "prefill_ms_per_token": 0.001}
 
 
 def render_unit(command=COMMAND, service=""):
