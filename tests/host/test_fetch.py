@@ -8,7 +8,7 @@ import pytest
 
 from jetspec.command.launch import Launch
 from jetspec.core.facts import Deployment, ModelReport
-from jetspec.host.models.check import check_model
+from jetspec.host.models.check import check_models
 from jetspec.host.models.fetch import fetch_model
 from jetspec.host.process import start_program, stop_afterwards
 from jetspec.reasons import Reason
@@ -49,7 +49,7 @@ class Fetch:
             if cancel:
                 cancelled.set()
 
-        report = report or check_model(REPO, launch)
+        report = report or check_models([REPO], launch)[0]
         self.finding = fetch_model(report, launch, spawn, progress, cancelled, **options)
         self.reason = self.finding and self.finding.reason
         assert all(process.poll() is not None for process in self.processes)
@@ -66,7 +66,7 @@ def test_only_what_vllm_loads_is_fetched_to_where_it_looks(tmp_path, launch, fol
     assert fetch.finding is None
     assert fetch.progress[-1] == (5000, 5000)
     assert "hf_right" not in str(fetch.processes[0].args)
-    assert check_model(REPO, launch).state == "local"
+    assert check_models([REPO], launch)[0].state == "local"
     names = {path.name for path in tmp_path.glob("**/snapshots/*/*")}
     assert names == {"config.json", "model.safetensors"}
 
@@ -75,9 +75,9 @@ def test_a_lapsed_token_does_not_hide_a_public_draft(hub, launch):
     hub.add(REPO, files=FILES)
     lapsed = {**launch.python_environment, "HF_TOKEN": "hf_lapsed"}
     launch = replace(launch, environment=lapsed, python_environment=lapsed)
-    assert check_model(REPO, launch).state == "remote"
+    assert check_models([REPO], launch)[0].state == "remote"
     assert Fetch(launch).finding is None
-    assert check_model(REPO, launch).state == "local"
+    assert check_models([REPO], launch)[0].state == "local"
 
 
 def test_a_full_disk_stops_it_before_it_starts(launch):
@@ -113,7 +113,7 @@ def test_the_last_words_of_a_crash_are_shown_without_secrets(launch):
 def test_cancelling_ends_the_process_and_leaves_nothing_that_looks_whole(hub, launch):
     hub.stall = ".safetensors"
     assert Fetch(launch, cancel=True).reason is Reason.DRAFT_NOT_FETCHED
-    assert check_model(REPO, launch).state == "remote"
+    assert check_models([REPO], launch)[0].state == "remote"
 
 
 def test_what_an_earlier_try_left_is_removed_and_not_counted(tmp_path, launch):

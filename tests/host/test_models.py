@@ -7,12 +7,16 @@ import pytest
 from jetspec.command.launch import Launch
 from jetspec.core.drafts.checkpoints import INDEX, parse_model_config
 from jetspec.core.facts import Deployment, ModelReport
-from jetspec.host.models.check import check_model
+from jetspec.host.models.check import check_models
 from tests.standins.hub import HEAD, run_hub, write_cached, write_model
 
 REPO = "org/head"
 SHARDS = {"a.safetensors": b"123", "b.safetensors": b"45"}
 SHARDS_INDEX = {INDEX: json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()}
+
+
+def check_model(model, launch, **options):
+    return check_models([model], launch, **options)[0]
 
 
 @pytest.fixture
@@ -77,7 +81,7 @@ def test_a_containers_path_is_followed_through_its_mounts(tmp_path, launch):
 def test_the_services_cache_comes_before_the_hub(tmp_path, hub, launch, environment, cache):
     write_cached(tmp_path / cache, REPO)
     assert check_model(REPO, launch(**environment)).state == "local"
-    assert hub.requests == []
+    assert hub.requests == [("GET", f"/{REPO}/resolve/main/README.md", None)]  # For its card.
 
 
 def test_weights_are_sought_in_the_download_dir(tmp_path, hub, launch):

@@ -5,8 +5,9 @@ import pytest
 pytestmark = pytest.mark.systemd
 
 CHECK = (
-    "from jetspec.command.launch import Launch; from jetspec.host.models.check import check_model; "
-    "print(*(check_model(p, Launch()).state for p in ('/tmp/head', '/srv/head', '/srv/none')))"
+    "from jetspec.command.launch import Launch; from jetspec.host.models import check; "
+    "reports = check.check_models(('/tmp/head', '/srv/head', '/srv/none'), Launch()); "
+    "print(*(report.state for report in reports))"
 )
 
 

@@ -23,15 +23,15 @@ _CARD_SECONDS = 3.0
 
 
 def check_models(
-    models: Sequence[str], launch: Launch, seconds: float = 10.0, first_is_served: bool = True
+    models: Sequence[str], launch: Launch, seconds: float = 10.0
 ) -> tuple[ModelReport, ...]:
-    """Report on each model within `seconds`, with the served model's card. It never raises."""
+    """Report on each model within `seconds`, with the card of the first. It never raises."""
     late = f"no answer came within {seconds:g} s"
     reports = [ModelReport(model, "unknown", detail=late) for model in models]
 
     def check(at: int, _: Event) -> None:
         reports[at] = _check_safely(models[at], launch, seconds * 0.9)
-        if at == 0 and first_is_served and reports[0].config:
+        if at == 0 and reports[0].config:
             card = _find_card(models[0], launch, min(seconds, _CARD_SECONDS))
             reports[0] = replace(reports[0], card=card)
 
@@ -40,10 +40,6 @@ def check_models(
     for job in [Job(partial(check, at)) for at in range(len(models))]:
         job.wait(deadline - time.monotonic())
     return tuple(reports)
-
-
-def check_model(model: str, launch: Launch, seconds: float = 10.0) -> ModelReport:
-    return check_models([model], launch, seconds, first_is_served=False)[0]
 
 
 def _find_card(model: str, launch: Launch, seconds: float) -> ModelCard | None:
