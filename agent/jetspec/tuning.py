@@ -19,6 +19,11 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def is_path(model: str) -> bool:
+    """Return whether a model is named by its folder, and not by an id on the hub."""
+    return model.startswith(("/", "."))
+
+
 def loads_weights(method: str | None) -> bool:
     return method not in WEIGHTLESS_METHODS
 

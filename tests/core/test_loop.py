@@ -5,6 +5,7 @@ from itertools import count
 
 import pytest
 
+from jetspec.core.drafts.catalogue import Catalogue, CatalogueEntry
 from jetspec.core.drafts.options import BATCH_LIMIT
 from jetspec.core.facts import Device
 from jetspec.core.state.effects import Fetch
@@ -107,11 +108,13 @@ def test_an_edit_as_a_kept_command_falls_back_does_not_try_it_again():
     assert all(verdict.recalled for verdict in driver.state.run.verdicts)
 
 
-@pytest.mark.parametrize(("speculation", "warned"), [(EAGLE, True), ({"enabled": True}, False)])
-def test_a_cache_out_of_reach_is_a_warning_only_if_there_is_a_draft(speculation, warned):
-    driver = Driver(speculation=speculation)
+@pytest.mark.parametrize(("heads", "warned"), [([HEAD], True), ([], False), (["/srv/head"], False)])
+def test_a_cache_out_of_reach_is_a_warning_only_for_a_draft_on_the_hub(heads, warned):
+    driver = Driver(speculation={"enabled": True})
+    entries = (CatalogueEntry("eagle3", head, ("model",)) for head in heads)
+    driver.seen = {"catalogue": Catalogue(tuple(entries))}
     settle(driver)
-    obs = driver.observe()
+    obs = driver.last_observation
     obs = replace(obs, deployment=replace(obs.deployment, can_fetch=False))
     reasons = [warning.reason for warning in list_warnings(driver.state, obs)]
     assert (Reason.DRAFT_NOT_FETCHED in reasons) == warned

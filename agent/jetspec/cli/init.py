@@ -42,6 +42,7 @@ from jetspec.host.systemd.manager import Systemd, SystemdError
 from jetspec.host.systemd.owners import suggest_adoption
 from jetspec.host.systemd.survey import Survey
 from jetspec.reasons import Reason, Refusal
+from jetspec.tuning import is_path
 
 DEFAULT_UNIT = "vllm.service"
 
@@ -193,7 +194,7 @@ def _add_start(
 def _save_model(engine: Engine, container: Inspected, launch: Launch) -> None:
     """Copy a model that was downloaded into the container itself to the unit's cache."""
     server, model = find_server(container, read_text), launch.deployment.model or "/"
-    if server is None or server.deployment.model != model or model.startswith(("/", ".")):
+    if server is None or server.deployment.model != model or is_path(model):
         return
     name = f"models--{model.replace('/', '--')}"
     inside = f"{find_model_cache(server)}/{name}"

@@ -33,6 +33,7 @@ from jetspec.reasons import Finding, Reason, Refusal
 from jetspec.server.client import Endpoint
 from jetspec.server.probe import probe_server
 from jetspec.tuning import count as count_things
+from jetspec.tuning import is_path
 
 PROBE_SECONDS = 10.0
 
@@ -252,7 +253,7 @@ def _find_container(engine: Engine, name: str) -> Inspected:
 def _follow_recipe(args: argparse.Namespace, cache: str, notes: list[str]) -> RunCommand:
     device = read_device(args.locations.sysroot)
     model: str = args.model
-    if model.startswith(("/", ".")):
+    if is_path(model):
         model = os.path.normpath(Path(model).absolute())
         if not os.path.lexists(model):
             hint = "Give the model's folder, or a repo id such as Qwen/Qwen3-8B."

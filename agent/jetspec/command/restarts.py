@@ -16,6 +16,7 @@ from jetspec.command.locate import ServeCall
 from jetspec.command.options import find_value, list_values
 from jetspec.command.unit import ReadFile, UnitCommand
 from jetspec.reasons import Finding, Reason
+from jetspec.tuning import is_path
 
 _TRUE = ("1", "ON", "YES", "TRUE")
 # The groups name the command without its arguments, which may be secret.
@@ -85,7 +86,7 @@ def check_caches(launch: Launch) -> list[Finding]:
     """Warn if each restart would download or compile the model again."""
     # Whether a model builds any kernels cannot be told, so their caches give no warning.
     lost = {k: v for k, v in find_lost_caches(launch).items() if k in ("huggingface/hub", "vllm")}
-    if (launch.deployment.model or "").startswith(("/", ".")):
+    if is_path(launch.deployment.model or ""):
         lost.pop("huggingface/hub", None)
     if not launch.compiles:
         lost.pop("vllm", None)

@@ -22,7 +22,7 @@ from jetspec.core.state.model import State
 from jetspec.core.state.observation import Observation, read_conditions
 from jetspec.core.unit.activity import runs_kept
 from jetspec.reasons import RETRY_HINT, Finding, Reason
-from jetspec.tuning import loads_weights
+from jetspec.tuning import is_path, loads_weights
 
 _MOST_NAMED = 3
 _FEWEST_RESTARTS = 3
@@ -89,7 +89,7 @@ def _warn_of_speculation(situation: Situation, measured: bool) -> list[Finding]:
         usable = [option for option in options if option.refusal is None]
         warnings += _find_in_focus(situation, usable).warnings if usable else ()
         warnings += filter(None, [_warn_of_untried(situation, options)])
-        if not any(option.model for option in usable):
+        if not any(option.model and not is_path(option.model) for option in usable):
             # With no draft to download, it is no matter that one could not be.
             warnings = [w for w in warnings if w.reason is not Reason.DRAFT_NOT_FETCHED]
     warnings += situation.catalogue.problems

@@ -17,7 +17,7 @@ from jetspec.core.rules.runtimes import (
     parse_version,
 )
 from jetspec.reasons import Finding, Reason
-from jetspec.tuning import loads_weights
+from jetspec.tuning import is_path, loads_weights
 
 _NEEDS_MODEL = ("eagle3", "eagle", "draft_model", "dflash", "medusa", "mlp_speculator")
 _READS_HIDDEN_STATES = ("eagle3", "eagle", "dflash")
@@ -280,7 +280,7 @@ def list_doubts(setting: Setting, draft: ModelReport) -> list[Finding]:
         )
         hint = f"Choose a draft with a longer window, or lower --max-model-len to {window}."
         doubts.append(Finding(Reason.DRAFT_WINDOW, message, hint))
-    if "revision" in config.speculation.extra and not draft.model.startswith(("/", ".")):
+    if "revision" in config.speculation.extra and not is_path(draft.model):
         message = f"jetspec checks and downloads only the main revision of {draft.model}."
         hint = "Download the revision named in [speculation.extra] into the service's cache first."
         doubts.append(Finding(Reason.DRAFT_NOT_FETCHED, message, hint))

@@ -17,7 +17,7 @@ from jetspec.core.rules.runtimes import (
 )
 from jetspec.core.verdict.measurement import Measurement
 from jetspec.reasons import Finding, Reason
-from jetspec.tuning import loads_weights
+from jetspec.tuning import is_path, loads_weights
 
 SHORTER_ANSWERS = (
     "Raise service.trial_timeout, or shorten the answers: lower max_tokens in the prompts that "
@@ -219,7 +219,7 @@ def _check_request(
 
 def _check_fetching(config: Config, deployment: Deployment) -> Check:
     method, models = config.speculation.method, config.speculation.model
-    own_weights = all(m.startswith(("/", ".")) for m in models) if models else method == "mtp"
+    own_weights = all(map(is_path, models)) if models else method == "mtp"
     if own_weights or not loads_weights(method):
         return _ok("download", "Nothing has to be downloaded.")
     if deployment.can_fetch:
