@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from enum import Enum
 
 RETRY_HINT = "Run `jetspec retry` to try it again."
+FINAL_PHASES = ("settled", "paused")
+"""The agent has done all that it will with its present inputs."""
+
 BETWEEN_STEPS = "Preparing the next step."
 
 

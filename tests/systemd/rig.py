@@ -4,8 +4,9 @@ import json
 
 import tomli_w
 
-from jetspec.cli.wait import FINAL_PHASES, await_status
+from jetspec.cli.wait import await_status
 from jetspec.host.locations import find_locations
+from jetspec.reasons import FINAL_PHASES
 from tests.harness.agent import CONFIG, apply_config, read_status, validate_status, wait_for_status
 from tests.harness.boards import make_sysroot
 from tests.harness.box import SYSROOT

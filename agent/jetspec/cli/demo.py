@@ -24,7 +24,7 @@ from jetspec.demo.child import ChildService
 from jetspec.demo.stage import Edit, list_edits, set_stage
 from jetspec.host.files import write_file
 from jetspec.host.locations import Locations
-from jetspec.reasons import Reason, Refusal
+from jetspec.reasons import FINAL_PHASES, Reason, Refusal
 from jetspec.report.document import Status
 from jetspec.tuning import count
 
@@ -142,7 +142,7 @@ class _Operator:
         signal.signal(signal.SIGHUP, lambda *_: self._daemon.stop())
         if self._last or self._sha256 not in (None, status.config.sha256):
             return
-        if status.phase not in ("settled", "paused"):
+        if status.phase not in FINAL_PHASES:
             self._show_progress(status)
             return
         self._show_outcome(status)

@@ -15,10 +15,9 @@ from jetspec.cli.views import Document, describe_progress
 from jetspec.config.values import BadValue, parse_duration
 from jetspec.host.locations import Locations, aim_commands
 from jetspec.host.requests import Requests
-from jetspec.reasons import BETWEEN_STEPS, Reason, Refusal
+from jetspec.reasons import BETWEEN_STEPS, FINAL_PHASES, Reason, Refusal
 from jetspec.report.reader import STALE_SECONDS, StatusUnreadable, read_status
 
-FINAL_PHASES = ("settled", "paused")
 LINES_A_STEP = 5
 _NO_COUNTS = dict.fromkeys(("done", "total", "seconds_left"))
 

@@ -30,6 +30,7 @@ from jetspec.core.unit.outage import (
 )
 from jetspec.core.unit.tracking import track_arrival, track_world
 from jetspec.core.unit.watch import watch_kept
+from jetspec.reasons import FINAL_PHASES
 
 
 def decide(state: State, obs: Observation) -> Decision:
@@ -82,7 +83,7 @@ def _put_server_first(decision: Decision, obs: Observation) -> Decision:
 def _check_settled(decision: Decision, obs: Observation) -> Decision:
     """Withhold "settled" while anything is pending, and health 0 if the server contradicts it."""
     summary = decision.summary
-    if summary.phase not in ("settled", "paused"):
+    if summary.phase not in FINAL_PHASES:
         return decision
     if obs.settling or decision.effect or obs.hook.stage != "idle":
         summary = replace(preparing(), health=2 if summary.health == 2 else 0)

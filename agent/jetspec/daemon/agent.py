@@ -38,7 +38,7 @@ from jetspec.host.network import check_network
 from jetspec.host.requests import Requests
 from jetspec.host.service import HookSettings, ServiceManager, UnitReading
 from jetspec.host.systemd.manager import SystemdError
-from jetspec.reasons import Finding, Reason, Refusal
+from jetspec.reasons import FINAL_PHASES, Finding, Reason, Refusal
 from jetspec.report.document import Status
 
 AFTER_ERROR_SECONDS = 1.0
@@ -114,7 +114,7 @@ class Agent:
         if decision.look:
             self._worker.probe(decision.look, endpoint)
         status = self._publish(decision, obs)
-        self._is_polling = status.phase not in ("settled", "paused", "waiting")
+        self._is_polling = status.phase not in (*FINAL_PHASES, "waiting")
         if decision.effect:
             return status, 0.0 if self._apply(decision.effect, obs) else AFTER_ERROR_SECONDS
         return status, find_pause(decision.state, obs, working=decision.work is not None)

@@ -13,7 +13,7 @@ from jetspec.core.unit.metering import add_up_tally
 from jetspec.core.verdict.payoff import estimate_gain
 from jetspec.core.verdict.result import SideSummary
 from jetspec.core.warnings import find_explanation, find_proof, list_warnings
-from jetspec.reasons import Finding, Reason
+from jetspec.reasons import FINAL_PHASES, Finding, Reason
 from jetspec.report.document import (
     Condition,
     Conditions,
@@ -168,7 +168,7 @@ def _build_service(state: State, obs: Observation) -> ServiceStatus:
 def _build_progress(
     state: State, summary: Summary, step: JobProgress | None, now: float
 ) -> ProgressStatus | None:
-    if summary.phase in ("settled", "paused") or (state.is_resting and not step):
+    if summary.phase in FINAL_PHASES or (state.is_resting and not step):
         return None
     intent, starting = state.activity.intent, state.down_since is not None
     usual = state.start_seconds if intent and starting else None

@@ -16,6 +16,7 @@ from jetspec.host.files import read_text
 from jetspec.host.jobs import Job
 from jetspec.host.models import caches
 from jetspec.host.models.hub import HubError
+from jetspec.tuning import is_path
 
 _REPO_ID = re.compile(r"(?!.*(\.\.|--))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _OFFLINE = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
@@ -87,8 +88,8 @@ def _check_path(model: str, launch: Launch) -> ModelReport | None:
     if "://" in model:
         return ModelReport(model, "unknown", detail="jetspec does not look into object stores")
     if path is not None and not (launch.engine and path.is_symlink()):
-        what = "does not exist" if model[0] in "/." else "is neither a folder nor a repository id"
-        return ModelReport(model, "absent", detail=f"{path if model[0] in '/.' else 'it'} {what}")
+        what = "does not exist" if is_path(model) else "is neither a folder nor a repository id"
+        return ModelReport(model, "absent", detail=f"{path if is_path(model) else 'it'} {what}")
     unmounted = launch.engine and model[0] == "/" and not launch.is_mounted(model)
     if unmounted and (Path(model) / "config.json").exists():
         return ModelReport(model, "absent", detail="it is on the host, but not in the container")
