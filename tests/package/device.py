@@ -4,7 +4,7 @@ import json
 import platform
 
 from tests.harness.box import wait_until
-from tests.systemd.rig import CLEAR_GAIN, SPEED
+from tests.systemd.rig import CLEAR_GAIN, NGRAM, SPEED, render_config
 
 HOST_ARCH = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine())
 STARTS = "/var/tmp/starts.jsonl"
@@ -16,19 +16,7 @@ Restart=always
 [Install]
 WantedBy=multi-user.target
 """
-SPECULATE = """\
-[speculation]
-enabled = true
-method = "ngram"
-num_speculative_tokens = 3
-
-[workload]
-output_tokens = 16
-request.temperature = 0
-
-[verify]
-load_concurrency = 4
-"""
+SPECULATE = render_config(speculation=NGRAM, verify={"watch_interval": 60})
 FAST = {**SPEED, "drafts": {"ngram": CLEAR_GAIN}}
 SLOW = {"drafts": {"ngram": {"acceptance": 0.05, "cost": 0.5}}}
 # Compiling the bundled libraries is most of an install. The simulator's mount has their bytecode.

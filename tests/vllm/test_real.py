@@ -39,7 +39,5 @@ def test_a_head_is_kept_on_its_own_prompts(make_box):
     for side in ("baseline", "candidate"):
         assert [run["concurrency"] for run in status["verification"][side]["runs"]] == [1, 2]
     (attempt,) = device.read_run(status)["attempts"]
-    assert (attempt["reason"], attempt["speculative_config"]) == (
-        "Passed",
-        device.read_speculation(),
-    )
+    running = status["service"]["speculative_config"]
+    assert (attempt["reason"], attempt["speculative_config"]) == ("Passed", running)
