@@ -61,7 +61,7 @@ def test_a_last_row_of_totals_is_skipped_and_counted(read, last, total):
     assert (found.total, found.left.records) == (total, 3 - total)
 
 
-@pytest.mark.parametrize("ids", [(1, 2, 3), (0, 1, 2, 3), (10, 20, 30, 40)])
+@pytest.mark.parametrize("ids", [(1, 2, 3), (1, 2, 3, 4), (0, 1, 2, 3), (10, 20, 30, 40)])
 def test_a_row_that_only_happens_to_be_a_sum_is_a_prompt(read, ids):
     rows = "".join(f"{number},Go to {number}\n" for number in ids)
     assert read(f"id,prompt\n{rows}", "a.csv").total == len(ids)

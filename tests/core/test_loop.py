@@ -108,9 +108,12 @@ def test_an_edit_as_a_kept_command_falls_back_does_not_try_it_again():
     assert all(verdict.recalled for verdict in driver.state.run.verdicts)
 
 
-@pytest.mark.parametrize(("heads", "warned"), [([HEAD], True), ([], False), (["/srv/head"], False)])
-def test_a_cache_out_of_reach_is_a_warning_only_for_a_draft_on_the_hub(heads, warned):
-    driver = Driver(speculation={"enabled": True})
+@pytest.mark.parametrize(
+    ("named", "heads", "warned"),
+    [(EAGLE, [], True), ({}, [HEAD], True), ({}, [], False), ({}, ["/srv/head"], False)],
+)
+def test_a_cache_out_of_reach_is_a_warning_only_for_a_draft_on_the_hub(named, heads, warned):
+    driver = Driver(speculation={"enabled": True, **named})
     entries = (CatalogueEntry("eagle3", head, ("model",)) for head in heads)
     driver.seen = {"catalogue": Catalogue(tuple(entries))}
     settle(driver)

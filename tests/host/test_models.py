@@ -16,7 +16,8 @@ SHARDS_INDEX = {INDEX: json.dumps({"weight_map": {name: name for name in SHARDS}
 
 
 def check_model(model, launch, **options):
-    return check_models([model], launch, **options)[0]
+    """As a draft: only the first model's card is looked for."""
+    return check_models(["/no/served/model", model], launch, **options)[1]
 
 
 @pytest.fixture
@@ -81,7 +82,7 @@ def test_a_containers_path_is_followed_through_its_mounts(tmp_path, launch):
 def test_the_services_cache_comes_before_the_hub(tmp_path, hub, launch, environment, cache):
     write_cached(tmp_path / cache, REPO)
     assert check_model(REPO, launch(**environment)).state == "local"
-    assert hub.requests == [("GET", f"/{REPO}/resolve/main/README.md", None)]  # For its card.
+    assert hub.requests == []
 
 
 def test_weights_are_sought_in_the_download_dir(tmp_path, hub, launch):

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from tests.harness.agent import apply_config
 from tests.harness.box import wait_until
-from tests.systemd.rig import COMMAND, KEPT, NGRAM, TRIAL, UNIT, Rig, render_unit
+from tests.systemd.rig import COMMAND, KEPT, NGRAM, TRIAL, UNIT, Rig, render_config, render_unit
 
 pytestmark = pytest.mark.systemd
 
@@ -71,7 +72,12 @@ def test_an_edit_in_a_trial_or_with_a_restart_in_one_breath_runs_as_written(box)
 
 def test_no_edit_is_deployed_and_status_says_what_runs_without_our_drop_in(box):
     rig = start_kept(box)
-    proof = rig.read_status()["verification"]
+    kept = rig.read_status()
+    proof = kept["verification"]
+
+    commented = apply_config(box, "# a remark\n" + render_config(speculation=NGRAM))
+    assert commented["generation"] > kept["generation"]
+    check_running(rig, commented, "Passed", 1, "ngram")
 
     box.write(UNIT, f"# a remark\n\n{render_unit()}; another\n")
     check_running(rig, rig.wait(), "Passed", 1, "ngram")
